@@ -1,0 +1,108 @@
+"""The benchmark's tasks. Every third one is set aside: nothing in `method="auto"` may be tuned on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import nn, optim
+from torch.nn.functional import cross_entropy, l1_loss, mse_loss
+
+from . import datasets as data
+from . import models as net
+from .models import cnn, mlp
+
+SGD = partial(optim.SGD, fused=True)
+MOMENTUM = partial(SGD, momentum=0.9)
+NESTEROV = partial(MOMENTUM, nesterov=True, weight_decay=5e-4)
+ADAMW = partial(optim.AdamW, fused=True)
+RMSPROP = partial(optim.RMSprop, foreach=True)
+ADADELTA = partial(optim.Adadelta, foreach=True)
+
+
+@dataclass
+class Task:
+    name: str
+    data: Callable
+    model: Callable
+    optimizer: Callable
+    batch_size: int
+    updates: int
+    loss: Callable = cross_entropy
+
+    @property
+    def can_go_negative(self):
+        return self.loss in (net.gaussian_likelihood, net.poisson_likelihood)
+
+    @cached_property
+    def split(self):
+        """(training, validation), the same for every seed."""
+        x, y = self.data()
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+        held = min(len(x) // 4, 1500)
+        return (x[order[held:]], y[order[held:]]), (x[order[:held]], y[order[:held]])
+
+    def build(self, seed):
+        torch.manual_seed(seed)
+        return self.model()
+
+
+def new(maker, *args, **kwargs):
+    return partial(maker, *args, **kwargs)
+
+
+# fmt: off
+TASKS = [
+    Task("digits-mlp-adamw", data.digits, new(mlp, 64, 64, 10), ADAMW, 32, 600),
+    Task("digits-mlp-sgd", data.digits, new(mlp, 64, 64, 64, 10), SGD, 32, 800),
+    Task("mnist-mlp-momentum", data.mnist, new(mlp, 196, 64, 10), MOMENTUM, 64, 600),
+    Task("mnist-mlp-momentum-long", data.mnist, new(mlp, 196, 32, 32, 10, dropout=0.1), MOMENTUM, 8, 3000),
+    Task("mnist-mlp-adadelta", data.mnist, new(mlp, 196, 48, 10), ADADELTA, 32, 600),
+    Task("mnist-mlp-adamw-long", data.mnist, new(mlp, 196, 48, 10, dropout=0.2), ADAMW, 16, 3000),
+    Task("digits-raw-tanh-rmsprop", data.raw_digits, new(mlp, 64, 48, 48, 10, activation=nn.Tanh), RMSPROP, 16, 600),
+    Task("cancer-mlp-adamw", data.cancer, new(mlp, 30, 32, 2), ADAMW, 16, 400),
+    Task("affairs-mlp-sgd", data.affairs, new(mlp, 8, 32, 32, 2), SGD, 8, 2500),
+    Task("mnist-cnn-bn-nesterov", data.mnist, new(cnn, 14), NESTEROV, 32, 600),
+    Task("digits-cnn-bn-adamw", data.digits, new(cnn, 8), ADAMW, 16, 500),
+    Task("mnist-cnn-bn-sgd", data.mnist, new(cnn, 14), SGD, 16, 800),
+    Task("mnist-cnn-adamw", data.mnist, new(cnn, 14, batch_norm=False), ADAMW, 32, 500),
+    Task("digits-cnn-momentum", data.digits, new(cnn, 8, batch_norm=False), MOMENTUM, 32, 600),
+    Task("digits-cnn-bn-adadelta", data.digits, new(cnn, 8), ADADELTA, 32, 400),
+    Task("chars-lstm-adamw-long", data.characters, new(net.CharacterRecurrent, nn.LSTM), ADAMW, 8, 2000),
+    Task("digits-rnn-momentum", data.digits, new(net.Recurrent, nn.RNN, 8, 10), MOMENTUM, 32, 800),
+    Task("mnist-gru-rmsprop", data.mnist, new(net.Recurrent, nn.GRU, 28, 10), RMSPROP, 32, 500),
+    Task("membrane-lstm-sgd", data.membrane, new(net.Recurrent, nn.LSTM, 2, 4), SGD, 32, 600, mse_loss),
+    Task("chars-postnorm-adamw", data.characters, new(net.CharacterTransformer, False), ADAMW, 16, 500),
+    Task("chars-prenorm-adamw", data.characters, new(net.CharacterTransformer, True), ADAMW, 16, 500),
+    Task("digits-prenorm-momentum", data.digits, new(net.RowTransformer, 8, True), MOMENTUM, 16, 500),
+    Task("digits-postnorm-deep-adamw", data.digits, new(net.RowTransformer, 8, False, depth=4), ADAMW, 16, 400),
+    Task("mnist-postnorm-adamw", data.mnist, new(net.RowTransformer, 14, False), ADAMW, 16, 500),
+    Task("patches-autoencoder-adamw-long", data.patches, new(mlp, 108, 48, 12, 48, 108, activation=nn.GELU), ADAMW,
+         32, 2500, mse_loss),
+    Task("digits-autoencoder-momentum", data.digit_pixels, new(mlp, 64, 32, 8, 32, 64, activation=nn.Tanh), MOMENTUM,
+         32, 1000, mse_loss),
+    Task("mnist-autoencoder-summed-rmsprop", data.mnist_pixels, new(mlp, 196, 48, 16, 48, 196), RMSPROP, 32, 700,
+         net.summed_pixel_entropy),
+    Task("diabetes-unscaled-sgd", data.diabetes, new(mlp, 10, 32, 1), SGD, 16, 500, mse_loss),
+    Task("elevation-unscaled-adamw", data.elevation, new(mlp, 2, 64, 64, 1), ADAMW, 64, 2000, mse_loss),
+    Task("elevation-unscaled-momentum", data.elevation, new(mlp, 2, 48, 48, 1), MOMENTUM, 64, 1000, mse_loss),
+    Task("mnist-summed-momentum", data.mnist, new(mlp, 196, 64, 10), MOMENTUM, 128, 400, net.summed_cross_entropy),
+    Task("centres-likelihood-adamw", data.patch_centres, new(mlp, 105, 48, 6), ADAMW, 64, 1000,
+         net.gaussian_likelihood),
+    Task("membrane-likelihood-adamw", data.membrane, new(mlp, 16, 48, 48, 8), ADAMW, 32, 800, net.gaussian_likelihood),
+    Task("visits-poisson-momentum", data.doctor_visits, new(mlp, 9, 32, 1), MOMENTUM, 64, 800, net.poisson_likelihood),
+    Task("chapters-bert-adamw", data.chapters, new(net.FineTuned, 6), ADAMW, 16, 300),
+    Task("order-bert-adamw", data.word_order, new(net.FineTuned, 2), ADAMW, 16, 300),
+    Task("diabetes-summed-momentum", data.diabetes, new(mlp, 10, 32, 32, 1), MOMENTUM, 32, 400, net.summed_squares),
+    Task("elevation-l1-rmsprop-long", data.scaled_elevation, new(mlp, 2, 48, 48, 1, norm=nn.LayerNorm), RMSPROP, 32,
+         2000, l1_loss),
+    Task("digits-mlp-bn-nesterov-long", data.digits, new(mlp, 64, 48, 10, norm=nn.BatchNorm1d), NESTEROV, 32, 2500),
+    Task("digits-mlp-sgd-long", data.digits, new(mlp, 64, 48, 10, activation=nn.Tanh), SGD, 8, 4000),
+    Task("digits-mlp-adamw-long", data.digits, new(mlp, 64, 64, 64, 10), ADAMW, 64, 2500),
+    Task("mnist-softmax-sgd", data.mnist, new(nn.Linear, 196, 10), SGD, 128, 500),
+]
+# fmt: on
+
+SET_ASIDE = TASKS[2::3]
+TUNING = [task for task in TASKS if task not in SET_ASIDE]
+BY_NAME = {task.name: task for task in TASKS}
