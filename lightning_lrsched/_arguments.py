@@ -1,0 +1,88 @@
+"""Reading arguments as people type them, with errors that say what to write instead."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """A finite float within `low` and `high`. Text counts, because PyYAML reads `1e-3` as text."""
+    try:
+        result = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not (math.isfinite(result) and low <= result <= high):
+        limits = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"`{name}` must be a finite number {limits}, got {value!r}.")
+    return result
+
+
+def positive(name: str, value: Any, high: float = math.inf) -> float:
+    """A finite float above zero."""
+    result = number(name, value, high=high)
+    if result == 0:
+        raise ValueError(f"`{name}` must be above 0, got {value!r}.")
+    return result
+
+
+def share(name: str, value: Any) -> float:
+    """A float from 0 to 1, which may be written as a percentage."""
+    return level(name, value, high=1)
+
+
+def level(name: str, value: Any, high: float = math.inf) -> float:
+    """A multiple of some other value: 0.1 or `"10%"`."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return number(name, value.strip()[:-1], high=100 * high) / 100
+    return number(name, value, high=high)
+
+
+def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """A whole number, which may be written as `5.0`, `1e3` or `"5"`."""
+    result = number(name, value, low, high)
+    if not result.is_integer():
+        raise ValueError(f"`{name}` must be a whole number, got {value!r}.")
+    return int(result)
+
+
+def flag(name: str, value: Any) -> bool:
+    """A boolean. Text is read, so that `"false"` does not count as true."""
+    answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if (answer := answers.get(str(value).strip().lower())) is None:
+        raise ValueError(f"`{name}` must be true or false, got {value!r}.")
+    return answer
+
+
+def listed(value: Any) -> tuple[Any, ...]:
+    """The items of a collection, or the one value that stands in its place."""
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _plain(spelling: str) -> str:
+    return re.sub(r"[\s_-]", "", spelling).lower()
+
+
+def choice(name: str, value: Any, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
+    """One of `choices`, whatever its letter case, hyphens and underscores."""
+    options = list(choices)
+    known = {_plain(spelling): option for spelling, option in (aliases or {}).items()}
+    known |= {_plain(option): option for option in options}
+    if isinstance(value, str) and _plain(value) in known:
+        return known[_plain(value)]
+    nearest = difflib.get_close_matches(_plain(str(value)), known, n=1, cutoff=0.4)
+    hint = f" Did you mean {known[nearest[0]]!r}?" if nearest else ""
+    raise ValueError(f"Unknown `{name}` {value!r}.{hint} The choices are {', '.join(map(repr, options))}.")
+
+
+def check_version(what: str, stored: Any, supported: int) -> None:
+    """Refuse stored data that this release cannot read whole."""
+    version = stored.get("version") if isinstance(stored, Mapping) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"{what} has no format version: it is damaged, or lightning-lrsched did not write it.")
+    if version > supported:
+        raise ValueError(
+            f"{what} has format version {version}, which is newer than the version {supported} that this release"
+            " reads. Upgrade lightning-lrsched."
+        )

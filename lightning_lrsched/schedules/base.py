@@ -1,0 +1,114 @@
+"""What every curve is, and the stretch of a run that it is laid over."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+from lightning_lrsched.schedules.durations import LONGEST, DurationLike, parse_duration
+from lightning_lrsched.schedules.run import PLURALS, Run, UnknownLengthError
+
+
+@dataclass(frozen=True)
+class Span:
+    """The ticks that a curve covers: `length` of them, after `lead` ticks of warmup.
+
+    >>> Span(90, lead=10).place("50%")
+    40
+    """
+
+    length: int | None
+    lead: int = 0
+    clock: str = "step"
+    run: Run = field(default_factory=Run)
+
+    @property
+    def ticks(self) -> int:
+        """The length, for a curve that cannot do without it."""
+        if self.length is None:
+            raise UnknownLengthError(
+                f"The schedule needs the length of the run, but {self.run.why_unknown(self.clock)}."
+                f" Pass `total=` with the number of {PLURALS[self.clock]}, such as `total=1000`."
+            )
+        return self.length
+
+    def progress(self, tick: float) -> float:
+        """How far `tick` is through the span, from 0 to 1."""
+        ticks = self.ticks
+        return tick / ticks if tick < ticks else 1.0
+
+    def count(self, duration: DurationLike) -> int:
+        """A duration in ticks, rounded up. A share is one of this span."""
+        amount, unit = parse_duration(duration)
+        if unit == "share":
+            return math.ceil(amount * self.ticks)
+        ticks = self.run.ticks(amount, self.clock if unit == "tick" else unit, self.clock)
+        if ticks is None:
+            raise UnknownLengthError(
+                f"Cannot count {duration!r} in {PLURALS[self.clock]}: {self.run.why_unknown(self.clock)}."
+                f" Write it as a plain number of {PLURALS[self.clock]}."
+            )
+        return ticks
+
+    def place(self, duration: DurationLike) -> int:
+        """The tick of this span that lies `duration` after the start of the warmup."""
+        amount, unit = parse_duration(duration)
+        return (math.ceil(amount * (self.lead + self.ticks)) if unit == "share" else self.count(duration)) - self.lead
+
+    def part(self, length: int | None) -> "Span":
+        """The span of one phase, which counts its own time."""
+        return replace(self, length=length, lead=0)
+
+
+class Schedule(ABC):
+    """A curve over the ticks of a run. For a rate, its values multiply each group's base rate.
+
+    To add one, write a frozen dataclass with a `value` method:
+
+    >>> @dataclass(frozen=True)
+    ... class Parabola(Schedule):
+    ...     def value(self, tick, span):
+    ...         return 1 - span.progress(tick) ** 2
+    >>> Parabola().values(2)
+    [1.0, 0.75, 0.0]
+    """
+
+    @abstractmethod
+    def value(self, tick: float, span: Span) -> float:
+        """The value in force after `tick` ticks of `span`."""
+
+    def values(self, total: int) -> list[float]:
+        """The values at ticks 0 to `total` of a run of that many ticks."""
+        span = Span(total)
+        return [self.value(tick, span) for tick in range(total + 1)]
+
+    def _factors(self, bases: Sequence[float], tick: float, span: Span) -> list[float]:
+        """What each group's base is multiplied by."""
+        return [self.value(tick, span)] * len(bases)
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        """The lowest and highest value. Sampled, which is exact for a curve that only rises or only falls."""
+        last = LONGEST if span.length is None else span.length
+        values = [self.value(tick, span) for tick in {last * i // 256 for i in range(257)}]
+        return min(values), max(values)
+
+    def _check(self, span: Span) -> None:  # noqa: B027
+        """Raise if the curve's own durations do not fit into `span`."""
+
+    def _clean(self, **readers: Callable[[str, Any], Any]) -> None:
+        """Pass each named field through its reader. Frozen dataclasses call this from `__post_init__`."""
+        for name, read in readers.items():
+            object.__setattr__(self, name, read(f"{type(self).__name__}.{name}", getattr(self, name)))
+
+
+def describe(value: Any) -> str:
+    """Text that is the same in every process. It leaves defaults out, so that a new option does not change it."""
+    if is_dataclass(value):
+        settings = {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != f.default}
+        return f"{type(value).__name__}({', '.join(f'{name}={describe(item)}' for name, item in settings.items())})"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(describe, value))}]"
+    if callable(value) or isinstance(value, Schedule):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return repr(value)

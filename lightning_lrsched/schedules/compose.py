@@ -1,0 +1,149 @@
+"""Curves made of other curves."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from lightning_lrsched._arguments import listed, share, whole
+from lightning_lrsched.schedules.base import Schedule, Span
+from lightning_lrsched.schedules.durations import DurationLike, duration, parse_duration, positive_duration
+from lightning_lrsched.schedules.names import as_schedule
+
+DEEPEST = 16
+MOST_PARTS = 1000
+
+
+class _Composed(Schedule):
+    @property
+    @abstractmethod
+    def _parts(self) -> Sequence[Schedule]:
+        """The curves directly inside this one."""
+
+    @cached_property
+    def _size(self) -> tuple[int, int]:
+        """(depth, number of curves)."""
+        sizes = [part._size if isinstance(part, _Composed) else (0, 1) for part in self._parts]
+        return 1 + max(depth for depth, _ in sizes), sum(count for _, count in sizes)
+
+    def _refuse_absurd_size(self) -> None:
+        if self._size[0] > DEEPEST or self._size[1] > MOST_PARTS:
+            raise ValueError(
+                f"A schedule may nest {DEEPEST} deep and hold {MOST_PARTS} curves; this one nests {self._size[0]} deep"
+                f" and holds {self._size[1]}. Use `Repeat`, `Piecewise` or a function."
+            )
+
+
+@dataclass(frozen=True)
+class Chain(_Composed):
+    """Curves one after another. Leave out the last of `lengths`, and the last curve takes what remains.
+
+    >>> from lightning_lrsched.schedules import Linear
+    >>> Chain(["constant", Linear(start=0.5)], lengths=["50%"]).values(4)
+    [1.0, 1.0, 0.5, 0.25, 0.0]
+    """
+
+    phases: Sequence[Schedule | str]
+    lengths: Sequence[DurationLike]
+
+    def __post_init__(self) -> None:
+        self._clean(
+            phases=lambda name, phases: tuple(as_schedule(phase, name=name) for phase in listed(phases)),
+            lengths=lambda name, lengths: tuple(duration(name, length) for length in listed(lengths)),
+        )
+        if not self.phases or len(self.phases) - len(self.lengths) not in (0, 1):
+            raise ValueError(
+                f"`Chain` has {len(self.phases)} phases and {len(self.lengths)} lengths."
+                " Give each phase a length, or each but the last."
+            )
+        self._refuse_absurd_size()
+
+    @cached_property
+    def _parts(self) -> Sequence[Schedule]:
+        return [as_schedule(phase) for phase in self.phases]
+
+    def _layout(self, span: Span) -> list[tuple[Schedule, int, Span]]:
+        """(curve, first tick, span) of each phase that has a length."""
+        laid, first, shares = [], 0, Fraction(0)
+        for index, curve in enumerate(self._parts):
+            length: int | None
+            if index == len(self.lengths):
+                length = None if span.length is None else max(span.length - first, 0)
+            elif (given := parse_duration(self.lengths[index])).unit == "share":
+                # Shares round up together, so that 50% and 50% never exceed the run.
+                length = math.ceil((shares + given.amount) * span.ticks) - math.ceil(shares * span.ticks)
+                shares += given.amount
+            else:
+                length = span.count(self.lengths[index])
+            if length != 0:
+                laid.append((curve, first, span.part(length)))
+            first += length or 0
+        return laid or [(self._parts[-1], 0, span.part(0))]
+
+    def value(self, tick: float, span: Span) -> float:
+        curve, first, part = next(phase for phase in reversed(self._layout(span)) if phase[1] <= tick)
+        return curve.value(tick - first, part)
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        lows, highs = zip(*(curve._bounds(part) for curve, _, part in self._layout(span)), strict=True)
+        return min(lows), max(highs)
+
+    def _check(self, span: Span) -> None:
+        for curve, first, part in self._layout(span):
+            curve.value(0, part)
+            curve._check(part)
+            if span.length is not None and first + (part.length or 0) > span.length:
+                raise ValueError(
+                    f"The `Chain` lengths {list(self.lengths)} are longer than the {span.length} ticks that they have."
+                    " Shorten them, or write shares such as '30%'."
+                )
+
+
+@dataclass(frozen=True)
+class Repeat(_Composed):
+    """One curve over and over: `times` in all, or once in `every`. Each round is `decay` times the one before.
+
+    >>> Repeat("linear", every=2, decay=0.5).values(4)
+    [1.0, 0.5, 0.5, 0.25, 0.0]
+    """
+
+    schedule: Schedule | str
+    times: int | None = None
+    every: DurationLike | None = None
+    decay: float = 1.0
+
+    def __post_init__(self) -> None:
+        if (self.times is None) == (self.every is None):
+            raise ValueError("`Repeat` takes one of `times` and `every`, such as `times=3` or `every='2 epochs'`.")
+        self._clean(schedule=lambda name, schedule: as_schedule(schedule, name=name), decay=share)
+        self._clean(**({"times": whole} if self.every is None else {"every": positive_duration}))
+        self._refuse_absurd_size()
+
+    @cached_property
+    def _parts(self) -> Sequence[Schedule]:
+        return [as_schedule(self.schedule)]
+
+    def _round(self, tick: float, span: Span) -> tuple[int, int, int]:
+        """(index, first tick, length) of the round that holds `tick`."""
+        inside = int(tick if span.length is None else max(min(tick, span.length - 1), 0))
+        if self.every is not None:
+            length = max(span.count(self.every), 1)
+            return inside // length, inside // length * length, length
+        times, total = self.times or 1, max(span.ticks, 1)
+        index = inside * times // total
+        first, following = (-(-i * total // times) for i in (index, index + 1))
+        return index, first, following - first
+
+    def value(self, tick: float, span: Span) -> float:
+        index, first, length = self._round(tick, span)
+        tick = tick if span.length is None else min(tick, span.length)
+        return self._parts[0].value(tick - first, span.part(length)) * self.decay**index
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        low, high = self._parts[0]._bounds(span.part(self._round(0, span)[2]))
+        return low * self.decay ** self._round(span.length or 0, span)[0], high
+
+    def _check(self, span: Span) -> None:
+        self._parts[0]._check(span.part(self._round(0, span)[2]))

@@ -1,0 +1,189 @@
+"""Curves that rise and fall."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache, partial
+from typing import Literal
+
+from lightning_lrsched._arguments import choice, flag, level, number, positive, share, whole
+from lightning_lrsched.schedules.base import Schedule, Span
+from lightning_lrsched.schedules.easing import FALLS, easing, mix
+from lightning_lrsched.schedules.run import UnknownLengthError
+
+MOST_CYCLES = 10_000
+
+
+@dataclass(frozen=True)
+class _ThereAndBack(Schedule):
+    end: float = 0.1
+    peak: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._clean(end=level, peak=level)
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        return min(self.end, self.peak), max(self.end, self.peak)
+
+
+@dataclass(frozen=True)
+class Triangular(_ThereAndBack):
+    """Straight from `end` to `peak` over ceil(T / 2) ticks, and back at the same slope.
+
+    >>> Triangular(end=0).values(4)
+    [0.0, 0.5, 1.0, 0.5, 0.0]
+    """
+
+    def value(self, tick: float, span: Span) -> float:
+        half = max((span.ticks + 1) // 2, 1)
+        return mix(self.peak, self.end, abs(min(tick, span.ticks) - half) / half)
+
+
+@dataclass(frozen=True)
+class Trapezoid(_ThereAndBack):
+    """Straight from `end` to `peak` by the share `rise_until`, flat until `hold_until`, then straight back.
+
+    >>> Trapezoid(end=0, rise_until=0.25, hold_until=0.5).values(4)
+    [0.0, 1.0, 1.0, 0.5, 0.0]
+    """
+
+    rise_until: float | str = 0.1
+    hold_until: float | str = 0.6
+
+    def __post_init__(self) -> None:
+        self._clean(end=level, peak=level, rise_until=share, hold_until=share)
+        self._clean(hold_until=partial(number, low=float(self.rise_until), high=1))
+
+    def value(self, tick: float, span: Span) -> float:
+        progress, risen, held = span.progress(tick), float(self.rise_until), float(self.hold_until)
+        if progress < risen:
+            return mix(self.end, self.peak, progress / risen)
+        return self.peak if progress <= held else mix(self.peak, self.end, (progress - held) / (1 - held))
+
+
+@dataclass(frozen=True)
+class OneCycle(Schedule):
+    """From `start` up to `peak` at tick floor(T peak_at), then down to `end`.
+
+    A phase f that is not linear becomes f(q) ** (e - (e - 1) q) under an exponent e. With `three_phase`, the default
+    for a linear fall, the fall takes as long as the rise and returns to `start`, and a last one goes on to `end`.
+
+    >>> OneCycle(start=0.5, peak_at=0.25, fall="linear").values(4)
+    [0.5, 1.0, 0.5, 0.25, 0.0]
+    """
+
+    start: float = 0.04
+    end: float = 0.0
+    peak: float = 1.0
+    peak_at: float | str = 0.3
+    rise: Literal["linear", "cosine"] | str = "cosine"
+    fall: Literal["linear", "cosine", "half_cosine"] | str = "cosine"
+    rise_exponent: float = 1.0
+    fall_exponent: float = 1.0
+    three_phase: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._clean(start=level, end=level, peak=level, peak_at=share, rise_exponent=positive, fall_exponent=positive)
+        self._clean(rise=easing("linear", "cosine"), fall=easing("linear", "cosine", "half_cosine"))
+        if self.three_phase is not None:
+            self._clean(three_phase=flag)
+        if self._has_three_phases and float(self.peak_at) > 0.5:
+            raise ValueError(
+                f"With three phases the fall is as long as the rise, so `peak_at={self.peak_at}` does not fit."
+                " Write 0.5 or less, or `three_phase=False`."
+            )
+
+    @property
+    def _has_three_phases(self) -> bool:
+        return self.fall == "linear" if self.three_phase is None else self.three_phase
+
+    def value(self, tick: float, span: Span) -> float:
+        total = span.ticks
+        top = _floor_of_share(self.peak_at, total)
+        if tick >= total:
+            return self.end
+        if tick < top:
+            risen = 1 - FALLS[self.rise](tick / top)
+            return mix(self.start, self.peak, _bend(risen, tick / top, self.rise, self.rise_exponent))
+        if not self._has_three_phases:
+            return self._falling(self.peak, self.end, (tick - top) / (total - top))
+        if tick < 2 * top:
+            return self._falling(self.peak, self.start, (tick - top) / top)
+        return self._falling(self.start, self.end, (tick - 2 * top) / (total - 2 * top))
+
+    def _falling(self, high: float, low: float, progress: float) -> float:
+        return mix(low, high, _bend(FALLS[self.fall](progress), progress, self.fall, self.fall_exponent))
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        return min(self.start, self.peak, self.end), max(self.start, self.peak, self.end)
+
+
+@lru_cache(maxsize=256)
+def _floor_of_share(part: float | str, total: int) -> int:
+    return math.floor(Fraction(str(part)) * total)
+
+
+def _bend(weight: float, progress: float, kind: str, exponent: float) -> float:
+    return weight if kind == "linear" else math.pow(weight, exponent - (exponent - 1) * progress)
+
+
+@dataclass(frozen=True)
+class CosineRestarts(Schedule):
+    """`cycles` cosine falls from `start` to `end`, with a hard restart between them.
+
+    `"auto"` is ceil(sqrt(epochs after the warmup)). Each cycle is `growth` times as long as the one before, and its
+    height above `end` is `decay` times the one before.
+
+    >>> CosineRestarts(cycles=2).values(4)
+    [1.0, 0.5, 1.0, 0.5, 0.0]
+    """
+
+    cycles: int | Literal["auto"] | str = "auto"
+    start: float = 1.0
+    end: float = 0.0
+    growth: float = 1.0
+    decay: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._clean(start=level, end=level, growth=partial(number, low=1, high=100), decay=share)
+        named = str(self.cycles).strip().isalpha()
+        self._clean(cycles=partial(choice, choices=["auto"]) if named else partial(whole, high=MOST_CYCLES))
+
+    def value(self, tick: float, span: Span) -> float:
+        total, cycles = span.ticks, self._count(span)
+        if tick >= total:
+            return self.end
+        if self.growth == 1:
+            cycle, into = divmod(tick * cycles, total)
+            progress = into / total
+        else:
+            cycle, first, length = 0, 0.0, total * (self.growth - 1) / (self.growth**cycles - 1)
+            # The margin keeps a restart that is due on a whole tick from slipping to the next by rounding.
+            while tick >= (first + length) * (1 - 1e-12) and cycle < cycles - 1:
+                cycle, first, length = cycle + 1, first + length, length * self.growth
+            progress = max(tick - first, 0) / length
+        return mix(self.end, self.start, FALLS["cosine"](progress) * self.decay**cycle)
+
+    def _count(self, span: Span) -> int:
+        if self.cycles != "auto":
+            return int(self.cycles)
+        return _automatic_cycles(span)
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        return min(self.start, self.end), max(self.start, self.end)
+
+    def _check(self, span: Span) -> None:
+        if self._count(span) * math.log10(self.growth) > 100:
+            raise ValueError(f"`growth={self.growth}` leaves the first cycles no length. Write fewer `cycles`.")
+
+
+@lru_cache(maxsize=256)
+def _automatic_cycles(span: Span) -> int:
+    first = span.run.convert(Fraction(span.lead), span.clock, "epoch")
+    last = span.run.convert(Fraction(span.lead + span.ticks), span.clock, "epoch")
+    if first is None or last is None:
+        raise UnknownLengthError(
+            "`cosine_restarts` picks its cycles from the number of epochs, which is unknown in this run."
+            " Write `CosineRestarts(cycles=3)`, or another number."
+        )
+    return math.isqrt(max(math.ceil(last - first), 1) - 1) + 1

@@ -1,0 +1,79 @@
+"""From what a user passes as a curve, to the curve."""
+
+import warnings
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+from lightning_lrsched._arguments import choice, level
+from lightning_lrsched.schedules import cycles, shapes
+from lightning_lrsched.schedules.base import Schedule, describe
+
+CURVES: dict[str, type[Schedule]] = {
+    "constant": shapes.Constant,
+    "linear": shapes.Linear,
+    "cosine": shapes.Cosine,
+    "half_cosine": shapes.HalfCosine,
+    "exponential": shapes.Exponential,
+    "exponential_growth": shapes.ExponentialGrowth,
+    "polynomial": shapes.Polynomial,
+    "triangular": cycles.Triangular,
+    "trapezoid": cycles.Trapezoid,
+    "one_cycle": cycles.OneCycle,
+    "cosine_restarts": cycles.CosineRestarts,
+    "wsd": shapes.WarmupStableDecay,
+    "inverse_sqrt": shapes.InverseSqrt,
+}
+_SPELLINGS = {
+    "1cycle": "one_cycle",
+    "cos": "cosine",
+    "half_cos": "half_cosine",
+    "exp": "exponential",
+    "poly": "polynomial",
+    "triangle": "triangular",
+    "cosine_annealing": "cosine",
+    "cosine_with_restarts": "cosine_restarts",
+    "constant_with_warmup": "constant",
+    "linear_with_warmup": "linear",
+    "cosine_with_warmup": "cosine",
+    "warmup_stable_decay": "wsd",
+}
+_NEED_OPTIONS = {
+    "step": "StepDecay(every='10 epochs', factor=0.1)",
+    "step_decay": "StepDecay(every='10 epochs', factor=0.1)",
+    "milestones": "Milestones(at=['50%', '75%'], factor=0.1)",
+    "multistep": "Milestones(at=['50%', '75%'], factor=0.1)",
+    "piecewise": "Piecewise(at=[0, '50%'], levels=[1, 0.1])",
+}
+
+
+def as_schedule(given: Any, end: float | str | None = None, name: str = "schedule") -> Schedule:
+    """The curve for a name, a curve or a function of the progress, ending at `end` if that is given."""
+    end = None if end is None else level("end", end)
+    if isinstance(given, str):
+        key = choice(name, given, CURVES, _SPELLINGS | {word: word for word in _NEED_OPTIONS})
+        if key in _NEED_OPTIONS:
+            raise ValueError(f"{given!r} needs options. Write `lightning_lrsched.schedules.{_NEED_OPTIONS[key]}`.")
+        given = CURVES[key]
+    if given is shapes.Exponential or given is shapes.ExponentialGrowth:
+        if not end:
+            raise ValueError("An exponential curve cannot reach 0. Give it an `end` above 0, such as `end=0.01`.")
+        return shapes.Exponential(end=end) if given is shapes.Exponential else shapes.ExponentialGrowth(end)
+    if isinstance(given, type) and issubclass(given, Schedule):
+        given = given()
+    if isinstance(given, Schedule):
+        return given if end is None else _ending_at(given, end)
+    if callable(given) and not isinstance(given, type):
+        return as_schedule(shapes.Function(given), end)
+    raise ValueError(
+        f"`{name}` takes a name such as 'cosine', a curve from `lightning_lrsched.schedules` or a function of the"
+        f" progress, got {given!r}. A torch scheduler goes in `lr_scheduler=`."
+    )
+
+
+def _ending_at(schedule: Any, end: float) -> Schedule:
+    ended: Schedule = schedule
+    if hasattr(schedule, "end") and is_dataclass(type(schedule)):
+        ended = replace(schedule, end=end)
+    elif schedule != shapes.Constant(end):
+        warnings.warn(f"{describe(schedule)} has no end value, so `end={end:g}` has no effect.", stacklevel=5)
+    return ended

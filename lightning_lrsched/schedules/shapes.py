@@ -1,0 +1,274 @@
+"""Curves that go one way: from a start to an end, or down for ever."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+from lightning_lrsched._arguments import flag, level, listed, number, positive, share
+from lightning_lrsched.schedules.base import Schedule, Span, describe
+from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
+from lightning_lrsched.schedules.easing import FALLS, easing, mix
+
+
+@dataclass(frozen=True)
+class Constant(Schedule):
+    """The same value at every tick.
+
+    >>> Constant().values(2)
+    [1.0, 1.0, 1.0]
+    """
+
+    level: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._clean(level=level)
+
+    def value(self, tick: float, span: Span) -> float:
+        return self.level
+
+
+@dataclass(frozen=True)
+class _Between(Schedule):
+    start: float = 1.0
+    end: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._clean(start=level, end=level)
+
+
+@dataclass(frozen=True)
+class Linear(_Between):
+    """start + (end - start) p, where p is the progress from 0 to 1.
+
+    >>> Linear().values(4)
+    [1.0, 0.75, 0.5, 0.25, 0.0]
+    """
+
+    def value(self, tick: float, span: Span) -> float:
+        return mix(self.start, self.end, span.progress(tick))
+
+
+@dataclass(frozen=True)
+class Cosine(_Between):
+    """end + (start - end)(1 + cos(pi p)) / 2.
+
+    >>> Cosine().values(2)
+    [1.0, 0.5, 0.0]
+    """
+
+    def value(self, tick: float, span: Span) -> float:
+        return mix(self.end, self.start, FALLS["cosine"](span.progress(tick)))
+
+
+@dataclass(frozen=True)
+class HalfCosine(_Between):
+    """end + (start - end)(1 - sin(pi p / 2)): steep at first, flat at the end.
+
+    >>> [round(value, 2) for value in HalfCosine().values(3)]
+    [1.0, 0.5, 0.13, 0.0]
+    """
+
+    def value(self, tick: float, span: Span) -> float:
+        return mix(self.end, self.start, FALLS["half_cosine"](span.progress(tick)))
+
+
+@dataclass(frozen=True)
+class Polynomial(_Between):
+    """end + (start - end)(1 - p) ** power.
+
+    >>> Polynomial(power=2).values(2)
+    [1.0, 0.25, 0.0]
+    """
+
+    power: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._clean(start=level, end=level, power=positive)
+
+    def value(self, tick: float, span: Span) -> float:
+        return mix(self.end, self.start, (1 - span.progress(tick)) ** self.power)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exponential(Schedule):
+    """start (end / start) ** p.
+
+    >>> Exponential(end=0.25).values(2)
+    [1.0, 0.5, 0.25]
+    """
+
+    start: float = 1.0
+    end: float
+
+    def __post_init__(self) -> None:
+        self._clean(start=level, end=level)
+        self._clean(start=positive, end=positive)
+
+    def value(self, tick: float, span: Span) -> float:
+        return self.start * math.pow(self.end / self.start, span.progress(tick))
+
+
+@dataclass(frozen=True)
+class ExponentialGrowth(Schedule):
+    """base (end_lr / base) ** p: every group reaches the same absolute rate together.
+
+    >>> from lightning_lrsched import LRScheduleCallback
+    >>> LRScheduleCallback(ExponentialGrowth(end_lr=1), lr=0.25).preview(2).lr
+    [0.25, 0.5]
+    """
+
+    end_lr: float
+
+    def __post_init__(self) -> None:
+        self._clean(end_lr=positive)
+
+    def value(self, tick: float, span: Span) -> float:
+        raise ValueError(
+            "`ExponentialGrowth` ends at an absolute rate, so it only works as a callback's whole `schedule`."
+            " Use `Exponential(end=...)` here."
+        )
+
+    def _factors(self, bases: Sequence[float], tick: float, span: Span) -> list[float]:
+        progress = span.progress(tick)
+        return [math.pow(self.end_lr / base, progress) if base else 1.0 for base in bases]
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        return 1.0, 1.0
+
+
+@dataclass(frozen=True)
+class WarmupStableDecay(_Between):
+    """Hold `start`, then fall to `end` over the last `cooldown` of the run: by 1 - q, a cosine, or 1 - sqrt(q).
+
+    >>> WarmupStableDecay(cooldown="50%").values(4)
+    [1.0, 1.0, 1.0, 0.5, 0.0]
+    """
+
+    cooldown: DurationLike = "20%"
+    fall: Literal["linear", "cosine", "sqrt"] | str = "linear"
+
+    def __post_init__(self) -> None:
+        self._clean(start=level, end=level, cooldown=duration, fall=easing("linear", "cosine", "sqrt"))
+
+    def value(self, tick: float, span: Span) -> float:
+        cooldown = min(span.place(self.cooldown) + span.lead, span.ticks)
+        into = tick - (span.ticks - cooldown)
+        if into <= 0 and tick < span.ticks:
+            return self.start
+        return mix(self.end, self.start, FALLS[self.fall](into / cooldown if into < cooldown else 1))
+
+    def _check(self, span: Span) -> None:
+        if span.place(self.cooldown) > span.ticks:
+            raise ValueError(f"`cooldown={self.cooldown!r}` is longer than the run. Write a share, such as '20%'.")
+
+
+@dataclass(frozen=True)
+class InverseSqrt(Schedule):
+    """sqrt(timescale / (timescale + t)). The timescale is the warmup's length by default, or else 10,000 ticks.
+
+    >>> InverseSqrt(timescale=1).values(3)[-1]
+    0.5
+    """
+
+    timescale: DurationLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.timescale is not None:
+            self._clean(timescale=positive_duration)
+
+    def value(self, tick: float, span: Span) -> float:
+        timescale = (span.lead or 10_000) if self.timescale is None else max(span.count(self.timescale), 1)
+        return math.sqrt(timescale / (timescale + tick))
+
+
+@dataclass(frozen=True)
+class StepDecay(Schedule):
+    """factor ** floor(t / every).
+
+    >>> StepDecay(every=2, factor=0.5).values(4)
+    [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
+
+    every: DurationLike
+    factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        self._clean(every=positive_duration, factor=share)
+
+    def value(self, tick: float, span: Span) -> float:
+        tick = tick if span.length is None else min(tick, span.length)
+        return math.pow(self.factor, tick // max(span.count(self.every), 1))
+
+
+def _each(read: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:
+    return lambda name, values: tuple(read(name, value) for value in listed(values))
+
+
+@dataclass(frozen=True)
+class Milestones(Schedule):
+    """Multiply by `factor` at each place in `at`. Places count from the start of the run, warmup included.
+
+    >>> Milestones(at=[1, "75%"], factor=0.5).values(4)
+    [1.0, 0.5, 0.5, 0.25, 0.25]
+    """
+
+    at: Sequence[DurationLike]
+    factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        self._clean(at=_each(duration), factor=level)
+
+    def value(self, tick: float, span: Span) -> float:
+        return self.factor ** sum(tick >= span.place(place) for place in self.at)
+
+
+@dataclass(frozen=True)
+class Piecewise(Schedule):
+    """`levels[i]` from place `at[i]` on, or straight lines between those points. Before the first, its level holds.
+
+    >>> Piecewise(at=[0, 2], levels=[1, 0.5]).values(3)
+    [1.0, 1.0, 0.5, 0.5]
+    >>> Piecewise(at=[0, 2], levels=[1, 0.5], linear=True).values(3)
+    [1.0, 0.75, 0.5, 0.5]
+    """
+
+    at: Sequence[DurationLike]
+    levels: Sequence[float]
+    linear: bool = False
+
+    def __post_init__(self) -> None:
+        self._clean(at=_each(duration), levels=_each(level), linear=flag)
+        if not 0 < len(self.at) == len(self.levels):
+            raise ValueError(f"`Piecewise` needs one level for each place, got at={self.at}, levels={self.levels}.")
+
+    def value(self, tick: float, span: Span) -> float:
+        passed = bisect_right(self.at, tick, key=span.place)
+        if not self.linear or passed in (0, len(self.at)):
+            return self.levels[max(passed - 1, 0)]
+        before, after = span.place(self.at[passed - 1]), span.place(self.at[passed])
+        return mix(self.levels[passed - 1], self.levels[passed], (tick - before) / (after - before))
+
+    def _bounds(self, span: Span) -> tuple[float, float]:
+        return min(self.levels), max(self.levels)
+
+    def _check(self, span: Span) -> None:
+        if any(before > after for before, after in pairwise(map(span.place, self.at))):
+            raise ValueError(f"`Piecewise.at` must be in rising order, got {list(self.at)}.")
+
+
+@dataclass(frozen=True)
+class Function(Schedule):
+    """Any function of the progress p. A bare function given as `schedule` is wrapped in this.
+
+    >>> Function(lambda p: 1 - p * p).values(2)
+    [1.0, 0.75, 0.0]
+    """
+
+    function: Callable[[float], float]
+
+    def value(self, tick: float, span: Span) -> float:
+        progress = span.progress(tick)
+        return number(f"{describe(self.function)}({progress:g})", self.function(progress))

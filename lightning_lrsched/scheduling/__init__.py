@@ -1,0 +1,1 @@
+"""The callback that moves rate, momentum and weight decay."""

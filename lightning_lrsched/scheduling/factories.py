@@ -1,0 +1,89 @@
+"""From `lr_scheduler=` to schedulers, with the lengths that they need filled in."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from lightning_lrsched._arguments import choice, listed
+
+Factory = Callable[..., Any]
+LENGTHS = ("total_steps", "T_max", "num_training_steps", "t_initial")
+WARMUP = "num_warmup_steps"
+
+
+def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory]:
+    """The factories that `lr_scheduler` and `lr_scheduler_kwargs` stand for."""
+    factories = [_import(item) if isinstance(item, str) else item for item in listed([] if given is None else given)]
+    for factory in factories:
+        if not callable(factory):
+            raise ValueError(
+                f"`lr_scheduler` takes an import path or a function of the optimizer, got {factory!r}."
+                " Write `lr_scheduler=lambda optimizer: StepLR(optimizer, 10)`."
+            )
+    if kwargs:
+        if len(factories) != 1:
+            raise ValueError(
+                f"`lr_scheduler_kwargs` goes with exactly one `lr_scheduler`, got {len(factories)}."
+                " For several, give each its arguments with `functools.partial`."
+            )
+        factories = [partial(factories[0], **{name: _numeric(value) for name, value in kwargs.items()})]
+        accepted = inspect.signature(factories[0].func).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+            for name in kwargs.keys() - accepted.keys():
+                meant = choice("lr_scheduler_kwargs key", name, accepted)
+                raise ValueError(f"Unknown `lr_scheduler_kwargs` key {name!r}. Did you mean {meant!r}?")
+    return factories
+
+
+def _import(path: str) -> Any:
+    module, _, name = path.strip().rpartition(".")
+    try:
+        holder = pkgutil.resolve_name(module) if module else lr_scheduler
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot import `lr_scheduler` {path!r}: {error}. Write a path such as 'torch.optim.lr_scheduler.StepLR'."
+        ) from error
+    if not hasattr(holder, name):
+        name = choice("lr_scheduler", name, [item for item in dir(holder) if "sched" in item.lower() or "LR" in item])
+    return getattr(holder, name)
+
+
+def _numeric(value: Any) -> Any:
+    """PyYAML reads `1e-3` as text, and a scheduler would only find out in mid-run."""
+    if isinstance(value, list):
+        return [_numeric(item) for item in value]
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return kind(value)
+    return value
+
+
+def blanks(factory: Factory) -> list[str]:
+    """The arguments that the factory has left for the callback."""
+    parameters = inspect.signature(factory).parameters
+    empty = {
+        name
+        for name, parameter in parameters.items()
+        if parameter.default is parameter.empty or parameter.default is None or str(parameter.default) == "auto"
+    }
+    if "steps_per_epoch" in parameters.keys() - empty:  # OneCycleLR's other way to be told its length
+        empty.discard("total_steps")
+    return [name for name in (*LENGTHS, WARMUP, "max_lr") if name in empty]
+
+
+def build(factory: Factory, optimizer: Optimizer, values: Mapping[str, Any]) -> Any:
+    """One scheduler, with its blanks taken from `values`."""
+    filled = {name: values[name] for name in blanks(factory)}
+    by_name = inspect.signature(factory).parameters.get("optimizer")
+    if by_name is not None and by_name.kind is not by_name.POSITIONAL_ONLY:
+        scheduler = factory(optimizer=optimizer, **filled)
+    else:
+        scheduler = factory(optimizer, **filled)
+    if not callable(getattr(scheduler, "step", None)):
+        raise ValueError(f"`lr_scheduler` must return an object with a `step()` method, got {scheduler!r}.")
+    return scheduler

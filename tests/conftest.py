@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()  # Lightning leaves its seed and ranks there
+    os.environ.update(environment)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")

@@ -1,0 +1,59 @@
+import math
+import random
+from fractions import Fraction
+
+import pytest
+
+from lightning_lrsched.schedules import Span
+from lightning_lrsched.schedules.durations import parse_duration
+from lightning_lrsched.schedules.run import Run
+
+SPAN = Span(100, run=Run(batches_per_epoch=10, accumulation=((0, 4),)))
+
+
+@pytest.mark.parametrize(
+    ("written", "steps"),
+    [
+        *[(5, 5), (5.0, 5), ("5", 5), (1e3, 1000), ("1e3", 1000), ("1_000 steps", 1000), (0, 0), (0.0, 0), (1, 1)],
+        *[("7%", 7), (0.07, 7), ("0.07", 7), (" 7 % ", 7), ("7\u00a0%", 7), ("100%", 100), ("0.5%", 1), (1e-5, 1)],
+        *[("2 epochs", 6), ("2EP", 6), ("1 Epoch", 3), ("0.5 epochs", 2), ("8 batches", 2), ("20batches", 6)],
+        *[("500 steps", 500), ("1 step", 1), ("2.5 steps", 3)],
+    ],
+)
+def test_spellings(written, steps):
+    assert SPAN.count(written) == steps
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        *[(1.0, "1 for one tick, or '100%'"), (2.5, "'2.5 epochs' or '2.5%'"), (-1, "negative"), ("-5%", "negative")],
+        *[("5 epocs", "Did you mean 'epochs'"), ("1,000", "Cannot read"), (True, "Cannot read"), (None, "Cannot read")],
+        *[(math.nan, "Cannot read"), (math.inf, "Cannot read"), ("1e999", "above")],
+    ],
+)
+def test_bad_durations_say_what_to_write(written, message):
+    with pytest.raises(ValueError, match=message):
+        parse_duration(written)
+
+
+def test_any_text_gives_a_value_or_a_clear_error():
+    draw, values = random.Random(0), 0
+    pieces = [*"0123456789" * 3, *".eE-+_%, \t\n\0/٣²", "steps", "ep", "batch", "inf", "nan", "9" * 5000, "e99999999"]
+    for _ in range(20_000):
+        try:
+            amount, unit = parse_duration("".join(draw.choices(pieces, k=draw.randint(0, 5))), "warmup")
+        except ValueError as error:
+            assert "warmup" in str(error)
+        else:
+            values += 1
+            assert amount >= 0 and unit in ("tick", "step", "batch", "epoch", "share")
+    assert values > 1000
+
+
+def test_conversions_follow_changing_accumulation():
+    run = Run(batches_per_epoch=10, max_epochs=4, accumulation=((0, 4), (1, 2), (3, 1)))
+    assert [run.ticks(epochs, "epoch", "step") for epochs in range(6)] == [0, 3, 8, 13, 23, 33]
+    assert [run.ticks(steps, "step", "batch") for steps in (1, 3, 4, 14)] == [4, 10, 12, 31]
+    assert run.convert(Fraction(18), "step", "epoch") == Fraction(7, 2)
+    assert [run.length(clock) for clock in ("step", "batch", "epoch")] == [23, 40, 4]
