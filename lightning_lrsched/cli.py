@@ -1,0 +1,35 @@
+"""Short flags for LightningCLI. The callbacks work with a stock `LightningCLI` too."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lightning_lrsched.range_test.callback import LRRangeTestCallback
+from lightning_lrsched.scheduling.callback import LRScheduleCallback
+
+__all__ = ["LRSchedCLI"]
+
+_CALLBACKS = {"lr_range_test": LRRangeTestCallback, "lr_schedule": LRScheduleCallback}
+
+
+class LRSchedCLI(LightningCLI):
+    """A `LightningCLI` with `--lr_schedule.*` and `--lr_range_test.*`. Each callback is off until it gets a flag.
+
+    >>> from lightning.pytorch.demos.boring_classes import BoringModel
+    >>> cli = LRSchedCLI(BoringModel, run=False, args=["--lr_schedule.warmup=5%", "--seed_everything=0"])
+    >>> type(cli.trainer.callbacks[0]).__name__
+    'LRScheduleCallback'
+    """
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_core_arguments_to_parser(parser)
+        for key, callback in _CALLBACKS.items():
+            parser.add_subclass_arguments(callback, key, required=False)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config = self.config_init.get(str(self.subcommand), self.config_init)
+        given = kwargs.get("callbacks", config.get("trainer.callbacks")) or []
+        ours = [config[key] for key in _CALLBACKS if config.get(key) is not None]
+        callbacks = [*(given if isinstance(given, list) else [given]), *ours]
+        return super().instantiate_trainer(**{**kwargs, "callbacks": callbacks})

@@ -1,0 +1,170 @@
+"""The range test as one call."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_lrsched import _loggers
+from lightning_lrsched._arguments import whole
+from lightning_lrsched._plain_module import PlainModule
+from lightning_lrsched._plot import Picture
+from lightning_lrsched.range_test import report
+from lightning_lrsched.range_test.callback import LRRangeTestCallback
+from lightning_lrsched.range_test.result import RangeTestResult
+from lightning_lrsched.range_test.snapshot import Snapshot
+
+
+class _UnpublishedTest(LRRangeTestCallback):
+    def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
+        """`find_lr` writes only to a folder that the user names."""
+
+
+def find_lr(
+    model: nn.Module,
+    data: Any = None,
+    *,
+    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    loss_fn: Callable[[Any, Any], Tensor] | None = None,
+    batch_size: int = 32,
+    shuffle: bool = True,
+    device: str | int | torch.device | None = None,
+    run_steps: int | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    trainer_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> RangeTestResult:
+    """Run a range test and return its result. The model comes back as it went in, on the device it was on.
+
+    >>> from torch.utils.data import TensorDataset
+    >>> x = torch.randn(512, 4)
+    >>> result = find_lr(nn.Linear(4, 1), TensorDataset(x, x.sum(1)), trainer_kwargs={"enable_progress_bar": False})
+    >>> 0.01 < result.suggestion < 10
+    True
+
+    Args:
+        model: A LightningModule, a plain module, or a Hugging Face model, which supplies its own loss.
+        data: A dataset, a loader or a LightningDataModule. A LightningModule with a `train_dataloader` needs none.
+        optimizer: An optimizer, or a function of the parameters that makes one. By default a LightningModule's own,
+            and otherwise AdamW.
+        loss_fn: A function of (output, target) for a plain module. By default mean squared error for float targets,
+            and cross-entropy for class indices.
+        batch_size: For a dataset. A loader keeps its own.
+        shuffle: For a dataset. A loader keeps its own order.
+        device: Where the test runs. By default CUDA, MPS or the CPU: the first that is there.
+        run_steps: The updates of the run that the rate is for. The trials cost at most half as many.
+        output_dir: A folder for `result.json` and `curve.png`. Without one, nothing is written.
+        trainer_kwargs: Arguments for the Trainer, such as `precision` or `accumulate_grad_batches`.
+        options: Arguments for `LRRangeTestCallback`, such as `max_lr` or `method`.
+    """
+    if unsupported := options.keys() & {"apply", "stop_after", "at_epochs"}:
+        raise ValueError(f"`find_lr` only returns a result. For `{unsupported.pop()}`, use `LRRangeTestCallback`.")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a `torch.nn.Module`, got {type(model).__name__}.")
+    if hasattr(model, "training_step") and not isinstance(model, LightningModule) and loss_fn is None:
+        raise TypeError(
+            "This module has a `training_step`, but is no `lightning.pytorch.LightningModule`. Make it one."
+        )
+    if isinstance(model, LightningModule) and loss_fn is not None:
+        raise ValueError("A LightningModule's loss is what its `training_step` returns. Leave `loss_fn` out.")
+    test = _UnpublishedTest(stop_after=True, **options)
+    # The callback restores what the test changes. This restores what the Trainer around it does: the move to the
+    # device, the cleared gradients, the start hooks and the first batch. It needs no copy of any weights.
+    before = Snapshot([model, optimizer], data=[data], store=None)
+    try:
+        module = model if isinstance(model, LightningModule) else PlainModule(model, loss_fn).train()
+        if optimizer is not None:
+            vars(module)["configure_optimizers"] = lambda: _built(optimizer, module)
+        source = _as_loader(data, module, whole("batch_size", batch_size), shuffle)
+        with _quiet():
+            trainer = Trainer(**_trainer_arguments(test, device, run_steps, trainer_kwargs or {}))
+            trainer.fit(module, source)
+    finally:
+        before.restore()
+    if test.result is None:
+        raise ValueError("The range test did not run, because `data` has no batches.")
+    if output_dir is not None:
+        with _loggers.warn_on_failure(f"the range test's report to {os.fspath(output_dir)!r}"):
+            report.write_files(test.result, os.fspath(output_dir), "", Picture(test.result.plot()))
+    return test.result
+
+
+def _built(optimizer: Optimizer | Callable[..., Optimizer], module: nn.Module) -> Optimizer:
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not isinstance(optimizer, Optimizer):
+        return optimizer(trainable)
+    if not {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} & set(
+        map(id, trainable)
+    ):
+        raise ValueError(
+            "`optimizer` holds none of the model's trainable parameters. Build it on `model.parameters()`."
+        )
+    return optimizer
+
+
+def _as_loader(data: Any, module: LightningModule, batch_size: int, shuffle: bool) -> Any:
+    """Whatever can be indexed is a dataset of rows. Any other iterable already gives batches."""
+    if isinstance(data, (DataLoader, CombinedLoader, LightningDataModule)):
+        return data
+    if isinstance(data, (tuple, Mapping, Tensor)):
+        raise TypeError(
+            f"`data` must be a dataset or a loader, got a {type(data).__name__}. Try `TensorDataset(x, y)`."
+        )
+    collate = module.collate if isinstance(module, PlainModule) else None
+    if isinstance(data, IterableDataset):
+        return DataLoader(data, batch_size, collate_fn=collate)
+    if hasattr(data, "__getitem__"):
+        # Full batches only: a short one is noise on the curve, and a batch of one breaks batch norm.
+        return DataLoader(data, batch_size, shuffle, collate_fn=collate, drop_last=len(data) > batch_size)
+    return data
+
+
+def _trainer_arguments(
+    test: LRRangeTestCallback, device: str | int | torch.device | None, run_steps: int | None, extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    chosen = torch.device(device)
+    index = torch.cuda.current_device() if chosen.type == "cuda" and torch.cuda.is_available() else 0
+    return {
+        "accelerator": chosen.type,
+        "devices": [index if chosen.index is None else chosen.index] if chosen.type == "cuda" else 1,
+        "max_epochs": -1,
+        "max_steps": -1 if run_steps is None else whole("run_steps", run_steps),
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        **extra,
+        "callbacks": [*extra.get("callbacks", []), test],
+    }
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The caller did not ask for a Trainer, and can do nothing about its tips."""
+    # Lightning's two packages share one function for this, which writes to the one that was imported last.
+    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in ("lightning.pytorch", "pytorch_lightning")]
+
+    def is_ours(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or record.getMessage().startswith(report.PREFIX)
+
+    for logger in loggers:
+        logger.addFilter(is_ours)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_ours)

@@ -1,0 +1,1 @@
+"""The callback that sweeps the rate, restores everything and suggests a rate."""

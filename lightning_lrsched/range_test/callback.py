@@ -1,0 +1,213 @@
+"""`LRRangeTestCallback`: its arguments, when it runs, and what becomes of its result."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_lrsched import _compat, _groups
+from lightning_lrsched._arguments import check_version
+from lightning_lrsched._trainer import callbacks_of, measure_run, require_lightning_trainer, say
+from lightning_lrsched.range_test import courier, report
+from lightning_lrsched.range_test.apply import apply_suggestion, scaled_module_rates, set_module_rates
+from lightning_lrsched.range_test.override import repeat_hint
+from lightning_lrsched.range_test.procedure import run_test
+from lightning_lrsched.range_test.result import RangeTestResult
+from lightning_lrsched.range_test.sandbox import require_restorable
+from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.schedules.durations import DurationLike
+
+STATE_VERSION = 1
+
+
+class _StopFit(BaseException):
+    """Ends the fit loop before its first update."""
+
+
+class LRRangeTestCallback(Callback):
+    """Find a learning rate when `fit` starts: checkpoint, sweep the rate, restore everything, log a suggestion.
+
+    >>> callback = LRRangeTestCallback(apply=True)
+    >>> trainer = Trainer(max_epochs=20, callbacks=[callback], logger=False)
+    >>> callback.result is None  # until `trainer.fit(model)` has started
+    True
+
+    Args:
+        min_lr: The first rate of the sweep.
+        max_lr: The last rate of the sweep.
+        num_steps: The points of the sweep, or a duration such as "1 epoch".
+        mode: How the rate rises: exponential, linear or power.
+        method: The rule that makes the suggestion: auto, valley, steep, minimum, slide, walk_back, or a function of
+            (rates, smoothed losses) that returns a rate.
+        trials: The most short runs with which auto refines the sweep's answer. 0 turns them off.
+        apply: Make the suggestion the peak rate of the run.
+        stop_after: Return from `fit` after the test, with no update made.
+        on_failure: What to do if there is no suggestion: warn, or error.
+        monitor: A logged value to use as the loss, in place of what `training_step` returns.
+        optimizer_idx: The optimizer's index in `trainer.optimizers`.
+        power: The exponent of the power mode.
+        updates_per_point: The updates made at each rate.
+        trial_steps: The updates in a trial. By default they are chosen to fit the budget.
+        dataloader: A loader for the test, in place of the training loader.
+        momentum: A fixed momentum during the sweep.
+        loss_source: Whose loss is recorded: training, or validation after each point.
+        val_batches: The validation batches for each point.
+        smoothing: The running average: debiased, or plain (seeded with the first loss).
+        smoothing_weight: The weight of a new loss in it. By default 0.02 if debiased and 0.05 if plain.
+        early_stop_threshold: When the loss has diverged: auto, a multiple of the best loss such as 4, or None to stop
+            only at NaN and infinity.
+        min_points: The points before a loss can count as the best or stop the sweep.
+        skip_start: The first points to leave out when the curve is read.
+        skip_end: The last points to leave out when the curve is read.
+        at_epochs: The epochs at whose start the test runs.
+        checkpoint_dir: A local folder for the checkpoint, in place of host memory.
+    """
+
+    def __init__(
+        self,
+        min_lr: float = 1e-7,
+        max_lr: float = 10.0,
+        num_steps: DurationLike = 100,
+        *,
+        mode: Literal["exponential", "linear", "power"] | str = "exponential",
+        method: str | Callable[..., float | None] = "auto",
+        trials: int = 6,
+        apply: bool = False,
+        stop_after: bool = False,
+        on_failure: Literal["warn", "error"] | str = "warn",
+        monitor: str | None = None,
+        optimizer_idx: int = 0,
+        power: float = 5.0,
+        updates_per_point: int = 1,
+        trial_steps: int | None = None,
+        dataloader: Any = None,
+        momentum: float | None = None,
+        loss_source: Literal["training", "validation"] | str = "training",
+        val_batches: int = 8,
+        smoothing: Literal["debiased", "plain"] | str = "debiased",
+        smoothing_weight: float | None = None,
+        early_stop_threshold: float | str | None = "auto",
+        min_points: int = 5,
+        skip_start: int = 0,
+        skip_end: int = 0,
+        at_epochs: int | Sequence[int] = 0,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        arguments = locals()
+        self._settings = Settings(**{name: arguments[name] for name in Settings.__dataclass_fields__})
+        self.optimizer_idx = self._settings.optimizer_idx
+        self._results: list[RangeTestResult] = []
+        self._module_rates: dict[str, dict[str, float]] = {}
+        self._trainable: set[int] = set()
+        self._epoch_has_started = False
+        self._mailbox = courier.Mailbox()
+
+    @property
+    def result(self) -> RangeTestResult | None:
+        """The latest result, or None before the first test."""
+        return self.results[-1] if self.results else None
+
+    @property
+    def results(self) -> list[RangeTestResult]:
+        """The result of each test of this run, in order."""
+        if (delivered := self._mailbox.collect()) is not None:
+            self.load_state_dict(delivered)
+        return self._results
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.results:
+            return {}
+        results = [result.to_json() for result in self.results]
+        return {"version": STATE_VERSION, "results": results, "module_rates": self._module_rates}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version("The checkpoint's `LRRangeTestCallback` state", state_dict, STATE_VERSION)
+        self._results = [RangeTestResult.from_json(text) for text in state_dict["results"]]
+        self._module_rates = state_dict["module_rates"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_lightning_trainer(trainer)
+        if stage == "fit" and not getattr(trainer, "fast_dev_run", False):
+            require_restorable(trainer)
+            if _compat.batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
+                self._results, self._module_rates = [], {}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trainable = {id(parameter) for parameter in pl_module.parameters() if parameter.requires_grad}
+        if self._settings.stop_after:
+            _compat.catch_in_fit_loop(trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
+
+    @staticmethod
+    def _close_progress_bar(trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.progress_bar_callback is not None:
+            trainer.progress_bar_callback.on_train_end(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _groups.pick_optimizer(trainer.optimizers, self.optimizer_idx)
+        self._settings.points(measure_run(trainer))
+        self._epoch_has_started = False
+        set_module_rates(pl_module, self._module_rates)
+        if self._results:
+            self._mailbox.send(trainer, self.state_dict())
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._epoch_has_started = True
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # Not sooner: the step may need what the module's start hooks make, and the accumulation scheduler's factor.
+        is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
+        if not (is_first and self._is_due(trainer)):
+            return
+        self._test(trainer, pl_module)
+        if self._settings.stop_after:
+            for other in self._all_tests(trainer):
+                if other._is_due(trainer):
+                    other._test(trainer, pl_module)
+            raise _StopFit
+
+    @staticmethod
+    def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:
+        return sorted(callbacks_of(trainer, LRRangeTestCallback), key=lambda test: test.optimizer_idx)
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        epoch = trainer.current_epoch
+        is_resumed = epoch == 0 and trainer.global_step > 0
+        has_run = any(result.epoch == epoch for result in self._results)
+        return epoch in self._settings.at_epochs and not (has_run or is_resumed or vars(trainer)["fast_dev_run"])
+
+    def _test(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        result = run_test(trainer, self._settings, self._trainable)
+        suffix = f"_optimizer{self.optimizer_idx}" * (self._all_tests(trainer)[0] is not self)
+        suffix += f"_epoch{result.epoch}" * (result.epoch != self._settings.at_epochs[0])
+        self._results.append(result)
+        self._publish(trainer, result, suffix)
+        line = f"{report.PREFIX}{suffix}: {report.headline(result)}"
+        if result.suggestion is not None and self._settings.apply:
+            line += self._apply(trainer, pl_module, result.suggestion)
+        say(line)
+        self._mailbox.send(trainer, self.state_dict())
+        if result.suggestion is None and self._settings.on_failure == "error":
+            raise RuntimeError(result.warning)
+        if result.warning:
+            rank_zero_warn(result.warning + " Training keeps the configured rate." * (result.suggestion is None))
+
+    def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
+        report.publish(trainer, result, suffix)
+
+    def _apply(self, trainer: Trainer, pl_module: LightningModule, suggestion: float) -> str:
+        """Returns what the console is to say of it."""
+        optimizer = trainer.optimizers[self.optimizer_idx]
+        factor, peaks = apply_suggestion(trainer, optimizer, suggestion)
+        # One `lr` attribute cannot follow two optimizers.
+        if next(test for test in self._all_tests(trainer) if test._settings.apply) is self:
+            self._module_rates = scaled_module_rates(pl_module, factor)
+            set_module_rates(pl_module, self._module_rates)
+        text = f"; applied, peak rate{'s' * (len(peaks) > 1)} {', '.join(f'{peak:.3g}' for peak in peaks)}"
+        hint = trainer.current_epoch == 0 and repeat_hint(trainer, self, factor, max(_groups.base_rates(optimizer)))
+        return f"{text}\nTo repeat this run without the test, add: {hint}" if hint else text

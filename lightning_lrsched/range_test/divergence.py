@@ -1,0 +1,67 @@
+"""Deciding, point by point, whether a loss has diverged."""
+
+import math
+from collections import deque
+from itertools import pairwise
+from statistics import median
+
+from lightning_lrsched.range_test.curve import Smoother
+
+_OPENING = 7  # the points whose median is the level at which the loss started
+_CONFIRM = 3  # the points in a row that must be too high
+_NOISE_WINDOW = 24
+_NOISES = 6
+
+
+class DivergenceWatch:
+    """NaN and infinity always count.
+
+    The `"auto"` rule looks at differences only, so a constant added to the loss changes nothing: the loss has diverged
+    when three points in a row lie further above its start than it ever fell below, and well outside its noise.
+    A number is the customary rule: the smoothed loss exceeds that multiple of its best.
+    """
+
+    def __init__(self, threshold: float | str | None, min_points: int, smoother: Smoother) -> None:
+        self._threshold, self._min_points, self._smoother = threshold, min_points, smoother
+        self._opening: list[float] = []
+        self._recent: deque[float] = deque(maxlen=_NOISE_WINDOW + _CONFIRM)
+        self._count = 0
+        self._lowest = self.best = math.inf
+
+    def add(self, loss: float) -> bool:
+        """Take the next loss. Returns whether to stop."""
+        if not math.isfinite(loss):
+            return True
+        self._count += 1
+        self._recent.append(loss)
+        self._opening += [loss] * (self._count <= _OPENING)
+        smoothed, last = self._smoother.add(loss), list(self._recent)[-_CONFIRM:]
+        if self._count < self._min_points:
+            return False
+        self.best, self._lowest = min(self.best, smoothed), min(self._lowest, median(last))
+        if self._threshold is None:
+            return False
+        if not isinstance(self._threshold, str):
+            return smoothed > self.best + (self._threshold - 1) * abs(self.best)
+        start, margin = self._start_and_margin(_CONFIRM)
+        # With no noise to compare with, one rounding step up must not count: the loss has to keep rising.
+        return min(last) > start + margin and (margin > 0 or all(a < b for a, b in pairwise(last)))
+
+    def _start_and_margin(self, held_out: int) -> tuple[float, float]:
+        """From all points but the last `held_out`."""
+        earlier = list(self._recent)[:-held_out]
+        if len(earlier) < 4:
+            return 0.0, math.inf
+        start = median(self._opening[: self._count - held_out])
+        return start, max(start - self._lowest, _NOISES * median(abs(b - a) for a, b in pairwise(earlier)))
+
+    @property
+    def is_exploding(self) -> bool:
+        """Whether the latest loss alone is too high. An error leaves no time for it to be confirmed."""
+        start, margin = self._start_and_margin(1)
+        return margin < math.inf and self._recent[-1] > start + margin
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the rate has become high enough to lower the loss by more than the spread of the first points."""
+        return bool(self._opening) and self._lowest < 2 * min(self._opening) - median(self._opening)

@@ -1,0 +1,74 @@
+"""The arguments that repeat a run at the applied rate, without the test."""
+
+import copy
+import inspect
+import json
+import pkgutil
+import shlex
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_lrsched._trainer import callbacks_of
+from lightning_lrsched.range_test.apply import RATE_NAMES, tidy
+
+
+def repeat_hint(trainer: Trainer, test: Any, module_factor: float, base: float) -> str | None:
+    """Flags to add to the command line, or None if LightningCLI did not start this run or set its rate.
+
+    Args:
+        module_factor: What the module's own rate was multiplied by.
+        base: The new largest base rate.
+    """
+    savers = [saver for saver in callbacks_of(trainer, Callback) if hasattr(getattr(saver, "config", None), "as_dict")]
+    if not savers:
+        return None
+    config = vars(savers[0])["config"].as_dict()
+    listed = config.get("trainer", {}).get("callbacks") or []
+    listed = listed if isinstance(listed, list) else [listed]
+    kept = copy.deepcopy([entry for entry in listed if not _is(entry, type(test).__name__, test.optimizer_idx)])
+    flags: dict[str, Any] = {
+        key: None for key, entry in config.items() if _is(entry, type(test).__name__, test.optimizer_idx)
+    }
+    rates = _rate_flags(config, module_factor)
+    for entry in kept:
+        if _is(entry, "LRScheduleCallback", test.optimizer_idx) and (entry["init_args"].get("lr") or not rates):
+            entry["init_args"]["lr"] = tidy(base)
+            break
+    else:
+        for key, entry in config.items():
+            if _is(entry, "LRScheduleCallback", test.optimizer_idx) and (entry["init_args"].get("lr") or not rates):
+                rates[f"{key}.lr"] = tidy(base)
+        if not rates:
+            return None
+    if kept != listed:
+        flags["trainer.callbacks"] = list(map(_without_defaults, kept))
+    return " ".join(shlex.quote(f"--{key}={json.dumps(value, default=str)}") for key, value in (rates | flags).items())
+
+
+def _is(entry: Any, class_name: str, optimizer_idx: int) -> bool:
+    if not isinstance(entry, dict) or str(entry.get("class_path")).rpartition(".")[2] != class_name:
+        return False
+    return bool(entry.get("init_args", {}).get("optimizer_idx", 0) == optimizer_idx)
+
+
+def _rate_flags(config: dict[str, Any], factor: float, path: str = "") -> dict[str, Any]:
+    """Each `lr` or `learning_rate` of the model and its optimizer, multiplied."""
+    flags: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and key in ("model", "optimizer", "init_args"):
+            flags |= _rate_flags(value, factor, f"{path}{key}.")
+        elif path and key in RATE_NAMES and isinstance(value, (int, float)):
+            flags[f"{path}{key}"] = tidy(value * factor)
+    return flags
+
+
+def _without_defaults(entry: dict[str, Any]) -> dict[str, Any]:
+    """A callback's entry, short enough to paste."""
+    parameters = inspect.signature(pkgutil.resolve_name(entry["class_path"])).parameters
+    arguments = {
+        name: value
+        for name, value in entry.get("init_args", {}).items()
+        if name not in parameters or value != parameters[name].default
+    }
+    return entry | {"init_args": arguments}

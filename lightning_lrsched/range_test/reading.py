@@ -1,0 +1,92 @@
+"""What the raw losses of a sweep say. Only differences of losses are used, so an added constant changes nothing."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lightning_lrsched.range_test.curve import Array, finite_part, trend
+
+FEWEST_POINTS = 5
+SIGNIFICANT = 3.0  # standard errors
+_VALLEY_WIDTH = 0.1  # points within about this share of the fall from the lowest loss count as the valley's floor
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Rates are given in decades: as their logarithm to base 10.
+
+    Attributes:
+        problem: Why the curve alone allows no suggestion, and what to change. None if it does.
+        may_hide_a_fall: Whether noise could hide a fall that trials would find.
+        first, last: The ends of the sweep.
+        floor: The middle of the valley's floor. Without a valley, the best place to look for one.
+        start: The loss before the rate had any effect.
+        noise: The standard deviation of one point there.
+        never_rose: Whether the loss was still at its lowest when the sweep ended.
+    """
+
+    problem: str | None
+    may_hide_a_fall: bool = False
+    first: float = 0.0
+    last: float = 0.0
+    floor: float = 0.0
+    start: float = 0.0
+    noise: float = 0.0
+    never_rose: bool = False
+
+
+def soft_minimum(decades: Array, heights: Array, width: float) -> float:
+    """The mean place of the lowest heights. Unlike the lowest one's place, it does not jump about a flat floor."""
+    weights = np.exp(-(heights - heights.min()) / width)
+    return float(weights @ decades / weights.sum())
+
+
+def read_curve(lrs: ArrayLike, losses: ArrayLike, diverged: bool) -> Reading:
+    """Find the valley, or the reason why there is none."""
+    rates, values = finite_part(lrs, losses)
+    count = len(values)
+    if count < FEWEST_POINTS:
+        if diverged:
+            return Reading(f"the loss diverged after only {count} points. Lower `min_lr`, and check the first batches.")
+        return Reading(f"{count} points are too short a curve to read. Raise `num_steps`; 100 is usual.")
+    decades, values = np.log10(rates), np.clip(values, -1e100, 1e100)
+    middle = trend(values)
+    lowest = int(np.argmin(middle))
+    noise = _noise(values[: max(count // 2, lowest, FEWEST_POINTS)])
+    opening = values[: max(min(count // 3, lowest // 2), 1 if lowest < 3 else 3)]
+    start = float(np.median(opening))
+    fall = start - middle[lowest]
+    has_risen = diverged or middle[-1] > middle[lowest] + max(SIGNIFICANT * noise, 0.1 * fall)
+    ends = {"first": float(decades[0]), "last": float(decades[-1]), "start": start, "noise": noise}
+    if fall > 0 and _fall_is_real(values[: lowest + 2], noise):
+        floor = soft_minimum(decades, (middle - middle[lowest]) / fall, _VALLEY_WIDTH)
+        return Reading(None, floor=floor, never_rose=not has_risen, **ends)
+    if not has_risen:
+        problem = f"the loss is flat from {rates[0]:.2g} to {rates[-1]:.2g}. Raise `max_lr`, or `updates_per_point` if"
+        problem += " the loss is noisy, and check that the parameters get gradients."
+        return Reading(problem, noise > 0, floor=float(decades[-1]) - 0.5, never_rose=False, **ends)
+    calm = np.flatnonzero(middle <= start + 2 * noise)
+    edge = int(calm[-1]) if len(calm) else 0
+    problem = "the loss is rising from the start, or flat until it does. Lower `min_lr`, or raise `updates_per_point`"
+    problem += " if the loss is noisy. A model that is already trained also gives this curve."
+    return Reading(
+        problem, noise > 0 and edge >= FEWEST_POINTS, floor=float(decades[edge]) - 0.5, never_rose=False, **ends
+    )
+
+
+def _noise(values: Array) -> float:
+    """From second differences, which a smooth trend does not add to, and their median, which spikes do not."""
+    return float(np.median(np.abs(np.diff(values, 2)))) / (0.6745 * math.sqrt(6))
+
+
+def _fall_is_real(values: Array, noise: float) -> bool:
+    """Whether the last few points lie below the earlier ones by more than chance."""
+    for length in (3, 6, 12, len(values) // 3):
+        length = max(min(length, len(values) // 2), 1)
+        early, late = values[: max((len(values) - length) // 2, 1)], values[-length:]
+        error = 1.25 * noise * math.sqrt(1 / len(early) + 1 / len(late))
+        if np.median(early) - np.median(late) > SIGNIFICANT * error:
+            return True
+    return False

@@ -1,0 +1,113 @@
+"""What a range test found, and its stored form."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import fsspec
+
+from lightning_lrsched._arguments import check_version
+from lightning_lrsched._plot import Picture
+from lightning_lrsched.range_test.figure import draw
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+
+
+class Trial(NamedTuple):
+    """A short run from the checkpoint: its peak rate, its late loss (infinite if it diverged) and its length."""
+
+    lr: float
+    loss: float
+    updates: int
+
+
+@dataclass(frozen=True)
+class RangeTestResult:
+    """The outcome of one range test. In a notebook it shows its figure.
+
+    >>> result = RangeTestResult(0.01, lrs=[0.001, 0.01, 0.1], losses=[2.0, 1.0, 9.0], smoothed=[2.0, 1.5, 4.0])
+    >>> RangeTestResult.from_json(result.to_json()) == result
+    True
+
+    Attributes:
+        suggestion: The suggested peak rate, or None if the curve allows none.
+        good_range: The lowest and highest rate that should train about as well.
+        stop_reason: Why the sweep ended: "completed", "diverged", "non_finite" or "error".
+        error: The text of the module's error, where one counted as divergence.
+        warning: Why there is no suggestion, or what casts doubt on it.
+        method: The rule that made the suggestion.
+        lrs: The rate of each point, for the group with the largest base.
+        losses: The raw loss of each point.
+        smoothed: Their running average, which the customary rules read.
+        rules: Every rule's answer, by name.
+        trials: The trials, in the order in which they ran.
+        updates: The updates that the whole test made.
+        epoch: The epoch at whose start it ran.
+        optimizer_idx: The optimizer that it tested.
+    """
+
+    suggestion: float | None
+    good_range: tuple[float, float] | None = None
+    stop_reason: str = "completed"
+    error: str | None = None
+    warning: str | None = None
+    method: str = "auto"
+    lrs: list[float] = field(default_factory=list, repr=False)
+    losses: list[float] = field(default_factory=list, repr=False)
+    smoothed: list[float] = field(default_factory=list, repr=False)
+    rules: dict[str, float | None] = field(default_factory=dict, repr=False)
+    trials: list[Trial] = field(default_factory=list, repr=False)
+    updates: int = 0
+    epoch: int = 0
+    optimizer_idx: int = 0
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw loss against rate, with the trials, the suggestion and the good range. Returns the figure."""
+        return draw(self, ax)
+
+    def _repr_png_(self) -> bytes:
+        return Picture(self.plot()).png
+
+    def to_json(self) -> str:
+        """Strict JSON: a loss that is not finite is written as the text "nan", "inf" or "-inf"."""
+        record = {"version": FORMAT_VERSION, **asdict(self)}
+        record |= {name: list(map(_strict, record[name])) for name in ("losses", "smoothed")}
+        record["trials"] = [trial._asdict() | {"loss": _strict(trial.loss)} for trial in self.trials]
+        lines = [f"  {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in record.items()]
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "RangeTestResult":
+        """Read what `to_json` wrote, in this release or an earlier one."""
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"The range test result is not valid JSON; it may be truncated: {error}.") from error
+        check_version("The range test result", record, FORMAT_VERSION)
+        try:
+            values = {name: record[name] for name in cls.__dataclass_fields__}
+            values |= {name: [float(item) for item in record[name]] for name in ("lrs", "losses", "smoothed")}
+            if not len(values["lrs"]) == len(values["losses"]) == len(values["smoothed"]):
+                raise ValueError("`lrs`, `losses` and `smoothed` differ in length")
+            values["suggestion"] = record["suggestion"] and float(record["suggestion"])
+            values["good_range"] = record["good_range"] and tuple(map(float, record["good_range"]))
+            values["trials"] = [Trial(float(t["lr"]), float(t["loss"]), int(t["updates"])) for t in record["trials"]]
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"The range test result is damaged or incomplete: {error!r}.") from error
+        return cls(**values)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "RangeTestResult":
+        """Read a `result.json` from a local path or an fsspec URL."""
+        filesystem, inner_path = fsspec.core.url_to_fs(os.fspath(path))
+        return cls.from_json(filesystem.cat_file(inner_path))
+
+
+def _strict(value: float) -> Any:
+    return value if math.isfinite(value) else str(value)

@@ -1,0 +1,231 @@
+"""The one operation behind sweep and trials: from the checkpoint, run these rates, and give me the losses."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.optim import Optimizer
+
+from lightning_lrsched import _compat, _groups
+from lightning_lrsched._trainer import batches_per_epoch
+from lightning_lrsched._updates import UpdateCounter
+from lightning_lrsched.range_test.data import BatchIterator, batch_size
+from lightning_lrsched.range_test.divergence import DivergenceWatch
+from lightning_lrsched.range_test.ranks import PeerError, Ranks, Status
+from lightning_lrsched.range_test.sandbox import Sandbox
+from lightning_lrsched.range_test.settings import Settings
+
+_MOST_IDLE_WINDOWS = 100
+
+
+@dataclass
+class Outcome:
+    """One loss for each rate that was reached. If the module's own error ended the run, the last loss is NaN."""
+
+    losses: list[float] = field(default_factory=list)
+    diverged: bool = False
+    error: str | None = None
+
+
+class _Listener(Callback):
+    """The only callback that is heard during the test."""
+
+    def __init__(self, runner: "Runner") -> None:
+        self.runner = runner
+        self.validation: list[tuple[torch.Tensor, int]] = []
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self.runner.ranks.check()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self.runner.write_rates()  # again, in case the step has written its own
+        self.runner.counter.note_attempt(optimizer)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self.validation.append((loss.detach().reshape(()), batch_size(batch)))
+
+
+class Runner:
+    """Makes updates through the user's own `training_step`, with the Trainer's precision, clipping and strategy."""
+
+    counter: UpdateCounter
+
+    def __init__(self, sandbox: Sandbox, ranks: Ranks, settings: Settings, optimizer: Optimizer) -> None:
+        self.sandbox, self.ranks, self.settings, self.optimizer = sandbox, ranks, settings, optimizer
+        self.trainer = trainer = sandbox.trainer
+        self.updates = 0
+        self._bases = [(other, _groups.base_rates(other)) for other in trainer.optimizers if _has_rates(other)]
+        self._largest_base = max(_groups.base_rates(optimizer))
+        self._rate = 0.0
+        self._momentum: float | None = None
+        self._has_seen_a_loss = False
+        # Batch indices stay within an epoch, as the module expects, but skip a short last window.
+        epoch, self._window = batches_per_epoch(trainer), trainer.accumulate_grad_batches
+        self._period = None if epoch is None else epoch // self._window * self._window or epoch
+
+    def write_rates(self) -> None:
+        """The tested optimizer gets the point's rate, with its groups' ratios. The others get their configured ones."""
+        for optimizer, bases in self._bases:
+            for group, base in zip(optimizer.param_groups, bases, strict=False):
+                if optimizer is not self.optimizer:
+                    _groups.write(group, "lr", base)
+                    continue
+                _groups.write(group, "lr", self._rate * (base / self._largest_base if self._largest_base else 1))
+                if self._momentum is not None:
+                    _groups.write_momentum(group, self._momentum)
+
+    def run(
+        self, rates: Sequence[float], watch: DivergenceWatch, on_point: Callable[[float, float], None], is_sweep: bool
+    ) -> Outcome:
+        """Go through `rates` until they end or `watch` calls it divergence."""
+        listener, settings, outcome = _Listener(self), self.settings, Outcome()
+        self.sandbox.rewind(listener)
+        self._momentum = settings.momentum if is_sweep else None
+        self._index = 0
+        validate = _compat.own_validation(self.trainer, settings.val_batches)
+        self.counter = UpdateCounter(self.optimizer)
+        with closing(self.counter), closing(self.sandbox.feed.batches()) as batches:
+            iterator = BatchIterator(batches, self._period)
+            for index, self._rate in enumerate(rates):
+                validates = settings.loss_source == "validation" and (is_sweep or index == len(rates) - 1)
+                try:
+                    loss = self._train(iterator, settings.updates_per_point if is_sweep else 1)
+                    if validates and math.isfinite(loss):
+                        loss = self._validation_loss(validate, listener)
+                except BaseException as error:
+                    self.sandbox.note_error()
+                    outcome.error = self._as_divergence(error, watch)
+                    loss = math.nan
+                outcome.losses.append(loss)
+                on_point(self._rate, loss)
+                if watch.add(loss):
+                    outcome.diverged = True
+                    break
+        self.updates += self.counter.count
+        return outcome
+
+    def _train(self, iterator: BatchIterator, updates: int) -> float:
+        """The mean loss over the batches of the next `updates` updates."""
+        trainer, goal = self.trainer, self.counter.count + updates
+        losses: list[torch.Tensor] = []
+        weights: list[int] = []
+        for _ in range(_MOST_IDLE_WINDOWS * self._window * updates):
+            made, attempts = self.counter.count, trainer.global_step
+            loss, weight = self._one_batch(iterator)
+            if loss is not None:
+                losses.append(loss)
+                weights.append(weight)
+                self._has_seen_a_loss = True
+            elif self.counter.count >= goal and not self._has_seen_a_loss and self.settings.monitor is None:
+                break
+            self.ranks.check()
+            if losses and self.counter.count >= goal:
+                return self.ranks.mean(losses, weights)
+            # A scaler skips every update once the loss is not finite.
+            was_skipped = self.counter.count == made and trainer.global_step > attempts and _has_scaler(trainer)
+            if losses and was_skipped and not math.isfinite(mean := self.ranks.mean(losses, weights)):
+                return mean
+        if losses and _has_scaler(trainer):
+            return math.inf
+        raise ValueError(self._why_no_point(has_updated=self.counter.count >= goal))
+
+    def _one_batch(self, iterator: BatchIterator) -> tuple[torch.Tensor | None, int]:
+        trainer, monitor = self.trainer, self.settings.monitor
+        if trainer.received_sigterm:
+            raise SIGTERMException
+        index = self._index % self._period if self._period else self._index
+        self._index += 1
+        self.write_rates()
+        if _compat.takes_iterator(trainer):
+            outputs = _compat.train_on_batch(trainer, iterator.batch, index, iterator)
+            weight = batch_size(iterator.batch)
+        else:
+            batch = _compat.to_device(trainer, next(iterator)[0])
+            weight = batch_size(batch)
+            outputs = _compat.train_on_batch(trainer, batch, index, None)
+        if monitor is not None and self.settings.loss_source == "training":
+            loss = _compat.take_logged(trainer, monitor)
+        elif (loss := outputs.get("loss")) is not None and trainer.lightning_module.automatic_optimization:
+            loss = loss * self._window  # Lightning has divided it
+        elif loss is None and self.settings.loss_source == "validation":
+            loss = torch.zeros((), device=trainer.strategy.root_device)
+        return None if loss is None else loss.detach().mean(), weight
+
+    def _validation_loss(self, validate: Callable[[], None], listener: _Listener) -> float:
+        listener.validation.clear()
+        validate()
+        key = self.settings.monitor or "val_loss"
+        if key in self.trainer.callback_metrics and _compat.logged_in_validation(self.trainer, key):
+            listener.validation = [(self.trainer.callback_metrics[key], 1)]
+        elif not listener.validation or self.settings.monitor:
+            raise ValueError(
+                f"`loss_source='validation'` needs a validation loader, and a `validation_step` that returns its loss"
+                f" or logs {key!r}. The logged metrics are {sorted(self.trainer.callback_metrics)}: name one with"
+                " `monitor=`."
+            )
+        self.ranks.check()
+        return self.ranks.mean([loss for loss, _ in listener.validation], [size for _, size in listener.validation])
+
+    def _why_no_point(self, has_updated: bool) -> str:
+        logged = _compat.logged_names(self.trainer)
+        if not has_updated:
+            return (
+                f"Optimizer {self.settings.optimizer_idx} made no update in {_MOST_IDLE_WINDOWS} tries, so its rate"
+                " cannot be tested now. If it joins later, name that epoch with `at_epochs=`."
+            )
+        if self.settings.monitor is not None:
+            return (
+                f"`monitor={self.settings.monitor!r}` is not logged in `training_step`, which logs {logged}."
+                " For a validation metric, add `loss_source='validation'`."
+            )
+        return (
+            "`training_step` made an update but returned no loss. Return the loss, or name a logged one, as in"
+            f" `monitor={(logged or ['loss'])[0]!r}`. The logged metrics are {logged}."
+        )
+
+    def _as_divergence(self, error: BaseException, watch: DivergenceWatch) -> str:
+        """The text of an error that too high a rate has caused. Any other error is raised again, on every rank."""
+        if isinstance(error, PeerError):
+            status, text = error.status, None
+        else:
+            status = self.ranks.tell(Status.DIVERGED if self._is_divergence(error, watch) else Status.FAILED)
+            text = f"{type(error).__name__}: {error}"
+        if status is not Status.DIVERGED:
+            raise error
+        return str(self.ranks.first(text))
+
+    def _is_divergence(self, error: BaseException, watch: DivergenceWatch) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+            return False
+        if self.counter.count == 0:
+            return False
+        # A scale that underflows to 0 trips a range check while the weights are finite and the last loss was good.
+        is_range_check = "between 0 and 1" in str(error) or any(
+            frame.f_globals.get("__name__", "").startswith("torch.distributions.")
+            for frame, _ in traceback.walk_tb(error.__traceback__)
+        )
+        return watch.is_exploding or (is_range_check and watch.has_moved) or not all(_finite(self.trainer))
+
+
+def _finite(trainer: Trainer) -> Iterator[bool]:
+    for parameter in trainer.lightning_module.parameters():
+        if not torch.nn.parameter.is_lazy(parameter):
+            yield bool(_compat.local_shard(parameter).isfinite().all())
+
+
+def _has_rates(optimizer: Optimizer) -> bool:
+    return all(group.get("lr") is not None for group in optimizer.param_groups)
+
+
+def _has_scaler(trainer: Trainer) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
