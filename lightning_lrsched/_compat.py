@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
-from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.utilities import _parse_loop_limits
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
@@ -179,6 +179,12 @@ def training_loaders(trainer: Trainer) -> CombinedLoader:
     return trainer.fit_loop._combined_loader
 
 
+def batches_fetched(trainer: Trainer) -> int:
+    """The batches that the fit loop has drawn in this epoch, the one in hand included."""
+    assert trainer.fit_loop._data_fetcher is not None
+    return trainer.fit_loop._data_fetcher.fetched
+
+
 def live_iterators(loaders: CombinedLoader) -> list[Iterator[Any]]:
     """The list from which the fit loop draws: one iterator for each loader."""
     assert loaders._iterator is not None
@@ -261,6 +267,14 @@ def reset_if_root(module: Any) -> None:
     """Make FSDP2 forget a pass that ended halfway. Only its root module may be asked."""
     if module._get_fsdp_state()._is_root:
         module.reset_iter_state()
+
+
+def sharding_hook_tables(root: torch.nn.Module) -> list[Any]:
+    """Tables that FSDP2 fills once, in its first forward pass. Emptying them again would break checkpoints."""
+    modules = list(root.modules())
+    if not any(hasattr(module, "_get_fsdp_state") for module in modules):
+        return []
+    return [table for module in modules for table in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks)]
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any] | None]:

@@ -29,6 +29,11 @@ def default_loss(output: Tensor, target: Tensor) -> Tensor:
     )
 
 
+def _is_text(value: Any) -> bool:
+    """One row's text, or a batch of it."""
+    return any(isinstance(item, str) for item in (value[:1] if isinstance(value, (list, tuple)) else [value]))
+
+
 class PlainModule(LightningModule):
     """Feeds tuples as (*inputs, target), and dicts by the names that `forward` accepts."""
 
@@ -45,8 +50,7 @@ class PlainModule(LightningModule):
         """(the inputs, the key of the target)."""
         target = next((key for key in _TARGET_KEYS if key in row), None)
         inputs = {key: value for key, value in row.items() if key in self._accepted and key != target}
-        others = [key for key, value in row.items() if key != target and not isinstance(value, str)]
-        others = [key for key in others if not (isinstance(row[key], list) and isinstance(row[key][0], str))]
+        others = [key for key, value in row.items() if key != target and not _is_text(value)]
         if not inputs and (self._accepted or not others) and len(others) != 1:
             raise ValueError(
                 f"None of the batch's keys {list(row)} is an argument of `forward` ({self._accepted})."

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import traceback
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -112,8 +113,8 @@ def _rank(rank, ranks, port, folder, function, arguments):
     torch.set_num_threads(1)
     try:
         outcome = function(*arguments)
-    except BaseException as error:
-        outcome = f"{type(error).__name__}: {error}"
+    except BaseException:
+        outcome = traceback.format_exc()
     torch.save(outcome, f"rank{rank}.pt")
 
 

@@ -73,7 +73,7 @@ class LRRangeTestCallback(Callback):
         *,
         mode: Literal["exponential", "linear", "power"] | str = "exponential",
         method: str | Callable[..., float | None] = "auto",
-        trials: int = 6,
+        trials: int = 5,
         apply: bool = False,
         stop_after: bool = False,
         on_failure: Literal["warn", "error"] | str = "warn",

@@ -44,9 +44,9 @@ def finite_part(lrs: ArrayLike, losses: ArrayLike) -> tuple[Array, Array]:
     return rates[:end], values[:end]
 
 
-def trend(losses: Array, reach: int | None = None) -> Array:
-    """The median of each loss and `reach` neighbours on both sides. Unlike a running average, it does not lag."""
-    reach = min(max(len(losses) // 30, 1), 25) if reach is None else reach
+def trend(losses: Array) -> Array:
+    """The median of each loss and its neighbours on both sides. Unlike a running average, it does not lag."""
+    reach = min(max(len(losses) // 20, 1), 25)
     if len(losses) <= reach:
         return losses
     padded = np.concatenate([losses[reach:0:-1], losses, np.full(reach, losses[-1])])

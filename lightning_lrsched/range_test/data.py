@@ -46,13 +46,13 @@ def _is_stream(obj: Any) -> bool:
 class _Loan:
     """Borrows batches from an iterator that cannot be rewound. Iterating gives them all again, in order."""
 
-    def __init__(self, source: Iterator[Any]) -> None:
-        self.source = source
+    def __init__(self, source: Iterator[Any], most: int) -> None:
+        self.source, self._most = source, most
         self.batches: deque[Any] = deque()
 
     def __iter__(self) -> Iterator[Any]:
         yield from list(self.batches)
-        for batch in itertools.islice(self.source, MOST_BORROWED - len(self.batches)):
+        for batch in itertools.islice(self.source, self._most - len(self.batches)):
             self.batches.append(batch)
             yield batch
 
@@ -85,8 +85,12 @@ class Feed:
             loaders, self.epoch = _compat.prepare_loaders(trainer, other_loader), None
         self.sources = [loader for loader in loaders.flattened if _can_rewind(loader)]
         rewindable = set(map(id, self.sources))
+        # The next epoch starts new iterators, so a batch borrowed from it could not be handed back.
+        most = (
+            MOST_BORROWED if self.epoch is None else min(MOST_BORROWED, self.epoch - _compat.batches_fetched(trainer))
+        )
         self._loans = {
-            index: _Loan(_lazily(loader) if self._live is None else self._live[index])
+            index: _Loan(_lazily(loader) if self._live is None else self._live[index], most)
             for index, loader in enumerate(loaders.flattened)
             if id(loader) not in rewindable
         }

@@ -21,8 +21,12 @@ class DivergenceWatch:
     A number is the customary rule: the smoothed loss exceeds that multiple of its best.
     """
 
-    def __init__(self, threshold: float | str | None, min_points: int, smoother: Smoother) -> None:
+    def __init__(
+        self, threshold: float | str | None, min_points: int, smoother: Smoother, may_drift: bool = False
+    ) -> None:
         self._threshold, self._min_points, self._smoother = threshold, min_points, smoother
+        # Another optimizer moves the loss whatever this one's rate is, as a GAN's opponent does.
+        self._noises = _NOISES * (10 if may_drift else 1)
         self._opening: list[float] = []
         self._recent: deque[float] = deque(maxlen=_NOISE_WINDOW + _CONFIRM)
         self._count = 0
@@ -53,7 +57,7 @@ class DivergenceWatch:
         if len(earlier) < 4:
             return 0.0, math.inf
         start = median(self._opening[: self._count - held_out])
-        return start, max(start - self._lowest, _NOISES * median(abs(b - a) for a, b in pairwise(earlier)))
+        return start, max(start - self._lowest, self._noises * median(abs(b - a) for a, b in pairwise(earlier)))
 
     @property
     def is_exploding(self) -> bool:

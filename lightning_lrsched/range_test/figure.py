@@ -64,5 +64,5 @@ def draw(result: "RangeTestResult", ax: "Axes | None") -> "Figure":
     ax.set(xlabel="Learning rate", ylabel="Loss")
     # A fixed height spares the pass over every tick label that places a title by itself.
     ax.set_title("Learning-rate range test" + ": no suggestion" * (result.suggestion is None), fontsize=11, y=1.0)
-    ax.legend(loc="best", fontsize=8.5, framealpha=0.85, edgecolor="none")
+    ax.legend(loc="lower left", fontsize=8.5, framealpha=0.85, edgecolor="none")
     return _plot.figure_of(ax)

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 from lightning.pytorch import Trainer
-from tqdm.auto import tqdm
 
 from lightning_lrsched import _groups
 from lightning_lrsched._trainer import measure_run
 from lightning_lrsched.range_test import search
 from lightning_lrsched.range_test.curve import finite_part, sweep_rates
 from lightning_lrsched.range_test.divergence import DivergenceWatch
+from lightning_lrsched.range_test.progress import progress
 from lightning_lrsched.range_test.ranks import Ranks, Status
 from lightning_lrsched.range_test.reading import Reading, read_curve
 from lightning_lrsched.range_test.result import RangeTestResult, Trial
@@ -62,10 +62,10 @@ class _Test:
         kept = slice(settings.skip_start, max(len(lrs) - settings.skip_end, 0))
         reading = read_curve(lrs[kept], losses[kept], sweep.diverged)
         rules = {name: rule(lrs[kept], smoothed[kept]) for name, rule in RULES.items()}
-        answer = search.from_sweep(reading, self._momentum)
+        answer = search.from_sweep(reading)
         if settings.method == "auto" and (answer or reading.may_hide_a_fall):
             budget = search.budget(settings.trials, settings.trial_steps, run_length, self.runner.updates)
-            answer = search.with_trials(reading, self._trial, budget, self._momentum, run_length) or answer
+            answer = search.with_trials(reading, self._trial, budget, self._momentum) or answer
         rules = {"auto": answer and answer.suggestion, **rules}
         name = settings.method if isinstance(settings.method, str) else describe(settings.method)
         if callable(settings.method):
@@ -110,19 +110,9 @@ class _Test:
         return score
 
     def _measure(self, title: str, rates: Sequence[float], threshold: float | str | None, is_sweep: bool) -> Outcome:
-        trainer, best = self.runner.trainer, math.inf
-        watch = DivergenceWatch(threshold, self.settings.min_points, self.settings.smoother())
-        is_shown = trainer.is_global_zero and trainer.progress_bar_callback is not None
-        with tqdm(total=len(rates), desc=title, leave=False, disable=not is_shown) as bar:
-
-            def show(rate: float, loss: float) -> None:
-                nonlocal best
-                best = min(best, loss)
-                bar.set_postfix_str(
-                    f"lr={rate:.2e}, loss={loss:.4g}, best={best:.4g}", refresh=not bar.disable and bar.n == 0
-                )
-                bar.update()
-
+        trainer, settings = self.runner.trainer, self.settings
+        watch = DivergenceWatch(threshold, settings.min_points, settings.smoother(), len(trainer.optimizers) > 1)
+        with progress(trainer, title, len(rates)) as show:
             return self.runner.run(rates, watch, show, is_sweep)
 
 

@@ -1,5 +1,6 @@
 """Keeping the processes of one run in agreement, also when only one of them fails."""
 
+import math
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
@@ -38,9 +39,7 @@ class Ranks:
     def __init__(self, world_size: int) -> None:
         self._group: Any = dist.new_group(backend="gloo") if world_size > 1 else None
         self._has_failed = False
-        self._mean = MeanMetric(
-            nan_strategy="disable", process_group=self._group, sync_on_compute=world_size > 1
-        ).set_dtype(torch.float64)
+        self._mean = MeanMetric(process_group=self._group, sync_on_compute=world_size > 1).set_dtype(torch.float64)
 
     def _worst(self, status: Status) -> Status:
         if self._group is None or self._has_failed:
@@ -72,8 +71,11 @@ class Ranks:
 
     def mean(self, losses: list[torch.Tensor], weights: list[int]) -> float:
         """The weighted mean over these batches and all ranks. This is where a point waits for the device."""
+        values = torch.stack(losses).cpu().double()
+        if values.isnan().any():  # torchmetrics drops NaN, but these two sum to it on every rank
+            values, weights = values.new_tensor([math.inf, -math.inf]), [1, 1]
         self._mean.reset()
-        self._mean.update(torch.stack(losses).cpu().double(), torch.tensor(weights, dtype=torch.float64, device="cpu"))
+        self._mean.update(values, values.new_tensor(weights))
         return float(self._mean.compute())
 
     def close(self) -> None:

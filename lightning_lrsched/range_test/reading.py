@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,16 +13,25 @@ FEWEST_POINTS = 5
 SIGNIFICANT = 3.0  # standard errors
 _VALLEY_WIDTH = 0.1  # points within about this share of the fall from the lowest loss count as the valley's floor
 
+_FLAT = (
+    "the loss is flat from {:.2g} to {:.2g}. Raise `max_lr`, or `updates_per_point` if the loss is noisy, and check"
+    " that the parameters get gradients."
+)
+_RISING = (
+    "the loss is rising from the start, or flat until it rises. Lower `min_lr`, or raise `updates_per_point` if the"
+    " loss is noisy. A model that is already trained also gives this curve."
+)
+
 
 @dataclass(frozen=True)
 class Reading:
-    """Rates are given in decades: as their logarithm to base 10.
+    """Where a sweep's valley lies, and the scale of its losses.
 
     Attributes:
         problem: Why the curve alone allows no suggestion, and what to change. None if it does.
         may_hide_a_fall: Whether noise could hide a fall that trials would find.
-        first, last: The ends of the sweep.
-        floor: The middle of the valley's floor. Without a valley, the best place to look for one.
+        lowest_lr, highest_lr: The ends of the sweep.
+        floor: The middle of the valley's floor, as the rate's logarithm to base 10. Or where to look for a valley.
         start: The loss before the rate had any effect.
         noise: The standard deviation of one point there.
         never_rose: Whether the loss was still at its lowest when the sweep ended.
@@ -29,8 +39,8 @@ class Reading:
 
     problem: str | None
     may_hide_a_fall: bool = False
-    first: float = 0.0
-    last: float = 0.0
+    lowest_lr: float = 1.0
+    highest_lr: float = 1.0
     floor: float = 0.0
     start: float = 0.0
     noise: float = 0.0
@@ -59,21 +69,14 @@ def read_curve(lrs: ArrayLike, losses: ArrayLike, diverged: bool) -> Reading:
     start = float(np.median(opening))
     fall = start - middle[lowest]
     has_risen = diverged or middle[-1] > middle[lowest] + max(SIGNIFICANT * noise, 0.1 * fall)
-    ends = {"first": float(decades[0]), "last": float(decades[-1]), "start": start, "noise": noise}
+    reading = partial(Reading, lowest_lr=float(rates[0]), highest_lr=float(rates[-1]), start=start, noise=noise)
     if fall > 0 and _fall_is_real(values[: lowest + 2], noise):
         floor = soft_minimum(decades, (middle - middle[lowest]) / fall, _VALLEY_WIDTH)
-        return Reading(None, floor=floor, never_rose=not has_risen, **ends)
+        return reading(None, floor=floor, never_rose=not has_risen)
     if not has_risen:
-        problem = f"the loss is flat from {rates[0]:.2g} to {rates[-1]:.2g}. Raise `max_lr`, or `updates_per_point` if"
-        problem += " the loss is noisy, and check that the parameters get gradients."
-        return Reading(problem, noise > 0, floor=float(decades[-1]) - 0.5, never_rose=False, **ends)
-    calm = np.flatnonzero(middle <= start + 2 * noise)
-    edge = int(calm[-1]) if len(calm) else 0
-    problem = "the loss is rising from the start, or flat until it does. Lower `min_lr`, or raise `updates_per_point`"
-    problem += " if the loss is noisy. A model that is already trained also gives this curve."
-    return Reading(
-        problem, noise > 0 and edge >= FEWEST_POINTS, floor=float(decades[edge]) - 0.5, never_rose=False, **ends
-    )
+        return reading(_FLAT.format(rates[0], rates[-1]), noise > 0, floor=float(decades[-1]) - 0.5)
+    edge = int(np.flatnonzero(middle <= start + 2 * noise).max(initial=0))
+    return reading(_RISING, noise > 0 and edge >= FEWEST_POINTS, floor=float(decades[edge]) - 0.5)
 
 
 def _noise(values: Array) -> float:

@@ -65,7 +65,7 @@ class Sandbox:
             [*state, *callbacks_of(trainer, Callback)],
             data=[*feed.sources, vars(trainer).get("datamodule"), *_compat.validation_sources(trainer)],
             alone=alone,
-            skip=feed.borrowed,
+            skip=[*feed.borrowed, *map(id, _compat.sharding_hook_tables(trainer.lightning_module))],
             store=store,
         )
 

@@ -1,4 +1,7 @@
-"""`method="auto"`: a first answer from the sweep, refined by short trial runs. `docs/suggestion.md` gives the reasons."""
+"""`method="auto"`: a first answer from the sweep, refined by short trials. `docs/suggestion.md` gives the reasons.
+
+Rates are handled in decades, and trials lie on whole quarter decades.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,11 +11,13 @@ import numpy as np
 
 from lightning_lrsched.range_test.reading import Reading, soft_minimum
 
-MOST_UPDATES = 350
-_FULL_TRIAL, _SHORTEST_TRIAL, _FEWEST_TRIALS = 50, 8, 3
-_SCORED_SHARE = 0.4
-_FLOOR_WIDTH = 0.02
-P = dict(s0=0.15, sm=0.5, t0=0.0, tm=0.4, tl=0.1, x0=0.1, cap=9, step=2, margin=0.0, z=1.0)
+_USUAL_SWEEP, _USUAL_TRIAL, _SHORTEST_TRIAL = 100, 50, 8
+_RISE, _FALL = 0.15, 0.25  # shares of a trial
+
+# Chosen on the benchmark's tuning tasks.
+_SWEEP_MARGIN = 0.35
+_FLOOR_WIDTH = 0.01
+_MOMENTUM_MARGIN = 0.65
 
 
 class Answer(NamedTuple):
@@ -30,93 +35,82 @@ class Budget(NamedTuple):
 
 
 def budget(most_trials: int, length: int | None, run_length: int | None, swept: int) -> Budget:
-    """What the sweep has left of 350 updates, and at most half of the run. A long sweep is not charged for."""
-    updates = MOST_UPDATES - min(swept, 100) if length is None else most_trials * length
-    updates = max(updates, (most_trials - 1) * _FULL_TRIAL) if length is None else updates
+    """50 updates a trial, and those that an early end of the sweep has saved. Never more than half of the run."""
+    updates = most_trials * _USUAL_TRIAL + max(_USUAL_SWEEP - swept, 0) if length is None else most_trials * length
     updates = updates if run_length is None else min(updates, run_length // 2)
     if length is not None:
         return Budget(updates // length, length)
-    trials = min(most_trials, max(updates // _FULL_TRIAL, min(4, updates // _SHORTEST_TRIAL)))
-    if trials == 0 or trials < min(_FEWEST_TRIALS, most_trials):
+    trials = min(most_trials, max(updates // _USUAL_TRIAL, min(4, updates // _SHORTEST_TRIAL)))
+    if trials == 0 or trials < min(3, most_trials):  # two trials cannot bracket a rate
         return Budget(0, 0)
-    return Budget(trials, min(updates // trials, 2 * _FULL_TRIAL))
+    return Budget(trials, min(updates // trials, 2 * _USUAL_TRIAL))
 
 
 def trial_shape(updates: int) -> list[float]:
     """A quick rise, a long hold that tests whether the rate is stable, and a fall that lets the loss settle."""
-    rise, fall = math.ceil(0.15 * updates), math.ceil(0.25 * updates)
+    rise, fall = math.ceil(_RISE * updates), math.ceil(_FALL * updates)
     return [min((index + 1) / rise, 1.0, (updates - index) / fall) for index in range(updates)]
 
 
 def trial_score(losses: Sequence[float]) -> float:
-    """The mean of the last losses. Every trial sees the same batches, so their noise cancels in a comparison."""
-    return float(np.mean(losses[-math.ceil(_SCORED_SHARE * len(losses)) :]))
+    """The mean loss of the fall. Every trial sees the same batches, so their noise cancels in a comparison."""
+    return float(np.mean(losses[-math.ceil(_FALL * len(losses)) :]))
 
 
-def _momentum_decades(momentum: float) -> float:
-    """Heavy-ball momentum enlarges the step by 1 / (1 - momentum), but only once gradients agree for that long."""
-    return -math.log10(max(1 - momentum, 0.01))
+def _answer(reading: Reading, middle: float, low: float, high: float) -> Answer:
+    rates = [
+        min(max(float(f"{10**place:.3g}"), reading.lowest_lr), reading.highest_lr) for place in (middle, low, high)
+    ]
+    return Answer(rates[0], (rates[1], rates[2]))
 
 
-def _answer(reading: Reading, decade: float, below: float, above: float) -> Answer:
-    lowest, highest = 10**reading.first, 10**reading.last
-    middle, low, high = (
-        min(max(float(f"{10**place:.3g}"), lowest), highest) for place in (decade, decade - below, decade + above)
-    )
-    return Answer(middle, (low, high))
-
-
-def from_sweep(reading: Reading, momentum: float) -> Answer | None:
-    """The floor of the sweep's valley, less a margin."""
+def from_sweep(reading: Reading) -> Answer | None:
+    """The floor of the sweep's valley, less a margin: the loss answers late to a rate that is too high."""
     if reading.problem is not None:
         return None
-    return _answer(reading, reading.floor - P["s0"] - P["sm"] * _momentum_decades(momentum), 0.4, 0.15)
+    middle = reading.floor - _SWEEP_MARGIN
+    return _answer(reading, middle, middle - _SWEEP_MARGIN, reading.floor)
 
 
 def with_trials(
-    reading, run_trial: Callable[[float, int], float], allowed: Budget, momentum: float, run_length: int | None
+    reading: Reading, run_trial: Callable[[float, int], float], allowed: Budget, momentum: float
 ) -> Answer | None:
-    if not allowed.trials:
-        return None
+    """The floor of the trials' valley. None if no trial got anywhere."""
+    ends = math.ceil(4 * math.log10(reading.lowest_lr) - 1e-9), math.floor(4 * math.log10(reading.highest_lr) + 1e-9)
     scores: dict[int, float] = {}
-    lowest, highest = math.ceil(4 * reading.first - 1e-9), math.floor(4 * reading.last + 1e-9)
-    q = min(max(round(4 * (reading.floor - P["x0"])), lowest), highest)
-    while q is not None and len(scores) < allowed.trials:
-        scores[q] = run_trial(10 ** (q / 4), allowed.length)
-        q = _next(scores, lowest, highest, reading.start)
-    places = np.array(sorted(scores)) / 4
-    values = np.array([scores[q] for q in sorted(scores)])
-    fall = reading.start - values.min()
-    if not fall > (P["z"] * reading.noise if reading.problem else 0):
+    quarter: int | None = min(max(round(4 * (reading.floor - 0.1)), ends[0]), ends[1])
+    while quarter is not None and ends[0] <= ends[1] and len(scores) < allowed.trials:
+        scores[quarter] = run_trial(10 ** (quarter / 4), allowed.length)
+        quarter = _next_quarter(scores, *ends)
+    fall = reading.start - min(scores.values(), default=math.inf)
+    # Where the sweep saw no fall, the trials have to show one that is more than noise.
+    if not fall > (0 if reading.problem is None else 4 * reading.noise / math.sqrt(_FALL * max(allowed.length, 1))):
         return None
-    heights = np.minimum((values - values.min()) / fall, 1)
-    grid = np.linspace(places[0], places[-1], 201)
-    curve = np.interp(grid, places, np.sqrt(heights)) ** 2 if P.get("sq") else np.interp(grid, places, heights)
-    best = soft_minimum(grid, curve, P.get("w", _FLOOR_WIDTH))
-    length = math.log10((run_length or 1000) / allowed.length / 10)
-    decade = best - P["t0"] - P["tm"] * _momentum_decades(momentum) - P["tl"] * length
-    bad = places[(places > best) & (heights > 0.5)]
-    if len(bad):
-        decade = min(decade, bad[0] - P["margin"])
-    if not reading.problem and not reading.never_rose:
-        decade = min(decade, reading.floor + P["cap"])
-    return _answer(reading, decade, 0.3, 0.15)
+    tried = np.array(sorted(scores)) / 4
+    heights = np.minimum([(scores[quarter] - min(scores.values())) / fall for quarter in sorted(scores)], 1)
+    places = np.linspace(tried[0], tried[-1], 201)
+    curve = np.interp(places, tried, heights)
+    best = soft_minimum(places, curve, _FLOOR_WIDTH)
+
+    # If half a decade less leaves a trial far behind, the trials are short of time and favour a high rate. Under
+    # heavy-ball momentum that rate is unstable in a full run, whose steps grow to 1 / (1 - momentum) times the size.
+    hurry = float(np.interp(best - 0.5, tried, heights))
+    middle = best - _MOMENTUM_MARGIN * hurry * -math.log10(max(1 - momentum, 0.03))
+    if reading.problem is None and not reading.never_rose:
+        middle = min(middle, reading.floor)
+    good = places[curve <= 5 * _FLOOR_WIDTH] + (middle - best)
+    return _answer(reading, middle, good.min(initial=middle - 0.2), good.max(initial=middle + 0.1))
 
 
-def _next(scores, lowest, highest, start):
+def _next_quarter(scores: dict[int, float], lowest: int, highest: int) -> int | None:
+    """Outward by half decades until the best trial has a worse one on each side, then into the gaps."""
     best = min(sorted(scores), key=scores.__getitem__)
-    below = max((q for q in scores if q < best), default=None)
-    above = min((q for q in scores if q > best), default=None)
-    step = P["step"]
+    below = max((quarter for quarter in scores if quarter < best), default=None)
+    above = min((quarter for quarter in scores if quarter > best), default=None)
     if below is None and best > lowest:
-        return max(best - (step if math.isfinite(scores[best]) else 4), lowest)
+        return max(best - (2 if math.isfinite(scores[best]) else 4), lowest)
     if above is None and best < highest:
-        return min(best + step, highest)
-    sides = sorted((q for q in (below, above) if q is not None), key=scores.__getitem__, reverse=bool(P.get("worse")))
-    for side in sides:
-        if abs(side - best) > 1:
-            return (best + side) // 2
-    for q in (best - 2, best + 2, best - 3, best + 3):
-        if q not in scores and lowest <= q <= highest:
-            return q
-    return None
+        return min(best + 2, highest)
+    neighbours = sorted((quarter for quarter in (below, above) if quarter is not None), key=scores.__getitem__)
+    wanted = [(best + neighbour) // 2 for neighbour in neighbours] + [best - 2, best + 2]
+    return next((quarter for quarter in wanted if quarter not in scores and lowest <= quarter <= highest), None)

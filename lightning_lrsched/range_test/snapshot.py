@@ -113,6 +113,15 @@ class Snapshot:
         elif contents.layout != torch.strided:
             contents = tensor  # a sparse tensor's `.data` would get new indices and leave the tensor's as they are
         yield torch.inference_mode(tensor.is_inference())(torch.no_grad()(self._store.save(contents)))
+        if local is not tensor:
+            yield partial(_follow_shard, tensor, contents)
+
+
+def _follow_shard(tensor: torch.Tensor, contents: torch.Tensor) -> None:
+    """FSDP2 may move a shard into padded or pinned memory in its first forward pass."""
+    shard = _compat.local_shard(tensor).data
+    if shard.data_ptr() != contents.data_ptr():
+        shard.copy_(contents)
 
 
 def _point_back(tensor: torch.Tensor, kind: type, contents: torch.Tensor) -> None:

@@ -1,0 +1,175 @@
+"""Speed and memory beside Lightning's own tools: python -m tests.benchmarks.performance [name ...]
+
+Machines drift, so each figure is the median of ratios over short interleaved rounds.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from itertools import pairwise
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import LearningRateFinder
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
+from lightning_lrsched.range_test.reading import read_curve
+from lightning_lrsched.range_test.rules import RULES
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+SWEEP = {"min_lr": 1e-7, "max_lr": 1e-4, "early_stop_threshold": None}
+
+
+class Stack(pl.LightningModule):
+    def __init__(self, width, depth, with_scheduler=False, spare_groups=0):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
+        self.width, self.with_scheduler, self.spare_groups, self.lr = width, with_scheduler, spare_groups, 1e-5
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        spare = [{"params": [nn.Parameter(torch.zeros(1))]} for _ in range(self.spare_groups)]
+        optimizer = torch.optim.AdamW([{"params": self.parameters()}, *spare], self.lr)
+        if not self.with_scheduler:
+            return optimizer
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000), "interval": "step"}
+        ]
+
+
+def fit(model, callbacks, steps, batch_size=8):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = pl.Trainer(max_steps=steps, callbacks=callbacks, default_root_dir=folder, devices=1, **QUIET)
+        data = DataLoader([torch.randn(batch_size, model.width)] * 1000, batch_size=None)
+        start = time.perf_counter()
+        trainer.fit(model, data)
+        return time.perf_counter() - start
+
+
+def ratios(rounds, bare, **others):
+    """The median of each contender's time over that of the bare run in the same round."""
+    runs, found = {"bare": bare, **others}, {name: [] for name in others}
+    for index in range(rounds):
+        names = list(runs)
+        times = {name: runs[name]() for name in names[index % len(names) :] + names[: index % len(names)]}
+        for name in others:
+            found[name].append(times[name] / times["bare"])
+    return ", ".join(f"{name} {statistics.median(values):.3f}" for name, values in found.items())
+
+
+def batch_time(callbacks, steps=100, **model):
+    stamps = []
+
+    class Stamped(Stack):
+        def on_train_batch_start(self, *_):
+            stamps.append(time.perf_counter())
+
+    fit(Stamped(8, 2, **model), callbacks, steps)
+    return statistics.median(after - before for before, after in pairwise(stamps))
+
+
+def schedule():
+    print(
+        "A batch over a bare batch:",
+        ratios(
+            60,
+            lambda: batch_time([]),
+            ours=lambda: batch_time([LRScheduleCallback()]),
+            ours_over_1e9_updates=lambda: batch_time([LRScheduleCallback(total=10**9)]),
+            torch_scheduler=lambda: batch_time([], with_scheduler=True),
+            an_empty_callback=lambda: batch_time([pl.Callback()]),
+        ),
+    )
+    for groups in (10, 100, 1000):
+        callback = LRScheduleCallback(total=10**9)
+        fit(Stack(8, 1, spare_groups=groups - 1), [callback], 2)
+        start = time.perf_counter()
+        for _ in range(200):
+            callback._fit.after_batch()
+        print(f"A tick with {groups} groups: {(time.perf_counter() - start) / 200 * 1e6:.0f} microseconds")
+
+
+def sweep():
+    """A finder's cost is what it adds to a fit of one update, which allocates the optimizer's state too."""
+    model = Stack(2048, 8)
+    for points, rounds in ((10, 9), (100, 3)):
+
+        def added(callbacks, steps=1):
+            return fit(model, callbacks, steps, 64) - fit(model, [], 1, 64)
+
+        print(
+            f"{points} points at 34M parameters, over the same bare updates:",
+            ratios(
+                rounds,
+                lambda n=points: added([], n + 1),
+                ours=lambda n=points: added([LRRangeTestCallback(num_steps=n, trials=0, **SWEEP)]),
+                lightning=lambda n=points: added(
+                    [LearningRateFinder(num_training_steps=n, update_attr=False, **SWEEP)]
+                ),
+            ),
+        )
+
+
+def peak_memory(kind):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"num_steps": 6, "trials": 0, **SWEEP}
+        callbacks = {
+            "plain": [],
+            "ours": [LRRangeTestCallback(**options)],
+            "ours with a folder": [LRRangeTestCallback(checkpoint_dir=folder, **options)],
+            "lightning": [LearningRateFinder(num_training_steps=6, update_attr=False, **SWEEP)],
+        }
+        fit(Stack(4096, 6), callbacks[kind], 6)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def memory():
+    kinds, weights = ["plain", "ours", "ours with a folder", "lightning"], 6 * 4097 * 4096 * 4
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        plain, *peaks = pool.map(peak_memory, kinds, 1)
+    extra = ", ".join(f"{kind} {(peak - plain) / weights:.2f}" for kind, peak in zip(kinds[1:], peaks, strict=True))
+    print(f"Extra peak memory at 100M parameters, in copies of the weights: {extra}")
+
+
+def rules():
+    def timed(points):
+        lrs = np.geomspace(1e-7, 10, points)
+        losses = 3 + np.cos(np.linspace(0, 4, points)) + np.random.default_rng(0).normal(0, 1e-4, points)
+        start = time.perf_counter()
+        for rule in RULES.values():
+            rule(lrs, losses)
+        read_curve(lrs, losses, diverged=False)
+        return time.perf_counter() - start
+
+    print("All rules, over 20,000 points:", ratios(15, lambda: timed(20_000), on_100_000=lambda: timed(100_000)))
+
+
+def importing():
+    script = (
+        "import sys, time; a = time.perf_counter(); import lightning; b = time.perf_counter();"
+        "import lightning_lrsched; print((time.perf_counter() - b) / (b - a))"
+    )
+    shares = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
+    print(f"The import, over that of lightning: {statistics.median(shares):.1%}")
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (schedule, sweep, memory, rules, importing)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")
+    for name in parser.parse_args().names or benchmarks:
+        benchmarks[name]()

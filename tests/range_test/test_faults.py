@@ -1,0 +1,155 @@
+"""Errors, Ctrl-C and kills at each stage of a test."""
+
+import os
+import signal
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger
+
+from lightning_lrsched import LRRangeTestCallback
+from tests.helpers import fit, loader, on_ranks, python
+from tests.range_test.scenarios import CALLS, SHORT, Net, digest
+
+STAGES = ["checkpoint", "sweep", "trial", "rule", "report"]
+
+
+class Fault:
+    def __init__(self, stage, error, rank=0):
+        self.stage, self.error, self.rank = stage, error, rank
+
+    def strike(self, stage):
+        if stage == self.stage and int(os.environ.get("LOCAL_RANK", 0)) == self.rank:
+            if self.error is KeyboardInterrupt:
+                signal.raise_signal(signal.SIGINT)
+            raise self.error("injected")
+
+
+class Unsaveable(torch.Generator):
+    def get_state(self):
+        self.fault.strike("checkpoint")
+        return super().get_state()
+
+
+class Struck(Net):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.generator = fault, Unsaveable()
+        self.generator.fault = fault
+
+    def step(self, batch, batch_idx):
+        self.fault.strike({5: "sweep", SHORT["num_steps"] + 3: "trial"}.get(len(CALLS)))
+        return self.loss(batch)
+
+
+class StruckLogger(CSVLogger):
+    def log_metrics(self, metrics, step=None):
+        self.fault.strike("report")
+
+
+class Witness(Callback):
+    def state(self, trainer):
+        module = trainer.lightning_module
+        return digest(
+            [module.state_dict(), trainer.optimizers[0].state_dict(), torch.get_rng_state(), trainer.global_step]
+        )
+
+    def on_train_batch_start(self, trainer, *_):
+        self.before = vars(self).get("before") or self.state(trainer)
+
+    def on_exception(self, trainer, module, exception):
+        self.outcome = self.state(trainer) == self.before, type(exception).__name__, str(exception)
+
+
+def struck_fit(stage, error, rank=0, **options):
+    """(whether the state is as before, the error's type, its text)."""
+    CALLS.clear()
+    torch.manual_seed(0)
+    fault, witness, logger = Fault(stage, error, rank), Witness(), StruckLogger("logs")
+    logger.fault = fault
+    rule = {"method": lambda *_: fault.strike("rule")} if stage == "rule" else {}
+    test = LRRangeTestCallback(**SHORT, **rule, early_stop_threshold=None, checkpoint_dir="scratch")
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        fit(Struck(fault), [witness, test], loader(16, 32), logger=logger, max_epochs=3, **options)
+    except (Exception, SystemExit):
+        return witness.outcome
+    finally:
+        signal.signal(signal.SIGINT, handler)  # Lightning switches Ctrl-C off once it has caught one
+    return getattr(witness, "outcome", None)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_the_state_is_restored_and_the_error_reaches_the_user(stage, error):
+    if (stage, error) == ("report", ZeroDivisionError):
+        with pytest.warns(UserWarning, match="Could not write.*injected"):
+            assert struck_fit(stage, error, log_every_n_steps=1000) is None
+    else:
+        assert struck_fit(stage, error)[:2] == (True, error.__name__)
+    assert os.listdir("scratch") == []
+
+
+def _struck_on_two_ranks(stage, error):
+    return struck_fit(stage, error, rank=int(stage != "report"), strategy="ddp", devices=2)
+
+
+@pytest.mark.parametrize(
+    ("stage", "error"),
+    [*((stage, KeyboardInterrupt) for stage in STAGES), *((stage, OSError) for stage in STAGES[:-1])],
+)
+def test_a_fault_on_one_of_two_ranks_ends_both(stage, error):
+    first, second = on_ranks(2, _struck_on_two_ranks, stage, error)
+    if stage == "report":
+        assert first[:2] == (True, "KeyboardInterrupt") and second[1] == "RuntimeError"
+    else:
+        assert first[:2] == (True, "PeerError") and second[:2] == (True, error.__name__)
+
+
+def test_kill_9_leaves_no_file(tmp_path):
+    script = """
+import os, sys
+from lightning_lrsched import LRRangeTestCallback
+from tests.helpers import Model, fit
+
+class Killed(Model):
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 5:
+            print("in mid-sweep", flush=True)
+            os.kill(os.getpid(), 9)
+        return self.loss(batch)
+
+fit(Killed(), LRRangeTestCallback(checkpoint_dir="scratch"))
+"""
+    os.environ["TMPDIR"] = str(tmp_path)
+    assert "in mid-sweep" in python("-c", script, check=False)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def test_a_folder_that_cannot_be_written_fails_before_the_first_update(tmp_path):
+    (tmp_path / "file").touch()
+    CALLS.clear()
+    with pytest.raises(OSError, match="checkpoint_dir"):
+        fit(Net(), LRRangeTestCallback(checkpoint_dir="file/folder"))
+    assert not CALLS
+
+
+def test_a_full_folder_fails_before_the_first_update():
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillsTheDisk(Callback):
+        def on_train_batch_start(self, *_):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (600, limits[1]))
+
+        def on_exception(self, *_):
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    CALLS.clear()
+    try:
+        with pytest.raises(OSError, match="checkpoint_dir"):
+            fit(Net(), [FillsTheDisk(), LRRangeTestCallback(checkpoint_dir="scratch")])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not CALLS and os.listdir("scratch") == []

@@ -1,0 +1,119 @@
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+
+from lightning_lrsched.range_test import rules, search
+from lightning_lrsched.range_test.curve import Smoother
+from lightning_lrsched.range_test.divergence import DivergenceWatch
+from lightning_lrsched.range_test.reading import read_curve
+from tests.helpers import FIXTURES
+from tests.range_test.test_sweep import Scripted, sweep
+
+RECORDED = json.loads((FIXTURES / "fastai_rules.json").read_text())["curves"]
+LRS = np.geomspace(1e-7, 10, 100)
+
+
+@pytest.mark.parametrize("curve", RECORDED, ids=lambda curve: curve["task"])
+def test_the_rules_agree_with_fastai_on_recorded_curves(curve):
+    lrs, losses, theirs = curve["lrs"], curve["losses"], curve["fastai"]
+    for name in ("valley", "minimum", "slide"):
+        assert rules.RULES[name](lrs, losses) == pytest.approx(theirs[name], rel=1e-6), name
+    # fastai takes forward differences, which one jump of the noise decides.
+    forward = np.diff(losses) / np.diff(np.log(lrs))
+    assert lrs[forward.argmin()] == pytest.approx(theirs["steep"], rel=1e-6)
+    assert rules.steep(lrs, losses) == lrs[np.gradient(losses, np.log(lrs)).argmin()]
+
+
+def slow_valley(losses):
+    depths = []
+    for index, loss in enumerate(losses):
+        depths.append(1 + max((depths[j] for j in range(index) if losses[j] > loss), default=0))
+    depth = max(depths)
+    return max(depths.index(depth) - depth + depth // 3 + depth // 6, 0)
+
+
+def slow_walk_back(lrs, losses):
+    best = losses.index(min(losses))
+    for index in range(best - 1, 0, -1):
+        if 0.9 * losses[index] > losses[best] or 10 * lrs[index] < lrs[best]:
+            return lrs[index + 1]
+    return lrs[best] / 10
+
+
+def random_curve(draw):
+    count = draw.choice([0, 1, 2, 3, 5, 8, 17, 40, 100])
+    scale, oddities = 10 ** draw.uniform(-6, 6), [math.nan, math.inf, -math.inf, 0.0, 1e308, -1e308]
+    drift = np.cumsum([draw.gauss(-0.3, 1) for _ in range(count)])
+    losses = [draw.choice(oddities) if draw.random() < 0.02 else scale * round(value, 1) for value in drift]
+    return np.geomspace(10 ** draw.uniform(-9, -3), 10 ** draw.uniform(-2.9, 2), count).tolist(), losses
+
+
+def test_valley_and_walk_back_follow_their_definitions():
+    draw = random.Random(0)
+    for _ in range(300):
+        losses = [draw.randint(20, 30) for _ in range(draw.randint(1, 30))]
+        lrs = np.geomspace(1e-4, 1, len(losses)).tolist()
+        assert rules.valley(lrs, losses) == lrs[slow_valley(losses)]
+        assert rules.walk_back(lrs, losses) == slow_walk_back(lrs, losses)
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_rule_raises_or_leaves_the_sweep_on_any_curve():
+    draw, answers = random.Random(1), 0
+    for _ in range(1000):
+        lrs, losses = random_curve(draw)
+        reading = read_curve(lrs, losses, diverged=draw.random() < 0.5)
+        found = {name: rule(lrs, losses) for name, rule in rules.RULES.items()}
+        auto = [search.from_sweep(reading)]
+        if auto[0] or reading.may_hide_a_fall:
+            scores = [math.inf, *(loss for loss in losses if abs(loss) < 1e100)]
+            auto += [search.with_trials(reading, lambda *_, s=scores: draw.choice(s), search.Budget(5, 50), 0.9)]
+        for index, answer in enumerate(filter(None, auto)):
+            assert answer.good_range[0] <= answer.suggestion <= answer.good_range[1]
+            found |= {f"auto {index}": answer.suggestion}
+        for name, lr in found.items():
+            answers += lr is not None
+            assert lr is None or lrs[0] / (10 if name in ("minimum", "walk_back") else 1) <= lr <= lrs[-1], name
+    assert answers > 3000
+
+
+def stop_index(losses):
+    watch = DivergenceWatch("auto", 5, Smoother(0.02, True))
+    return next((index for index, loss in enumerate(losses) if watch.add(loss)), None)
+
+
+def test_the_divergence_rule_ignores_a_constant():
+    generator, stops = np.random.default_rng(0), []
+    for _ in range(300):
+        losses = np.cumsum(generator.normal(size=60)) + generator.normal(size=60) + np.geomspace(1e-9, 50, 60)
+        stops.append(stop_index(losses))
+        assert stop_index(losses + generator.uniform(-100, 100)) == stops[-1]
+    assert len(set(stops)) > 10
+
+
+def test_noise_alone_is_seldom_divergence_or_a_fall():
+    curves = np.random.default_rng(0).normal(size=(300, 100))
+    assert sum(stop_index(losses) is not None for losses in curves) <= 3
+    assert sum(read_curve(LRS, losses, False).problem is None for losses in curves) <= 15
+
+
+@pytest.mark.parametrize("tail", [math.nan, math.inf])
+def test_steep_is_not_moved_by_a_broken_tail(tail):
+    losses = np.where(LRS < 1, -np.tanh(np.log10(LRS) + 3), tail)
+    assert abs(math.log10(rules.steep(LRS, losses)) + 3) <= 8 / 99
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("trials", [0, 5])
+@pytest.mark.parametrize("after", [[30, 300], [1.5, 30]], ids=["sharp rise", "gentle rise"])
+def test_auto_lies_within_a_long_descent_despite_a_spike_and_noise(seed, trials, after):
+    generator = np.random.default_rng(seed)
+
+    def curve(lr):
+        level = np.interp(math.log10(lr), [-4, -2, -1, 1], [2, 0.5, *after])
+        return level + generator.normal(0, 0.05) + 20 * (lr == 1e-7)
+
+    assert 1e-4 <= sweep(Scripted(curve), trials=trials, trainer={"max_steps": 1000}).suggestion <= 1e-2

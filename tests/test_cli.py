@@ -1,0 +1,176 @@
+import json
+import logging
+import math
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import cli_app
+from tests.helpers import FIXTURES, cosine, python
+from tests.scheduling.test_clocks import ByHand
+
+SCHEDULE = "--trainer.callbacks+=lightning_lrsched.LRScheduleCallback"
+RANGE_TEST = "--trainer.callbacks+=lightning_lrsched.LRRangeTestCallback"
+HALF_WARMUP = [0, 0.2, 0.4, 0.6, 0.8, 1, 0.8, 0.6, 0.4, 0.2]
+
+
+@pytest.fixture(autouse=True)
+def no_command_line(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["app"])
+
+
+def used():
+    return json.loads(Path("used.json").read_text())
+
+
+def in_a_subprocess(*arguments, check=True):
+    return python("-m", "tests.cli_app", "fit", *arguments, check=check)
+
+
+def run(*arguments, short=False):
+    cli_app.main(["fit", *arguments], short)
+    return used()
+
+
+def config(settings, line_end="\n"):
+    lines = ["trainer:", "  callbacks:", "  - class_path: lightning_lrsched.LRScheduleCallback", "    init_args:"]
+    Path("run.yaml").write_bytes(line_end.join(lines + [f"      {line}" for line in settings.splitlines()]).encode())
+    return "--config=run.yaml"
+
+
+def test_flags_and_then_the_saved_config_in_real_processes():
+    output = in_a_subprocess(SCHEDULE, "--trainer.callbacks.schedule=linear", "--trainer.callbacks.warmup=50%")
+    assert used() == pytest.approx(HALF_WARMUP)
+    assert "lr_schedule: Linear(), base lr 1, total 10 steps, warmup 5 steps" in output
+    Path("used.json").unlink()
+    in_a_subprocess("--config=lightning_logs/version_0/config.yaml")
+    assert used() == pytest.approx(HALF_WARMUP)
+
+
+def test_untidy_yaml_and_a_typo_in_real_processes():
+    in_a_subprocess(config("schedule: Cosine\nlr: 1e-3\nwarmup: 5 %\nfrequency: '1'", "\r\n"))
+    assert used() == pytest.approx([0, *(1e-3 * cosine(t, 9) for t in range(9))])
+    assert "Did you mean 'cosine'" in in_a_subprocess(config("schedule: cosien"), check=False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "schedule: linear\nwarmup: 5",
+        "schedule: Linear\nwarmup: '5'\nlr: '1e0'\nend: '0'",
+        "schedule: LINEAR\nwarmup: 50 %\ninterval: Step",
+        "schedule: linear\nwarmup: 0.5\ntotal: 1e1",
+        "schedule: {class_path: Linear, init_args: {start: 1e0}}\nwarmup: 1 Epoch",
+    ],
+)
+def test_yaml_as_people_write_it(settings):
+    assert run(config(settings)) == pytest.approx(HALF_WARMUP)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nearest"),
+    [("interval: steps", "'step'"), ("warmup: 2 epohcs", "'epochs'"), ("schedule: onecyle", "'one_cycle'")],
+)
+def test_a_typo_gets_the_nearest_choice(settings, nearest):
+    with pytest.raises(ValueError, match=f"Did you mean {nearest}"):
+        run(config(settings))
+
+
+CHAIN = """schedule:
+  class_path: lightning_lrsched.schedules.Chain
+  init_args:
+    phases:
+    - constant
+    - class_path: Repeat
+      init_args: {schedule: {class_path: Linear, init_args: {end: 0.5}}, times: 2}
+    lengths: [60%]"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (CHAIN, [1] * 6 + [1, 0.75] * 2),
+        ("schedule: constant\nwarmup: 0\nmomentum: [0.95, 0.85]\nweight_decay: cosine", [1] * 10),
+        ("schedule: constant\nmomentum: {class_path: Linear, init_args: {start: 0.9}}", [1] * 10),
+        ("schedule: {class_path: Function, init_args: {function: math.cos}}", [math.cos(t / 10) for t in range(10)]),
+        ("lr_scheduler: torch.optim.lr_scheduler.CosineAnnealingLR", [cosine(t, 10) for t in range(10)]),
+        ("lr_scheduler: StepLR\nlr_scheduler_kwargs: {step_size: 5, gamma: 5e-1}", [1] * 5 + [0.5] * 5),
+        ("lr_scheduler: {class_path: torch.optim.lr_scheduler.StepLR, init_args: {step_size: 5}}", [1] * 5 + [0.1] * 5),
+    ],
+)
+def test_rich_settings_run_and_their_saved_config_runs_again(settings, expected):
+    assert run(config(settings)) == pytest.approx(expected)
+    assert run("--config=lightning_logs/version_0/config.yaml") == pytest.approx(expected)
+
+
+def test_a_plateau_and_a_curves_options_from_flags():
+    flags = ["schedule=Constant", "schedule.level=0.5", "plateau.monitor=val_loss", "plateau.patience=0"]
+    rates = run(SCHEDULE, *(f"--trainer.callbacks.{flag}" for flag in flags), "--trainer.max_epochs=3")
+    assert rates == [0.5] * 10 + [0.05] * 5
+    assert run("--config=lightning_logs/version_0/config.yaml") == rates
+    checkpoint = next(Path("lightning_logs/version_0/checkpoints").iterdir())
+    resumed = run(
+        "--config=lightning_logs/version_0/config.yaml", f"--ckpt_path={checkpoint}", "--trainer.max_epochs=4"
+    )
+    assert resumed == pytest.approx([0.005] * 5)
+
+
+class TwoOptimizers(ByHand):
+    train_dataloader = cli_app.App.train_dataloader
+
+
+def test_two_schedule_callbacks():
+    second = [SCHEDULE, "--trainer.callbacks.optimizer_idx=1", "--trainer.callbacks.schedule=constant"]
+    model = cli_app.main(["fit", SCHEDULE, *second], model=TwoOptimizers).model
+    assert model.lrs == pytest.approx([cosine(t, 10) for t in range(10)]) and model.second == [1] * 4
+
+
+def test_short_flags_are_off_until_used():
+    assert run(short=True) == [1] * 10
+    assert run("--lr_schedule.schedule=linear", "--lr_schedule.warmup=50%", short=True) == pytest.approx(HALF_WARMUP)
+    assert run("--config=lightning_logs/version_1/config.yaml", short=True) == pytest.approx(HALF_WARMUP)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [RANGE_TEST, "--trainer.callbacks.apply=true", SCHEDULE, "--trainer.callbacks.warmup=2"],
+        [SCHEDULE, "--trainer.callbacks.lr=0.5", RANGE_TEST, "--trainer.callbacks.apply=true"],
+        [RANGE_TEST, "--trainer.callbacks.apply=true"],
+        ["--lr_range_test.apply=true", "--lr_schedule.warmup=2"],
+        ["--lr_range_test.apply=true", "--lr_schedule.lr=0.5"],
+    ],
+)
+def test_the_printed_override_repeats_the_run_without_the_test(flags, caplog):
+    short = flags[0].startswith("--lr_")
+    logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
+    logging.getLogger("pytorch_lightning").addHandler(caplog.handler)
+    applied = run("--model.lr=1.5e-3", *flags, short=short)
+    override = shlex.split(caplog.text.partition("without the test, add: ")[2].splitlines()[0])
+    assert (
+        max(applied) == json.loads(Path("lightning_logs/version_0/lr_range_test/result.json").read_text())["suggestion"]
+    )
+    assert run("--model.lr=1.5e-3", *flags, *override, short=short) == applied
+    assert not Path("lightning_logs/version_1/lr_range_test").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--trainer.callbacks.help=lightning_lrsched.LRScheduleCallback"], "How long the rate rises"),
+        (["--trainer.callbacks.help=lightning_lrsched.LRRangeTestCallback"], "The first rate of the sweep"),
+        ([SCHEDULE, "--trainer.callbacks.warmup=5%", RANGE_TEST, "--print_config"], "warmup: 5%"),
+        (["--lr_schedule.help"], "--lr_schedule.warmup"),
+        (["--help"], "--lr_range_test"),
+    ],
+)
+def test_help_and_print_config(flags, expected, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(*flags, short=True)
+    assert expected in " ".join(capsys.readouterr().out.split()).replace("init_args.", "")
+
+
+def test_a_config_saved_by_the_first_release():
+    assert run(f"--config={FIXTURES / 'config_v1.yaml'}") == pytest.approx(HALF_WARMUP)

@@ -1,0 +1,117 @@
+"""The examples in a small form, and the code in the docs."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import transformers
+import yaml
+
+from tests.helpers import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figure(label, output):
+    return float(re.search(rf"{label} ([\d.e-]*\d)", output)[1])
+
+
+def test_quickstart(example):
+    output = example("quickstart.py")
+    assert figure("Validation accuracy:", output) >= 95 and figure("Suggested rate:", output) > 1e-3
+
+
+def test_train_cli(example):
+    example("train_cli.py", "fit", "--config", EXAMPLES / "train_cli.yaml", "--trainer.max_epochs=1")
+    assert Path("lightning_logs/version_0/lr_range_test/curve.png").exists()
+
+
+def test_plain_module(example):
+    assert 1e-3 < figure("Suggested rate:", example("plain_module.py")) < 1
+
+
+def test_gan(example):
+    assert "Final rates: [[0.0], [0.0]]" in example("gan.py", "--epochs=1")
+
+
+def test_finetune_on_a_tiny_local_bert(example):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "string", "class", "command", "statement", "if"]
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1}
+    pl.seed_everything(0)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained("bert")
+    Path("bert/vocab.txt").write_text("\n".join(words))
+    assert figure("rate for the head:", example("finetune.py", "--model=bert", "--steps=200")) > 1e-5
+
+
+def test_two_processes():
+    suggestions = re.findall(r"Rank \d trained at ([\d.]+)", python(EXAMPLES / "two_processes.py", "--epochs=1"))
+    assert len(suggestions) == 2 and len(set(suggestions)) == 1
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_in_the_docs_runs(page, example, monkeypatch):
+    """A page's blocks share a namespace, with a `model` for the digits. Each fit is cut to a few batches."""
+    from digits import Classifier
+
+    fit, fits = pl.Trainer.fit, []
+
+    def short_fit(trainer, *arguments, **options):
+        if trainer.max_epochs != -1:
+            trainer.fit_loop.max_epochs, trainer.limit_train_batches = 1, 20
+        fits.append(fit(trainer, *arguments, **options))
+
+    monkeypatch.setattr(pl.Trainer, "fit", short_fit)
+    pl.seed_everything(0)
+    namespace, code = {"model": Classifier(), "__name__": "docs"}, blocks(page, "python")
+    for block in code:
+        exec(compile(block, page.name, "exec"), namespace)
+    assert len(fits) >= sum(block.count(".fit(") for block in code)
+
+
+def cli_snippets():
+    page = ROOT / "docs" / "cli.md"
+    commands = [line for block in blocks(page, "bash") for line in block.replace("\\\n", " ").splitlines()]
+    return [*blocks(page, "yaml"), *(command for command in commands if "help" not in command)]
+
+
+@pytest.mark.parametrize("snippet", cli_snippets(), ids=range(len(cli_snippets())))
+def test_the_configs_and_commands_in_the_docs_build_their_callbacks(snippet, example, monkeypatch):
+    from digits import Classifier
+
+    from lightning_lrsched.cli import LRSchedCLI
+
+    if snippet.startswith("python"):
+        arguments = [argument.replace("examples/", f"{EXAMPLES}/") for argument in shlex.split(snippet)[3:]]
+    else:
+        Path("snippet.yaml").write_text(yaml.safe_dump(yaml.safe_load(snippet)))
+        arguments = ["--config=snippet.yaml"]
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    callbacks = LRSchedCLI(Classifier, run=False, args=arguments).trainer.callbacks
+    assert any(type(callback).__module__.startswith("lightning_lrsched") for callback in callbacks)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

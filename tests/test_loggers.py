@@ -1,0 +1,157 @@
+"""Each logger is tested by reading back what it really wrote."""
+
+import csv
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from lightning.pytorch import loggers
+from lightning.pytorch.callbacks import LearningRateMonitor
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
+from tests.helpers import Model, fit, loader, our_warnings
+from tests.range_test.scenarios import Gan
+
+PNG = b"\x89PNG"
+
+
+def main_job(logger, order=1, **options):
+    torch.manual_seed(0)
+    model, test = Model(torch.optim.Adam, 1e-6), LRRangeTestCallback(1e-5, 10, 40, apply=True)
+    callbacks = [test, LRScheduleCallback(warmup="20%", momentum=(0.95, 0.85))][::order]
+    fit(model, callbacks, loader(10, 32), logger=logger, log_every_n_steps=1, **options)
+    return model, test.result
+
+
+def events(logger):
+    return EventAccumulator(logger.log_dir, {"scalars": 0, "images": 0, "tensors": 0}).Reload()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_tensorboard(order):
+    logger = loggers.TensorBoardLogger("logs")
+    model, result = main_job(logger, order)
+    written = events(logger)
+
+    def scalars(name):
+        return [event.value for event in written.Scalars(name)]
+
+    assert max(model.lrs) == result.suggestion > 1e-3
+    assert scalars("lr_range_test/suggested_lr") == pytest.approx([result.suggestion])
+    assert scalars("lr_range_test/sweep_loss") == pytest.approx(result.losses)
+    assert scalars("lr_range_test/sweep_lr") == pytest.approx(result.lrs)
+    assert scalars("lr_schedule/lr") == pytest.approx(model.lrs)
+    assert scalars("lr_schedule/momentum") == pytest.approx([betas[0] for betas in model.values("betas")])
+    assert [event.step for event in written.Scalars("lr_schedule/lr")] == list(range(10))
+    for name in ("lr_range_test/curve", "lr_schedule/plan"):
+        assert written.Images(name)[0].encoded_image_string.startswith(PNG)
+    (summary,) = written.Tensors("lr_range_test/summary/text_summary")
+    assert f"suggested lr {result.suggestion:.3g}" in summary.tensor_proto.string_val[0].decode()
+    assert RangeTestResult.load(f"{logger.log_dir}/lr_range_test/result.json") == result
+
+
+def test_a_users_text_stays_text_in_tensorboard():
+    def rule(lrs, losses):
+        return 0.1
+
+    rule.__name__ = "x\n# <b>y</b>"
+    logger = loggers.TensorBoardLogger("logs")
+    fit(Model(), LRRangeTestCallback(num_steps=5, method=rule), logger=logger)
+    text = events(logger).Tensors("lr_range_test/summary/text_summary")[0].tensor_proto.string_val[0].decode()
+    assert "<b>y</b>" in text and all(line.startswith("    ") for line in text.splitlines())
+
+
+def column(logger, name):
+    with open(Path(logger.log_dir, "metrics.csv")) as file:
+        return [(int(row["step"]), float(row[name])) for row in csv.DictReader(file) if row[name]]
+
+
+def test_csv_beside_tensorboard():
+    first, second = loggers.CSVLogger("csv"), loggers.TensorBoardLogger("logs")
+    model, result = main_job([first, second], accumulate_grad_batches=2)
+    assert column(first, "lr_range_test/suggested_lr") == [(0, result.suggestion)]
+    assert column(first, "lr_schedule/lr") == list(enumerate(model.lrs))
+    assert events(second).Images("lr_range_test/curve")
+    assert Path(first.log_dir, "lr_range_test/curve.png").read_bytes().startswith(PNG)
+
+
+def test_lightnings_rate_monitor_sees_the_same_rates():
+    model, logger = Model(), loggers.CSVLogger("csv")
+    fit(model, [LearningRateMonitor("step"), LRScheduleCallback(warmup=2)], logger=logger, log_every_n_steps=1)
+    assert column(logger, "lr-SGD") == column(logger, "lr_schedule/lr") == list(enumerate(model.lrs))
+
+
+def test_mlflow(tmp_path):
+    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
+    pytest.importorskip("mlflow")
+    logger = loggers.MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns")
+    model, result = main_job(logger)
+    client = logger.experiment
+    assert client.get_run(logger.run_id).data.metrics["lr_range_test/suggested_lr"] == result.suggestion
+    assert [metric.value for metric in client.get_metric_history(logger.run_id, "lr_schedule/lr")] == model.lrs
+    assert Path(client.download_artifacts(logger.run_id, "lr_range_test/curve.png")).read_bytes().startswith(PNG)
+
+
+def test_wandb_offline(tmp_path):
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
+    wandb = pytest.importorskip("wandb")
+    _, result = main_job(loggers.WandbLogger(save_dir=tmp_path, offline=True))
+    wandb.finish()
+    wandb.teardown()
+    (run,) = tmp_path.glob("wandb/offline-run-*")
+    record = next(run.glob("*.wandb")).read_bytes()
+    after_the_key = record.partition(b"lr_range_test/suggested_lr")[2][:40]
+    assert json.dumps(result.suggestion).encode() in after_the_key
+    assert next(run.rglob("lr_range_test/curve*.png")).read_bytes().startswith(PNG)
+
+
+def test_comet_offline(tmp_path):
+    # Not `online=False`, with which Lightning switches the experiment off altogether.
+    os.environ.update(COMET_START_ONLINE="false", COMET_DISABLE_AUTO_LOGGING="1", COMET_ERROR_TRACKING_ENABLE="false")
+    pytest.importorskip("comet_ml")
+    silent = dict.fromkeys(("log_env_details", "log_git_metadata", "log_git_patch", "log_code"), False)
+    logger = loggers.CometLogger(offline_directory=str(tmp_path), auto_output_logging=None, **silent)
+    experiment = logger.experiment
+    _, result = main_job(logger)
+    experiment.end()
+    with zipfile.ZipFile(next(tmp_path.glob("*.zip"))) as archive:
+        messages = [json.loads(line)["payload"] for line in archive.read("messages.json").splitlines()]
+        metrics = {m["metric"]["metricName"]: m["metric"]["metricValue"] for m in messages if m.get("metric")}
+        assert metrics["lr_range_test/suggested_lr"] == result.suggestion
+        assert sum(archive.read(name).startswith(PNG) for name in archive.namelist()) == 2
+
+
+def test_the_files_are_written_without_a_logger():
+    _, result = main_job(False)
+    assert RangeTestResult.load("lr_range_test/result.json") == result
+    assert Path("lr_range_test/curve.png").read_bytes().startswith(PNG)
+
+
+def test_a_remote_log_folder():
+    _, result = main_job(False, default_root_dir="memory://run")
+    assert RangeTestResult.load("memory://run/lr_range_test/result.json") == result
+    assert fsspec.filesystem("memory").cat_file("/run/lr_range_test/curve.png").startswith(PNG)
+
+
+def test_a_log_folder_that_cannot_be_written_is_one_warning():
+    Path("file").touch()
+    with our_warnings() as caught:
+        model, result = main_job(False, default_root_dir="file/logs")
+    assert len(caught) == 1 and "Could not write" in caught[0]
+    assert len(model.lrs) == 10 and max(model.lrs) == result.suggestion
+
+
+def test_a_second_optimizer_gets_a_suffix():
+    logger, options = loggers.TensorBoardLogger("logs"), {"num_steps": 5, "method": lambda *_: 0.1, "stop_after": True}
+    tests = [
+        LRRangeTestCallback(monitor=name, optimizer_idx=i, **options) for i, name in enumerate(["d_loss", "g_loss"])
+    ]
+    fit(Gan(), tests[::-1], logger=logger)
+    assert {"lr_range_test/curve", "lr_range_test/curve_optimizer1"} == set(events(logger).Tags()["images"])
+    for test, name in zip(tests, ["result.json", "result_optimizer1.json"], strict=True):
+        assert RangeTestResult.load(Path(logger.log_dir, "lr_range_test", name)) == test.result
