@@ -10,7 +10,7 @@ from lightning_lrsched.range_test.curve import Smoother
 _OPENING = 7  # the points whose median is the level at which the loss started
 _CONFIRM = 3  # the points in a row that must be too high
 _NOISE_WINDOW = 24
-_NOISES = 6
+_NOISES = 4
 
 
 class DivergenceWatch:
@@ -57,7 +57,10 @@ class DivergenceWatch:
         if len(earlier) < 4:
             return 0.0, math.inf
         start = median(self._opening[: self._count - held_out])
-        return start, max(start - self._lowest, self._noises * median(abs(b - a) for a, b in pairwise(earlier)))
+        jumps = sorted(abs(b - a) for a, b in pairwise(earlier))
+        # A few points can look calm by chance, and a false stop costs the whole test.
+        noise = jumps[len(jumps) * 2 // 3] * (1 + 10 / len(jumps))
+        return start, max(start - self._lowest, self._noises * noise)
 
     @property
     def is_exploding(self) -> bool:

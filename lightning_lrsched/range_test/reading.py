@@ -33,7 +33,8 @@ class Reading:
         lowest_lr, highest_lr: The ends of the sweep.
         floor: The middle of the valley's floor, as the rate's logarithm to base 10. Or where to look for a valley.
         start: The loss before the rate had any effect.
-        noise: The standard deviation of one point there.
+        fall: How far below that the valley's floor lies.
+        noise: The standard deviation of one point at the start.
         never_rose: Whether the loss was still at its lowest when the sweep ended.
     """
 
@@ -43,6 +44,7 @@ class Reading:
     highest_lr: float = 1.0
     floor: float = 0.0
     start: float = 0.0
+    fall: float = 0.0
     noise: float = 0.0
     never_rose: bool = False
 
@@ -72,7 +74,7 @@ def read_curve(lrs: ArrayLike, losses: ArrayLike, diverged: bool) -> Reading:
     reading = partial(Reading, lowest_lr=float(rates[0]), highest_lr=float(rates[-1]), start=start, noise=noise)
     if fall > 0 and _fall_is_real(values[: lowest + 2], noise):
         floor = soft_minimum(decades, (middle - middle[lowest]) / fall, _VALLEY_WIDTH)
-        return reading(None, floor=floor, never_rose=not has_risen)
+        return reading(None, floor=floor, fall=float(fall), never_rose=not has_risen)
     if not has_risen:
         return reading(_FLAT.format(rates[0], rates[-1]), noise > 0, floor=float(decades[-1]) - 0.5)
     edge = int(np.flatnonzero(middle <= start + 2 * noise).max(initial=0))

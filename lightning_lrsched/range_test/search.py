@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_lrsched.range_test.reading import Reading, soft_minimum
+from lightning_lrsched.range_test.reading import SIGNIFICANT, Reading, soft_minimum
 
 _USUAL_SWEEP, _USUAL_TRIAL, _SHORTEST_TRIAL = 100, 50, 8
 _RISE, _FALL = 0.15, 0.25  # shares of a trial
 
 # Chosen on the benchmark's tuning tasks.
 _SWEEP_MARGIN = 0.35
-_FLOOR_WIDTH = 0.01
-_MOMENTUM_MARGIN = 0.65
+_FLOOR_WIDTH = 0.015
+_MOMENTUM_MARGIN = 0.6
 
 
 class Answer(NamedTuple):
@@ -84,7 +84,9 @@ def with_trials(
         quarter = _next_quarter(scores, *ends)
     fall = reading.start - min(scores.values(), default=math.inf)
     # Where the sweep saw no fall, the trials have to show one that is more than noise.
-    if not fall > (0 if reading.problem is None else 4 * reading.noise / math.sqrt(_FALL * max(allowed.length, 1))):
+    if not fall > (
+        0 if reading.problem is None else SIGNIFICANT * reading.noise / math.sqrt(_FALL * max(allowed.length, 1))
+    ):
         return None
     tried = np.array(sorted(scores)) / 4
     heights = np.minimum([(scores[quarter] - min(scores.values())) / fall for quarter in sorted(scores)], 1)
@@ -96,7 +98,8 @@ def with_trials(
     # heavy-ball momentum that rate is unstable in a full run, whose steps grow to 1 / (1 - momentum) times the size.
     hurry = float(np.interp(best - 0.5, tried, heights))
     middle = best - _MOMENTUM_MARGIN * hurry * -math.log10(max(1 - momentum, 0.03))
-    if reading.problem is None and not reading.never_rose:
+    # A clean sweep shows where the loss turns up. Only a trial that got lower than it did may lead further.
+    if reading.problem is None and not reading.never_rose and 10 * reading.noise < fall < reading.fall:
         middle = min(middle, reading.floor)
     good = places[curve <= 5 * _FLOOR_WIDTH] + (middle - best)
     return _answer(reading, middle, good.min(initial=middle - 0.2), good.max(initial=middle + 0.1))

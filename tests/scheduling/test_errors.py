@@ -97,5 +97,5 @@ def test_two_callbacks_on_one_optimizer():
 def test_the_other_lightning_package_is_named(callback):
     from pytorch_lightning.demos.boring_classes import BoringModel
 
-    with pytest.raises((TypeError, ValueError), match="pytorch_lightning|Expected a parent"):
+    with pytest.raises((TypeError, ValueError), match=r"pytorch_lightning|Expected a parent"):
         pytorch_lightning.Trainer(**QUIET, max_epochs=1, callbacks=[callback()]).fit(BoringModel(), loader())
