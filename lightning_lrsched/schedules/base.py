@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 from lightning_lrsched.schedules.durations import LONGEST, DurationLike, parse_duration
@@ -109,6 +110,8 @@ def describe(value: Any) -> str:
         return f"{type(value).__name__}({', '.join(f'{name}={describe(item)}' for name, item in settings.items())})"
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, partial):
+        return describe(value.func)
     if callable(value) or isinstance(value, Schedule):
         return str(getattr(value, "__name__", type(value).__name__))
     return repr(value)
