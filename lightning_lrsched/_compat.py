@@ -96,7 +96,8 @@ def to_device(trainer: Trainer, batch: Any) -> Any:
 def train_on_batch(trainer: Trainer, batch: Any, batch_idx: int, iterator: Iterator[Any] | None) -> dict[str, Any]:
     """One batch through Lightning's own optimization loop and the module's batch hooks. Returns the step's outputs."""
     loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
-    loop.batch_progress.current.ready, loop.batch_progress.is_last_batch = batch_idx + 1, False
+    loop.batch_progress.current.ready = batch_idx + 1
+    loop.batch_progress.is_last_batch = batch_idx + 1 == trainer.num_training_batches
     connector.on_batch_start(batch)
     if call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, batch_idx) == -1:
         return {}
@@ -204,6 +205,11 @@ def with_sources(loaders: CombinedLoader, sources: list[Any]) -> CombinedLoader:
     vars(other).update(vars(loaders), _iterator=None)
     other.flattened = sources
     return other
+
+
+def worker_iterator(loader: DataLoader[Any]) -> Any:
+    """The iterator that holds a loader's persistent workers."""
+    return loader._iterator
 
 
 def detach_workers(loader: DataLoader[Any]) -> None:

@@ -20,7 +20,7 @@ PEAK = "lrsched_peak"  # the curve's highest value, as a multiple of the base
 RAW = "lrsched_raw_lr"  # what a wrapped scheduler wrote, before warmup and plateau
 OVERRIDE = "lrsched_override"  # the base over the rate that the module asked for
 
-_RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", BASE, RAW)
+_RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", BASE, RAW)
 _RATE_ATTRIBUTE = re.compile(r"(.*_)?(lrs?|learning_rates?)|eta_min|lr_(min|max|start|end)|base_values|warmup_lr_init")
 
 

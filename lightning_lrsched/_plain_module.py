@@ -54,7 +54,7 @@ class PlainModule(LightningModule):
         if not inputs and (self._accepted or not others) and len(others) != 1:
             raise ValueError(
                 f"None of the batch's keys {list(row)} is an argument of `forward` ({self._accepted})."
-                " Rename them, or give batches as (inputs, target)."
+                " Rename them, or wrap the model in a LightningModule that passes the batch as it expects."
             )
         return inputs or {key: row[key] for key in others}, target
 
@@ -77,7 +77,8 @@ class PlainModule(LightningModule):
         elif isinstance(batch, (tuple, list)) and len(batch) == 2 and isinstance(batch[0], Mapping):
             output, target = self._call_by_name({**batch[0], "labels": batch[1]})
         elif isinstance(batch, (tuple, list)) and len(batch) > 1:
-            output, target = self.model(*batch[:-1]), batch[-1]
+            labels = {"labels": batch[-1]} if "labels" in self._accepted[len(batch) - 1 :] else {}
+            output, target = self.model(*batch[:-1], **labels), batch[-1]
         else:
             output, target = self.model(batch[0] if isinstance(batch, (tuple, list)) else batch), None
         own_loss = output.get("loss") if isinstance(output, Mapping) else None
@@ -87,6 +88,10 @@ class PlainModule(LightningModule):
         output = output["logits"] if isinstance(output, Mapping) and "logits" in output else output
         if self._loss_fn is not None:
             return self._loss_fn(output, target)
+        if isinstance(output, Tensor) and output.ndim == 0:  # `forward` returns its own loss
+            return output
+        if not isinstance(output, Tensor):
+            raise ValueError(f"No default loss fits an output that is a {type(output).__name__}. Pass `loss_fn=`.")
         if target is None:
             raise ValueError(
                 f"The batch has no target: give (inputs, target), or a dict with one of {_TARGET_KEYS}."

@@ -10,19 +10,24 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_lrsched import _loggers
-from lightning_lrsched._arguments import whole
+from lightning_lrsched._arguments import listed, whole
 from lightning_lrsched._plain_module import PlainModule
 from lightning_lrsched._plot import Picture
 from lightning_lrsched.range_test import report
 from lightning_lrsched.range_test.callback import LRRangeTestCallback
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.snapshot import Snapshot
+from lightning_lrsched.range_test.storage import MemoryStore
+
+_START_HOOKS = ("setup", "on_fit_start", "on_train_start", "on_train_epoch_start")
 
 
 class _UnpublishedTest(LRRangeTestCallback):
@@ -39,7 +44,7 @@ def find_lr(
     batch_size: int = 32,
     shuffle: bool = True,
     device: str | int | torch.device | None = None,
-    run_steps: int | None = None,
+    run_steps: int = 1000,
     output_dir: str | os.PathLike[str] | None = None,
     trainer_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
@@ -77,12 +82,20 @@ def find_lr(
         )
     if isinstance(model, LightningModule) and loss_fn is not None:
         raise ValueError("A LightningModule's loss is what its `training_step` returns. Leave `loss_fn` out.")
+    if isinstance(loss_fn, type) or not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
+        raise TypeError(
+            f"Got `optimizer={optimizer!r}` and `loss_fn={loss_fn!r}`."
+            " Write them as in `optimizer=torch.optim.SGD, loss_fn=torch.nn.CrossEntropyLoss()`."
+        )
     test = _UnpublishedTest(stop_after=True, **options)
     # The callback restores what the test changes. This restores what the Trainer around it does: the move to the
-    # device, the cleared gradients, the start hooks and the first batch. It needs no copy of any weights.
-    before = Snapshot([model, optimizer], data=[data], store=None)
+    # device, the cleared gradients and the first batch. Only a module's start hooks could change the weights too.
+    has_hooks = isinstance(model, LightningModule) and any(is_overridden(hook, model) for hook in _START_HOOKS)
+    before = Snapshot([model, optimizer, loss_fn], data=[data], store=MemoryStore() if has_hooks else None)
     try:
-        module = model if isinstance(model, LightningModule) else PlainModule(model, loss_fn).train()
+        module = model if isinstance(model, LightningModule) else PlainModule(model, loss_fn)
+        if not model.training:  # a model in training mode keeps the layers that were frozen in it
+            model.train()
         if optimizer is not None:
             vars(module)["configure_optimizers"] = lambda: _built(optimizer, module)
         source = _as_loader(data, module, whole("batch_size", batch_size), shuffle)
@@ -92,7 +105,7 @@ def find_lr(
     finally:
         before.restore()
     if test.result is None:
-        raise ValueError("The range test did not run, because `data` has no batches.")
+        raise ValueError("The range test did not run, because `data` has no batches or `fast_dev_run` is set.")
     if output_dir is not None:
         with _loggers.warn_on_failure(f"the range test's report to {os.fspath(output_dir)!r}"):
             report.write_files(test.result, os.fspath(output_dir), "", Picture(test.result.plot()))
@@ -130,23 +143,26 @@ def _as_loader(data: Any, module: LightningModule, batch_size: int, shuffle: boo
 
 
 def _trainer_arguments(
-    test: LRRangeTestCallback, device: str | int | torch.device | None, run_steps: int | None, extra: Mapping[str, Any]
+    test: LRRangeTestCallback, device: str | int | torch.device | None, run_steps: int, extra: Mapping[str, Any]
 ) -> dict[str, Any]:
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     chosen = torch.device(device)
     index = torch.cuda.current_device() if chosen.type == "cuda" and torch.cuda.is_available() else 0
+    # The base class draws nothing, so only the test's own bar shows.
+    bar = [ProgressBar()] if extra.get("enable_progress_bar", True) else []
     return {
         "accelerator": chosen.type,
         "devices": [index if chosen.index is None else chosen.index] if chosen.type == "cuda" else 1,
-        "max_epochs": -1,
-        "max_steps": -1 if run_steps is None else whole("run_steps", run_steps),
+        # Both, because a module may size its own scheduler from either.
+        "max_epochs": whole("run_steps", run_steps),
+        "max_steps": whole("run_steps", run_steps),
         "logger": False,
         "enable_checkpointing": False,
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
         **extra,
-        "callbacks": [*extra.get("callbacks", []), test],
+        "callbacks": [*listed(extra.get("callbacks") or []), *bar, test],
     }
 
 

@@ -92,6 +92,7 @@ CHAIN = """schedule:
     ("settings", "expected"),
     [
         (CHAIN, [1] * 6 + [1, 0.75] * 2),
+        ("schedule: Exponential\nend: 1e-1", [0.1 ** (t / 10) for t in range(10)]),
         ("schedule: constant\nwarmup: 0\nmomentum: [0.95, 0.85]\nweight_decay: cosine", [1] * 10),
         ("schedule: constant\nmomentum: {class_path: Linear, init_args: {start: 0.9}}", [1] * 10),
         ("schedule: {class_path: Function, init_args: {function: math.cos}}", [math.cos(t / 10) for t in range(10)]),

@@ -99,3 +99,28 @@ def test_files_go_to_a_named_folder_and_the_result_shows_its_figure():
 def test_bad_input(model, data, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         find(model, data, **options)
+
+
+def test_a_module_that_sizes_its_own_scheduler_and_draws_its_weights_at_the_start():
+    class Usual(Model):
+        def on_fit_start(self):
+            nn.init.normal_(self.net[0].weight)
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [
+                torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, self.trainer.estimated_stepping_batches)
+            ]
+
+    model = Usual()
+    before = digest(model.state_dict())
+    assert len(find(model, loader()).lrs) > 10 and digest(model.state_dict()) == before
+
+
+def test_a_hugging_face_model_supplies_its_loss_for_tuples_too():
+    config = transformers.GPT2Config(
+        vocab_size=9, n_embd=8, n_layer=1, n_head=1, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
+    )
+    model, ids = transformers.GPT2LMHeadModel(config), (X > 0).long()
+    result = find(model, TensorDataset(ids, ids), **FIRST_LOSS)
+    assert result.losses[0] == pytest.approx(model(ids[:64], labels=ids[:64]).loss.item())

@@ -1,10 +1,11 @@
 """Making the suggestion the peak of whatever schedule runs."""
 
 import math
+import re
 import warnings
 from collections.abc import MutableMapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
@@ -22,23 +23,41 @@ _STEPS_PAST_A_PEAK = 10_000
 _MOST_STEPS = 1_000_000
 
 
-def apply_suggestion(trainer: Trainer, optimizer: Optimizer, suggestion: float) -> tuple[float, list[float]]:
-    """Rescale the groups and their schedulers. Returns (the factor on the module's own rate, each group's peak)."""
+class Applied(NamedTuple):
+    """The factor on the module's own rate, the values that it was given, and each group's new peak."""
+
+    factor: float
+    module_rates: dict[str, dict[str, float]]
+    peaks: list[float]
+
+
+def apply_suggestion(trainer: Trainer, optimizer: Optimizer, suggestion: float, scales_module: bool) -> Applied:
+    """Rescale the groups, their schedulers and, if asked, the module's own `lr` or `learning_rate`."""
     groups, schedulers = optimizer.param_groups, [scheduler for scheduler, _ in schedulers_of(trainer, optimizer)]
-    peak = max(_peaks(trainer, optimizer))
+    peak = max(schedule_peaks(trainer, optimizer))
     if peak == 0:
         raise ValueError("`apply=True` rescales the optimizer's rates, and they are all 0. Give it any rate above 0.")
     _groups.rescale(groups, schedulers, peak, suggestion)
-    peaks = _peaks(trainer, optimizer)
+    factor = suggestion / peak * groups[0].pop(OVERRIDE, 1.0)
+    module_rates = _scaled_module_rates(trainer.lightning_module, factor) if scales_module else {}
+    peaks = schedule_peaks(trainer, optimizer)
+    set_module_rates(trainer.lightning_module, module_rates)
+    if schedule_peaks(trainer, optimizer) != peaks:
+        # The scheduler reads the module's rate, which now carries the factor. Only the present rates still need it.
+        present = [float(group["lr"]) for group in groups]
+        _groups.rescale(groups, schedulers, suggestion, peak)
+        for group, rate in zip(groups, present, strict=True):
+            _groups.write(group, "lr", rate)
+        peaks = schedule_peaks(trainer, optimizer)
     if not math.isclose(max(peaks), suggestion, rel_tol=1e-3):
         rank_zero_warn(
             f"The scheduler keeps rates of its own that `apply=True` cannot rescale: it will peak at {max(peaks):.3g},"
             f" not {suggestion:.3g}. Build it with the suggested rate, or use `LRScheduleCallback`."
         )
-    return suggestion / peak * groups[0].pop(OVERRIDE, 1.0), peaks
+    return Applied(factor, module_rates, peaks)
 
 
-def _peaks(trainer: Trainer, optimizer: Optimizer) -> list[float]:
+def schedule_peaks(trainer: Trainer, optimizer: Optimizer) -> list[float]:
     """The highest rate of each group's schedule."""
     groups, bases = optimizer.param_groups, _groups.base_rates(optimizer)
     steppable = [
@@ -50,16 +69,18 @@ def _peaks(trainer: Trainer, optimizer: Optimizer) -> list[float]:
         return [base * groups[0].get(PEAK, 1.0) if BASE in groups[0] else base for base in bases]
     run = measure_run(trainer)
     length = max(run.length(interval) or _MOST_STEPS for _, interval in steppable)
-    peaks = _look_ahead(optimizer, [scheduler for scheduler, _ in steppable], min(length, _MOST_STEPS))
+    peaks = _look_ahead(trainer, optimizer, [scheduler for scheduler, _ in steppable], min(length, _MOST_STEPS))
     # Later in a run, the peak may be behind us.
     return list(map(max, peaks, bases)) if trainer.global_step else peaks
 
 
-def _look_ahead(optimizer: Optimizer, schedulers: list[Any], length: int) -> list[float]:
+def _look_ahead(trainer: Trainer, optimizer: Optimizer, schedulers: list[Any], length: int) -> list[float]:
     """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
     groups = optimizer.param_groups
     parameters = [id(group["params"]) for group in groups]
-    snapshot = Snapshot([groups, *schedulers], skip=[id(optimizer), *parameters], store=MemoryStore())
+    snapshot = Snapshot(
+        [groups, *schedulers], skip=[id(optimizer), id(trainer.lightning_module), *parameters], store=MemoryStore()
+    )
     peaks, last_rise = [float(group.get(RAW, group["lr"])) for group in groups], 0
     try:
         with warnings.catch_warnings():
@@ -84,16 +105,21 @@ def _holders(module: LightningModule) -> dict[str, MutableMapping[str, Any]]:
     return {"attribute": vars(module), "hparam": module.hparams, "initial_hparam": _compat.initial_hparams(module)}
 
 
-def scaled_module_rates(module: LightningModule, factor: float) -> dict[str, dict[str, float]]:
+def _scaled_module_rates(module: LightningModule, factor: float) -> dict[str, dict[str, float]]:
     """The new values of the module's `lr` or `learning_rate`, by where they are kept."""
     return {
-        place: {name: tidy(float(holder[name]) * factor) for name in RATE_NAMES if isinstance(holder.get(name), Real)}
+        place: {name: tidy(float(holder[name]) * factor) for name in RATE_NAMES if _is_number(holder.get(name))}
         for place, holder in _holders(module).items()
     }
 
 
+def _is_number(value: Any) -> bool:
+    """PyYAML reads `1e-3` as text."""
+    return isinstance(value, Real) or (isinstance(value, str) and bool(re.fullmatch(r"\d*\.?\d+([eE]-?\d+)?", value)))
+
+
 def set_module_rates(module: LightningModule, rates: dict[str, dict[str, float]]) -> None:
-    """Write what `scaled_module_rates` returned, so that a module rebuilt from its hparams has the applied rates."""
+    """Write what was applied, so that a module rebuilt from its hparams has the applied rates."""
     for place, holder in _holders(module).items():
         holder.update({name: value for name, value in rates.get(place, {}).items() if name in holder})
 

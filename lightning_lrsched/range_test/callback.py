@@ -11,7 +11,7 @@ from lightning_lrsched import _compat, _groups
 from lightning_lrsched._arguments import check_version
 from lightning_lrsched._trainer import callbacks_of, measure_run, require_lightning_trainer, say
 from lightning_lrsched.range_test import courier, report
-from lightning_lrsched.range_test.apply import apply_suggestion, scaled_module_rates, set_module_rates
+from lightning_lrsched.range_test.apply import apply_suggestion, set_module_rates
 from lightning_lrsched.range_test.override import repeat_hint
 from lightning_lrsched.range_test.procedure import run_test
 from lightning_lrsched.range_test.result import RangeTestResult
@@ -150,7 +150,15 @@ class LRRangeTestCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _groups.pick_optimizer(trainer.optimizers, self.optimizer_idx)
-        self._settings.points(measure_run(trainer))
+        run = measure_run(trainer)
+        self._settings.points(run)
+        first = max(trainer.current_epoch, trainer.global_step > 0)
+        is_ahead = any(first <= epoch < (run.max_epochs or epoch + 1) for epoch in self._settings.at_epochs)
+        if self._settings.stop_after and not is_ahead:
+            rank_zero_warn(
+                "`stop_after=True` has no effect, and this run trains on: it was resumed after the test, or it ends"
+                " before the epochs in `at_epochs`."
+            )
         self._epoch_has_started = False
         set_module_rates(pl_module, self._module_rates)
         if self._results:
@@ -164,11 +172,11 @@ class LRRangeTestCallback(Callback):
         is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
         if not (is_first and self._is_due(trainer)):
             return
-        self._test(trainer, pl_module)
+        self._test(trainer)
         if self._settings.stop_after:
             for other in self._all_tests(trainer):
                 if other._is_due(trainer):
-                    other._test(trainer, pl_module)
+                    other._test(trainer)
             raise _StopFit
 
     @staticmethod
@@ -181,7 +189,7 @@ class LRRangeTestCallback(Callback):
         has_run = any(result.epoch == epoch for result in self._results)
         return epoch in self._settings.at_epochs and not (has_run or is_resumed or vars(trainer)["fast_dev_run"])
 
-    def _test(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _test(self, trainer: Trainer) -> None:
         result = run_test(trainer, self._settings, self._trainable)
         suffix = f"_optimizer{self.optimizer_idx}" * (self._all_tests(trainer)[0] is not self)
         suffix += f"_epoch{result.epoch}" * (result.epoch != self._settings.at_epochs[0])
@@ -189,7 +197,7 @@ class LRRangeTestCallback(Callback):
         self._publish(trainer, result, suffix)
         line = f"{report.PREFIX}{suffix}: {report.headline(result)}"
         if result.suggestion is not None and self._settings.apply:
-            line += self._apply(trainer, pl_module, result.suggestion)
+            line += self._apply(trainer, result.suggestion)
         say(line)
         self._mailbox.send(trainer, self.state_dict())
         if result.suggestion is None and self._settings.on_failure == "error":
@@ -200,14 +208,12 @@ class LRRangeTestCallback(Callback):
     def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
         report.publish(trainer, result, suffix)
 
-    def _apply(self, trainer: Trainer, pl_module: LightningModule, suggestion: float) -> str:
+    def _apply(self, trainer: Trainer, suggestion: float) -> str:
         """Returns what the console is to say of it."""
         optimizer = trainer.optimizers[self.optimizer_idx]
-        factor, peaks = apply_suggestion(trainer, optimizer, suggestion)
         # One `lr` attribute cannot follow two optimizers.
-        if next(test for test in self._all_tests(trainer) if test._settings.apply) is self:
-            self._module_rates = scaled_module_rates(pl_module, factor)
-            set_module_rates(pl_module, self._module_rates)
+        is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
+        factor, self._module_rates, peaks = apply_suggestion(trainer, optimizer, suggestion, scales_module=is_first)
         text = f"; applied, peak rate{'s' * (len(peaks) > 1)} {', '.join(f'{peak:.3g}' for peak in peaks)}"
         hint = trainer.current_epoch == 0 and repeat_hint(trainer, self, factor, max(_groups.base_rates(optimizer)))
         return f"{text}\nTo repeat this run without the test, add: {hint}" if hint else text

@@ -4,7 +4,8 @@ import copy
 import inspect
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def _can_rewind(loader: Any) -> bool:
     if isinstance(loader, DataLoader):
         is_stream = isinstance(loader.dataset, IterableDataset)
         sources = [loader.dataset] if is_stream else [loader.sampler, loader.batch_sampler]
+        # A subclass may keep one iterator for all epochs, as timm's does.
+        sources += [value for value in vars(loader).values() if _is_stream(value)]
     if isinstance(loader, Iterator):
         return False
     for source in list(sources):
@@ -34,7 +37,7 @@ def _can_rewind(loader: Any) -> bool:
                 used = inspect.getclosurevars(method)
                 sources += [*used.nonlocals.values(), *used.globals.values()]
     reached = [obj for obj, _ in walk([], sources)]
-    own_workers = {id(value) for obj in reached if isinstance(obj, DataLoader) for value in vars(obj).values()}
+    own_workers = {id(_compat.worker_iterator(obj)) for obj in [loader, *reached] if isinstance(obj, DataLoader)}
     return not any(_is_stream(obj) for obj in reached if id(obj) not in own_workers)
 
 
@@ -113,7 +116,7 @@ class Feed:
             ):
                 if batch is not None:
                     count += 1
-                    yield apply_to_collection(batch, (torch.Tensor, np.ndarray), _copied, allow_frozen=True)
+                    yield _copied(batch)
             if not count:
                 raise ValueError("The loader has no batches for the range test. Pass it one with `dataloader=`.")
 
@@ -129,8 +132,15 @@ def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
     yield from loader
 
 
-def _copied(array: Any) -> Any:
-    return array.clone() if isinstance(array, torch.Tensor) else copy.copy(array)
+def _copied(batch: Any) -> Any:
+    # Not `deepcopy` for tensors: it copies the whole storage behind a view.
+    if isinstance(batch, torch.Tensor):
+        return batch.clone()
+    if isinstance(batch, np.ndarray):
+        return batch.copy()
+    if attributes(batch) and not isinstance(batch, (Mapping, Sequence)) and not is_dataclass(batch):
+        return copy.deepcopy(batch)
+    return apply_to_collection(batch, (torch.Tensor, np.ndarray), _copied, allow_frozen=True)
 
 
 class BatchIterator(Iterator[tuple[Any, int, int]]):

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning_lrsched import _groups
 from lightning_lrsched._trainer import measure_run
 from lightning_lrsched.range_test import search
+from lightning_lrsched.range_test.apply import schedule_peaks
 from lightning_lrsched.range_test.curve import finite_part, sweep_rates
 from lightning_lrsched.range_test.divergence import DivergenceWatch
 from lightning_lrsched.range_test.progress import progress
@@ -33,11 +34,12 @@ def run_test(trainer: Trainer, settings: Settings, trainable: set[int]) -> Range
     rates = sweep_rates(settings.min_lr, settings.max_lr, settings.points(run), settings.mode, settings.power)
     # By hand, the updates are unknown: at most one a batch, as a rule.
     run_length = replace(run, accumulation=run.accumulation or ((0, 1),)).length("step")
+    peaks = schedule_peaks(trainer, optimizer) if len(optimizer.param_groups) > 1 else [1.0]
     with closing(Ranks(trainer.world_size)) as ranks:
         try:
             with sandboxed(trainer, settings.dataloader, settings.checkpoint_dir, trainable) as sandbox:
                 ranks.check()
-                test = _Test(Runner(sandbox, ranks, settings, optimizer), rates)
+                test = _Test(Runner(sandbox, ranks, settings, optimizer, peaks), rates)
                 result = test.run(run_length and run_length - trainer.global_step)
             ranks.check()
         except BaseException:

@@ -21,7 +21,7 @@ from lightning_lrsched.range_test.ranks import PeerError, Ranks, Status
 from lightning_lrsched.range_test.sandbox import Sandbox
 from lightning_lrsched.range_test.settings import Settings
 
-_MOST_IDLE_WINDOWS = 100
+_MOST_IDLE_WINDOWS, _MOST_IDLE_BY_HAND = 100, 1024
 
 
 @dataclass
@@ -60,18 +60,24 @@ class Runner:
 
     counter: UpdateCounter
 
-    def __init__(self, sandbox: Sandbox, ranks: Ranks, settings: Settings, optimizer: Optimizer) -> None:
+    def __init__(
+        self, sandbox: Sandbox, ranks: Ranks, settings: Settings, optimizer: Optimizer, peaks: list[float]
+    ) -> None:
         self.sandbox, self.ranks, self.settings, self.optimizer = sandbox, ranks, settings, optimizer
         self.trainer = trainer = sandbox.trainer
         self.updates = 0
-        self._bases = [(other, _groups.base_rates(other)) for other in trainer.optimizers if _has_rates(other)]
-        self._largest_base = max(_groups.base_rates(optimizer))
+        others = [other for other in trainer.optimizers if other is not optimizer and _has_rates(other)]
+        self._bases = [(optimizer, peaks), *((other, _groups.base_rates(other)) for other in others)]
+        self._largest_base = max(peaks)
         self._rate = 0.0
         self._momentum: float | None = None
         self._has_seen_a_loss = False
         # Batch indices stay within an epoch, as the module expects, but skip a short last window.
         epoch, self._window = batches_per_epoch(trainer), trainer.accumulate_grad_batches
         self._period = None if epoch is None else epoch // self._window * self._window or epoch
+        # A module that accumulates by hand may take a whole epoch for one update.
+        by_hand = not trainer.lightning_module.automatic_optimization
+        self._most_idle = max(epoch or 0, _MOST_IDLE_BY_HAND) if by_hand else _MOST_IDLE_WINDOWS * self._window
 
     def write_rates(self) -> None:
         """The tested optimizer gets the point's rate, with its groups' ratios. The others get their configured ones."""
@@ -119,14 +125,14 @@ class Runner:
         trainer, goal = self.trainer, self.counter.count + updates
         losses: list[torch.Tensor] = []
         weights: list[int] = []
-        for _ in range(_MOST_IDLE_WINDOWS * self._window * updates):
+        for _ in range(self._most_idle * updates):
             made, attempts = self.counter.count, trainer.global_step
             loss, weight = self._one_batch(iterator)
             if loss is not None:
                 losses.append(loss)
                 weights.append(weight)
                 self._has_seen_a_loss = True
-            elif self.counter.count >= goal and not self._has_seen_a_loss and self.settings.monitor is None:
+            elif not self._has_seen_a_loss and self.counter.count >= goal + (20 if self.settings.monitor else 0):
                 break
             self.ranks.check()
             if losses and self.counter.count >= goal:
@@ -180,7 +186,7 @@ class Runner:
         logged = _compat.logged_names(self.trainer)
         if not has_updated:
             return (
-                f"Optimizer {self.settings.optimizer_idx} made no update in {_MOST_IDLE_WINDOWS} tries, so its rate"
+                f"Optimizer {self.settings.optimizer_idx} made no update in {self._most_idle} batches, so its rate"
                 " cannot be tested now. If it joins later, name that epoch with `at_epochs=`."
             )
         if self.settings.monitor is not None:
@@ -201,6 +207,8 @@ class Runner:
             status = self.ranks.tell(Status.DIVERGED if self._is_divergence(error, watch) else Status.FAILED)
             text = f"{type(error).__name__}: {error}"
         if status is not Status.DIVERGED:
+            if isinstance(error, StopIteration):  # Lightning would take it for the end of the epoch
+                raise RuntimeError("The module raised `StopIteration` during the range test.") from error
             raise error
         return str(self.ranks.first(text))
 

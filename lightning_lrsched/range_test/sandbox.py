@@ -35,15 +35,21 @@ def require_restorable(trainer: Trainer) -> None:
         )
 
 
-class _SilentLogger(DummyLogger):
-    """Writes nothing, but still answers for the real logger's folders."""
+class _SilentLogger:
+    """Passes for the real logger and answers for its settings, but its methods and its experiment do nothing."""
+
+    experiment = DummyLogger().experiment
 
     def __init__(self, real: Logger) -> None:
-        super().__init__()
-        self._folders = real.log_dir, real.save_dir
+        self._real = real
 
-    log_dir = property(lambda self: self._folders[0])
-    save_dir = property(lambda self: self._folders[1])
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._real, name)
+        return _do_nothing if callable(value) else value
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

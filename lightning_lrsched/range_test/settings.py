@@ -1,7 +1,7 @@
 """The arguments of `LRRangeTestCallback`, checked."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -100,6 +100,8 @@ class Settings:
             setattr(self, name, read(name, getattr(self, name)))
         if self.min_lr >= self.max_lr:
             raise ValueError(f"`min_lr` must be below `max_lr`, got {self.min_lr:g} and {self.max_lr:g}.")
+        if self.dataloader is not None and not isinstance(self.dataloader, Iterable):
+            raise ValueError(f"`dataloader` takes a loader, got {self.dataloader!r}. Wrap a dataset in `DataLoader`.")
         if not self.at_epochs:
             raise ValueError("`at_epochs` is empty, so the test would never run. Write `at_epochs=[0]`.")
         if parse_duration(self.num_steps).unit in ("tick", "step"):

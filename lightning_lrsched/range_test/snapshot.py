@@ -4,6 +4,7 @@
 holds, whatever it is.
 """
 
+import array
 import operator
 import random
 from collections import OrderedDict, deque
@@ -64,6 +65,7 @@ class Snapshot:
 
     def _save(self, obj: Any, in_data: bool) -> Iterator[Undo]:
         if isinstance(obj, torch.Tensor):
+            yield _save_mapping(attributes(obj))
             yield from self._save_tensor(obj, in_data)
             return
         yield from _save_attributes(obj)
@@ -75,8 +77,15 @@ class Snapshot:
             is_state = obj.flags.writeable and not isinstance(obj, np.memmap) and self._store is not None
             if is_state and self._affords(obj.nbytes, in_data):
                 yield partial(np.copyto, obj, obj.copy())
-        elif isinstance(obj, np.random.Generator):
-            yield partial(setattr, obj.bit_generator, "state", obj.bit_generator.state)
+        elif isinstance(obj, (bytearray, array.array)):
+            if self._affords(len(obj), in_data):
+                yield partial(operator.setitem, obj, slice(None), obj[:])
+        elif isinstance(obj, (np.random.Generator, np.random.BitGenerator)):
+            bits: Any = getattr(obj, "bit_generator", obj)
+            yield partial(setattr, bits, "state", bits.state)
+        elif isinstance(obj, torch.jit.ScriptModule):  # its buffers are bound in C++, not in a dict
+            for name, buffer in obj.named_buffers(recurse=False):
+                yield partial(setattr, obj, name, buffer)
         elif issubclass(type(obj), (np.random.RandomState, torch.Generator)):
             yield partial(obj.set_state, obj.get_state())
         elif isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):

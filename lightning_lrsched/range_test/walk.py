@@ -33,8 +33,8 @@ MOST_ITEMS = 10_000_000
 CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 HANDLES = (io.IOBase, socket.socket, threading.Thread, queue.Queue, BaseProcess)
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
-_DATA = (DataLoader, Dataset, Sampler, LightningDataModule)
-_STATE = (nn.Module, Optimizer, Callback, torch.Tensor, *_DATA)
+_DATA = (DataLoader, Dataset, LightningDataModule)
+_STATE = (nn.Module, Optimizer, Callback, torch.Tensor, Sampler, *_DATA)
 _CODE = (type, ModuleType, FunctionType, Enum)
 _MACHINERY = (Trainer, Strategy, Logger, Profiler, DistributedDataParallel, _compat.Loop, _compat.LoaderIterator)
 # Objects from these mirror something outside the process, so that putting their attributes back would corrupt them.
@@ -92,7 +92,7 @@ def is_opaque(obj: Any) -> bool:
 
 def _children(obj: Any, widest: float) -> Iterable[Any]:
     if isinstance(obj, torch.Tensor):
-        return [obj.grad] if obj.is_leaf else []
+        return [obj.grad if obj.is_leaf else None, *attributes(obj).values()]
     if isinstance(obj, MethodType):
         return [obj.__self__]
     children = [*attributes(obj).values(), *slot_values(obj).values()]
@@ -114,12 +114,13 @@ def walk(state: Iterable[Any], data: Iterable[Any] = (), skip: Iterable[int] = (
     """
     seen, objects, items = set(skip), 0, 0
     queues = deque(state), deque(data)
+    datasets: set[int] = set()
     while queues[0] or queues[1]:
         in_data = not queues[0]
         obj = queues[in_data].popleft()
         if type(obj) in _VALUES or id(obj) in seen:
             continue
-        if not in_data and issubclass(type(obj), _DATA) and not isinstance(obj, nn.Module):
+        if not in_data and (id(obj) in datasets or (issubclass(type(obj), _DATA) and not isinstance(obj, nn.Module))):
             queues[1].append(obj)
             continue
         seen.add(id(obj))
@@ -134,5 +135,8 @@ def walk(state: Iterable[Any], data: Iterable[Any] = (), skip: Iterable[int] = (
                 continue
             objects, items = objects + costs, items + size
         yield obj, in_data
+        if isinstance(obj, DataLoader):  # a sampler's indices are state however many there are
+            datasets.add(id(obj.dataset))
+            queues[0].extend([obj.sampler, obj.batch_sampler])
         if not is_opaque(obj):
             queues[in_data].extend(_children(obj, widest))

@@ -56,7 +56,7 @@ def as_schedule(given: Any, end: float | str | None = None, name: str = "schedul
         given = CURVES[key]
     if given is shapes.Exponential or given is shapes.ExponentialGrowth:
         if not end:
-            raise ValueError("An exponential curve cannot reach 0. Give it an `end` above 0, such as `end=0.01`.")
+            raise ValueError(shapes.NEEDS_AN_END)
         return shapes.Exponential(end=end) if given is shapes.Exponential else shapes.ExponentialGrowth(end)
     if isinstance(given, type) and issubclass(given, Schedule):
         given = given()

@@ -12,6 +12,8 @@ from lightning_lrsched.schedules.base import Schedule, Span, describe
 from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
 from lightning_lrsched.schedules.easing import FALLS, easing, mix
 
+NEEDS_AN_END = "An exponential curve cannot reach 0. Give it an `end` above 0, such as `end=0.01`."
+
 
 @dataclass(frozen=True)
 class Constant(Schedule):
@@ -92,22 +94,27 @@ class Polynomial(_Between):
         return mix(self.end, self.start, (1 - span.progress(tick)) ** self.power)
 
 
-@dataclass(frozen=True, kw_only=True)
+def _above_zero(name: str, value: Any) -> float:
+    return positive(name, level(name, value))
+
+
+@dataclass(frozen=True)
 class Exponential(Schedule):
-    """start (end / start) ** p.
+    """start (end / start) ** p. It needs an `end` above 0: its own, or the callback's.
 
     >>> Exponential(end=0.25).values(2)
     [1.0, 0.5, 0.25]
     """
 
     start: float = 1.0
-    end: float
+    end: float | None = None
 
     def __post_init__(self) -> None:
-        self._clean(start=level, end=level)
-        self._clean(start=positive, end=positive)
+        self._clean(start=_above_zero, end=lambda name, end: None if end is None else _above_zero(name, end))
 
     def value(self, tick: float, span: Span) -> float:
+        if self.end is None:
+            raise ValueError(NEEDS_AN_END)
         return self.start * math.pow(self.end / self.start, span.progress(tick))
 
 

@@ -40,7 +40,7 @@ class Timeline:
 
     def __init__(self, schedule: Schedule, timing: Timing, run: Run, origin: Counts, may_follow_progress: bool) -> None:
         self.schedule, self.timing, self.run, self.origin = schedule, timing, run, origin
-        self.position: float = 0
+        self.position = 0
         self._risen = 0.0
         try:
             self._lay_over(timing.interval, run.length(timing.interval))
@@ -53,7 +53,7 @@ class Timeline:
             self._lay_over_progress()
 
     def _lay_over_progress(self) -> None:
-        batches = self.run.ticks(self.run.max_epochs, "epoch", "batch")
+        batches = self._most_batches = self.run.ticks(self.run.max_epochs, "epoch", "batch")
         needs_no_end = self.timing.total is not None and parse_duration(self.timing.total).unit != "share"
         if batches is None and self.run.max_steps is not None and not needs_no_end:
             self._lay_over("global_step", self.run.max_steps)
@@ -61,7 +61,7 @@ class Timeline:
             self._lay_over("batch", batches)
 
     def _lay_over(self, clock: str, run_length: int | None) -> None:
-        self.clock, self._run_length = clock, run_length
+        self.clock = clock
         remaining = Span(run_length and max(run_length - self.origin[clock], 0), 0, clock, self.run)
         self.total = remaining.length if self.timing.total is None else remaining.count(self.timing.total)
         self.span = replace(remaining, length=self.total)
@@ -104,9 +104,10 @@ class Timeline:
 
     def check(self) -> None:
         """Raise if the warmup or the curve's own durations do not fit."""
-        if self.total is not None and (self.planned_start or 0) > self.total:
+        start = self.warmup_ticks if self.planned_start is None and self.follows_progress else self.planned_start
+        if self.total is not None and (start or 0) > self.total:
             raise ValueError(
-                f"`warmup={self.timing.warmup!r}` is {self.planned_start} {PLURALS[self.clock]}, longer than the"
+                f"`warmup={self.timing.warmup!r}` is {start} {PLURALS[self.clock]}, longer than the"
                 f" {self.total} of the run. Write a shorter one, or a share such as `warmup='5%'`."
             )
         self.schedule._check(self.span)
@@ -129,12 +130,9 @@ class Timeline:
 
     def move_to(self, counts: Counts) -> None:
         """Follow the clocks."""
-        position: float = counts[self.clock] - self.origin[self.clock]
-        if self.follows_progress and self.clock == "batch" and self.run.max_steps and self._run_length:
-            # Either limit may end the run: follow the one that is nearer.
-            steps = counts["global_step"] - self.origin["global_step"]
-            steps_left = max(self.run.max_steps - self.origin["global_step"], 1)
-            position = max(position, steps * (self._run_length - self.origin["batch"]) / steps_left)
+        position = counts[self.clock] - self.origin[self.clock]
+        if self.follows_progress and self.clock == "batch" and self.run.max_steps and self._most_batches:
+            self._expect_end(counts["batch"], counts["global_step"], self.run.max_steps, self._most_batches)
         frequency = self.timing.frequency
         self.position = position if frequency == 1 else position // frequency * frequency
         if not self.warm:
@@ -143,7 +141,14 @@ class Timeline:
                 self.position if clock == self.clock else counts[clock] - self.origin[clock]
             ) / self.warmup_ticks
             if self._risen >= 1:
-                self.end_warmup(int(self.position) if self.planned_start is None else self.planned_start)
+                self.end_warmup(self.position if self.planned_start is None else self.planned_start)
+
+    def _expect_end(self, batches: int, steps: int, max_steps: int, most_batches: int) -> None:
+        """Either limit may end a run that is optimized by hand. The pace so far tells which."""
+        was_warm, lead = self.warm, self.span.lead
+        self._lay_over("batch", min(most_batches, math.ceil(batches * max_steps / steps)) if steps else most_batches)
+        if was_warm:
+            self.end_warmup(lead)
 
     @property
     def curve_tick(self) -> float:

@@ -67,7 +67,7 @@ class LRScheduleCallback(Callback):
         warmup_shape: How the warmup rises: linear or cosine.
         momentum_interval: The clock of a momentum curve. By default `interval`.
         momentum_total: The length of a momentum curve. By default `total` on the same clock, or else the whole run.
-        monitor: The metric for a wrapped `ReduceLROnPlateau`.
+        monitor: The metric for a wrapped `ReduceLROnPlateau`. With `plateau`, that one's metric serves both.
         restart: On resuming a checkpoint of another plan, start the new curve from its beginning.
     """
 
@@ -87,7 +87,7 @@ class LRScheduleCallback(Callback):
         lr_scheduler: SchedulerFactory | Sequence[SchedulerFactory] | None = None,
         lr_scheduler_kwargs: dict[str, Any] | None = None,
         optimizer_idx: int = 0,
-        warmup_start: float = 0.0,
+        warmup_start: float | str = 0.0,
         warmup_shape: Literal["linear", "cosine"] | str = "linear",
         momentum_interval: Interval | None = None,
         momentum_total: DurationLike | None = None,
@@ -135,6 +135,7 @@ class LRScheduleCallback(Callback):
         self._is_running = self._has_announced = False
         self._loaded: dict[str, Any] = {}
         self._previous_fit: dict[str, Any] = {}
+        self._stage: str | None = None
         self._early_ticks = 0
         self._to_log: dict[str, float] = {}
 
@@ -214,7 +215,8 @@ class LRScheduleCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version("The checkpoint's `LRScheduleCallback` state", state_dict, STATE_VERSION)
-        self._loaded = state_dict
+        if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too, but nothing goes on from it
+            self._loaded = state_dict
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         state = checkpoint.get("callbacks", {}).get(self.state_key)
@@ -223,6 +225,7 @@ class LRScheduleCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning_trainer(trainer)
+        self._stage = stage
         if sum(other.optimizer_idx == self.optimizer_idx for other in callbacks_of(trainer, LRScheduleCallback)) > 1:
             raise ValueError(
                 f"Two schedule callbacks would write the rate of optimizer {self.optimizer_idx}."
@@ -290,6 +293,7 @@ class LRScheduleCallback(Callback):
         self._stop()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stage = None
         self._stop()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

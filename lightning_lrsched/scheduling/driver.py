@@ -33,6 +33,9 @@ class Driver:
         groups = optimizer.param_groups
         if plan.decay is not None and not any(group.get(BASE_DECAY, group.get("weight_decay")) for group in groups):
             rank_zero_warn("No group has a weight decay for `weight_decay=` to multiply. Set one on the optimizer.")
+        for group in groups:  # a resume without the curve of the run before it
+            if plan.decay is None and (decay := group.pop(BASE_DECAY, 0)):
+                _groups.write(group, "weight_decay", decay)
         if BASE not in groups[0]:
             for group in groups:
                 group[BASE] = _groups.base_rate(group)
@@ -139,9 +142,9 @@ class Driver:
     def figures(self) -> dict[str, str]:
         """The plan in words, with the wrapped schedulers."""
         if self.wrapped is None:
-            return self.plan.figures()
+            return dict(self.plan.figures)
         names = " + ".join(type(scheduler).__name__ for scheduler in self.wrapped.schedulers)
-        return {"curve": names, "scheduler settings": self.wrapped.fingerprint, **self.plan.figures()}
+        return {"curve": names, "scheduler settings": self.wrapped.fingerprint, **self.plan.figures}
 
     def summary(self) -> str:
         """The plan in one line."""

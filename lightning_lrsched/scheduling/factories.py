@@ -26,6 +26,8 @@ def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory
                 " Write `lr_scheduler=lambda optimizer: StepLR(optimizer, 10)`."
             )
     if kwargs:
+        if not isinstance(kwargs, Mapping):
+            raise ValueError(f"`lr_scheduler_kwargs` takes a mapping, such as `{{'step_size': 10}}`, got {kwargs!r}.")
         if len(factories) != 1:
             raise ValueError(
                 f"`lr_scheduler_kwargs` goes with exactly one `lr_scheduler`, got {len(factories)}."

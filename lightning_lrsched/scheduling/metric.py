@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_lrsched import _compat
 
@@ -28,9 +29,13 @@ class MetricWatch:
 
     def after_validation(self, trainer: Trainer) -> float | None:
         """The new value, if this validation made one."""
-        self.has_validated = True
+        is_first, self.has_validated = not self.has_validated, True
         here = _compat.logged_in_validation(trainer, self.key) and self.key in trainer.callback_metrics
         if not trainer.strategy.broadcast(here):
+            # Without an epoch limit, the epoch's end that would report a missing metric may never come.
+            may_be_endless = trainer.max_epochs == -1 and trainer.num_training_batches > trainer.max_steps
+            if is_first and may_be_endless and not is_overridden("on_train_epoch_end", trainer.lightning_module):
+                self.read(trainer, required=self.key not in _compat.logged_names(trainer))
             return None
         self.from_validation = True
         if _compat.batches_done(trainer) <= self.read_at:

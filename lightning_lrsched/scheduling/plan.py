@@ -28,15 +28,20 @@ class Plan:
             self.decay = Timeline(settings.weight_decay, replace(settings.timing, warmup=0), run, origin, True)
             self.decay.value()
         self.timelines = [timeline for timeline in (self.rate, self.momentum, self.decay) if timeline is not None]
+        self.figures = self._in_words()
 
     def _fill_blanks(self) -> dict[str, int]:
         """The lengths that wrapped schedulers ask for, in their own steps."""
         wanted = {name for factory in self.settings.factories for name in blanks(factory)}
         frequency, lengths = self.settings.timing.frequency, {}
-        if WARMUP in wanted:  # the scheduler warms up by itself
-            self.rate.check()
-            lengths[WARMUP] = math.ceil(self.rate.span.lead / frequency)
-            self.rate = Timeline(self.rate.schedule, replace(self.rate.timing, warmup=0), self.run, self.origin, False)
+        timing = self.settings.timing
+        if WARMUP in wanted:
+            # The scheduler warms up by itself, as far as it can: its curve may depend on the warmup's length.
+            is_plain = (timing.warmup_start, timing.warmup_shape, self.settings.plateau) == (0, "linear", None)
+            lengths[WARMUP] = 0
+            if is_plain and self.rate.warmup_clock == self.rate.clock and self.rate.span.length != 0:
+                lengths[WARMUP] = math.ceil(self.rate.span.lead / frequency)
+                self.rate = Timeline(self.rate.schedule, replace(timing, warmup=0), self.run, self.origin, False)
         for name in wanted.intersection(LENGTHS):
             lengths[name] = max(math.ceil(self.rate.span.ticks / frequency), 1)
         return lengths
@@ -47,7 +52,7 @@ class Plan:
         filled = bool(self.lengths) and self.settings.timing.total is None
         return filled or any(timeline.uses_run_length for timeline in self.timelines)
 
-    def figures(self) -> dict[str, str]:
+    def _in_words(self) -> dict[str, str]:
         """The plan in words. A resumed run compares these with the checkpoint's."""
         settings, rate, timing = self.settings, self.rate, self.settings.timing
         has_total = rate.total is not None and (timing.total is not None or self.uses_run_length or settings.restart)

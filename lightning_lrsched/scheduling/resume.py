@@ -61,7 +61,9 @@ def start_driver(
     if settings.restart and old != new:
         return Driver(Plan(settings, run, dict(counts)), optimizer, None, set_lr=False)
     if settings.plateau is not None:
-        driver.plateau = PlateauState(**saved["plateau"])
+        # The best value of another metric or mode means nothing here, but its drops stay.
+        is_same = old.get("plateau") == new["plateau"]
+        driver.plateau = PlateauState(**saved["plateau"]) if is_same else PlateauState(saved["plateau"]["scale"])
     names = [name for name in {**old, **new} if old.get(name) != new.get(name) and name != "restart"]
     rate = driver.plan.rate
     rate.move_to(counts)
@@ -69,7 +71,7 @@ def start_driver(
         if not names:
             rate.end_warmup(saved["curve_start"])
         elif not rate.warm or rate.planned_start is None:  # a finished warmup stays finished
-            rate.end_warmup(min(saved["curve_start"], int(rate.position)))
+            rate.end_warmup(min(saved["curve_start"], rate.position))
     if names:
         changes = "; ".join(f"{name} was {old.get(name, 'none')}, is {new.get(name, 'none')}" for name in names)
         rank_zero_warn(

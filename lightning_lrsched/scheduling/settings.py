@@ -63,7 +63,7 @@ def read_weight_decay(weight_decay: Any) -> Schedule | None:
 def read_plateau(plateau: Any) -> Plateau | None:
     """A `Plateau`, or its arguments as a configuration file gives them."""
     if isinstance(plateau, Mapping):
-        return Plateau(**plateau)
+        return Plateau(**{choice("plateau key", key, Plateau.__dataclass_fields__): plateau[key] for key in plateau})
     if plateau is not None and not isinstance(plateau, Plateau):
         raise ValueError(f"`plateau` takes a `Plateau`, such as `Plateau('val_loss', patience=3)`, got {plateau!r}.")
     return plateau

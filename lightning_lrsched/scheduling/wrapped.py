@@ -193,7 +193,8 @@ def _settings(scheduler: Any) -> list[Any]:
     """What tells a freshly built scheduler from one with other arguments."""
     described = []
     for inner in _groups.with_nested([scheduler]):
-        settings = dict(vars(inner))
+        # Without the bookkeeping, which differs between versions of torch.
+        settings = {name: value for name, value in vars(inner).items() if name[0] != "_" and name != "verbose"}
         for function in settings.get("lr_lambdas", []):
             settings |= getattr(function, "keywords", {})  # where transformers keeps its arguments
         for name, value in settings.items():

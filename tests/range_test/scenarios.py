@@ -248,6 +248,53 @@ class WrapsALoader:
         vars(self).update(state)
 
 
+class KeepsItsIterator(DataLoader):
+    """As timm's `MultiEpochsDataLoader` does."""
+
+    def __iter__(self):
+        vars(self).setdefault("stream", (batch for _ in range(9) for batch in DataLoader.__iter__(self)))
+        for _ in range(len(self)):
+            yield next(self.stream)
+
+
+class ShufflesInPlace(torch.utils.data.Sampler):
+    def __init__(self):
+        self.indices = [index % 64 for index in range(140_000)]
+
+    def __len__(self):
+        return 64
+
+    def __iter__(self):
+        np.random.shuffle(self.indices)
+        return iter(self.indices[:64])
+
+
+class RunningMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+        return x - self.mean
+
+
+class HidesItsState(Net):
+    def __init__(self):
+        super().__init__()
+        self.centre, self.bits, self.flags = torch.jit.script(RunningMean()), np.random.PCG64(0), bytearray(1)
+        self.net[0].bias.average = torch.zeros(16)
+
+    def step(self, batch, batch_idx):
+        assert any(isinstance(logger, CSVLogger) and logger.root_dir for logger in self.loggers)
+        self.net[0].bias.average.lerp_(self.net[0].bias.detach(), 0.1)
+        self.flags[0] += 1
+        return self.loss((self.centre(batch[0]), batch[1])) * (1 + self.bits.random_raw() % 2)
+
+    def extra(self):
+        return self.net[0].bias.average, self.flags
+
+
 class CountsHooks(pl.Callback):
     def __init__(self):
         self.counts = defaultdict(int)
@@ -297,6 +344,9 @@ SCENARIOS = {
     "state of every sort": Scenario(Untidy),
     "state of every sort, in a folder": Scenario(Untidy, test={"checkpoint_dir": "scratch"}),
     "state of every sort, in a later epoch": Scenario(Untidy, test={"at_epochs": [0, 1]}),
+    "state on tensors and in TorchScript": Scenario(HidesItsState),
+    "a loader that keeps its iterator": Scenario(data=lambda: KeepsItsIterator(loader(8).dataset, 8)),
+    "a large sampler": Scenario(data=lambda: DataLoader(loader(8).dataset, 8, sampler=ShufflesInPlace())),
     "a loader's own generator": Scenario(data=lambda: loader(8, shuffle=True, generator=torch.Generator())),
     "augmentation": Scenario(data=workers()),
     "workers": Scenario(data=workers(num_workers=1)),

@@ -144,3 +144,13 @@ def test_a_second_test_after_unfreezing(order, tmp_path):
     names = {path.name for path in (tmp_path / "lr_range_test").iterdir()}
     assert names == {"result.json", "curve.png", "result_epoch1.json", "curve_epoch1.png"}
     assert run(TwoParts(), ckpt_path="ckpt/epoch=0.ckpt") == [(0, 0.3), (1, 0.02)]
+
+
+def test_a_scheduler_that_reads_the_modules_rate_is_not_scaled_twice():
+    class Reads(Model):
+        def configure_optimizers(self):
+            optimizer, self.lr = super().configure_optimizers(), 0.01
+            scheduler = sched.LambdaLR(optimizer, lambda t: self.lr * min(1, (t + 1) / 3))
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    assert rates(finder(), loader(4), Reads()) == pytest.approx([0.1, 0.2, 0.3, 0.3])

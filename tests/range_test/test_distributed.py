@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch import strategies
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.fsdp import fully_shard
 
 from lightning_lrsched import LRRangeTestCallback
 from tests.helpers import fit, loader, on_ranks
@@ -29,8 +30,6 @@ class SometimesUnused(Net):
 
 class Sharded(Net):
     def configure_model(self):
-        from torch.distributed.fsdp import fully_shard
-
         for part in (self.net[0], self.net):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
@@ -96,10 +95,6 @@ def _differences(name):
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_ranks_agree_and_keep_no_trace(name):
-    if "FSDP2" in name and not hasattr(torch.distributed.fsdp, "fully_shard"):
-        pytest.skip("this torch has no FSDP2")
-    if "FSDP2" in name and not hasattr(strategies, "ModelParallelStrategy"):
-        pytest.skip("this Lightning has no FSDP2")
     first, *others = on_ranks(SETUPS[name][0], _differences, name)
     assert first[0] == [], first
     assert all(other == first for other in others)

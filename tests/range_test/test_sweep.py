@@ -290,3 +290,36 @@ def test_a_strategy_that_cannot_be_restored_is_refused():
     trainer._accelerator_connector.strategy = FSDPStrategy()  # Lightning only builds such a Trainer on a GPU
     with pytest.raises(ValueError, match=r"FSDPStrategy.*`stop_after=True`"):
         LRRangeTestCallback().setup(trainer, Model(), "fit")
+
+
+def test_groups_are_swept_at_the_ratio_that_their_scheduler_gives_them():
+    class PerGroup(Scripted):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda t: 0.01, lambda t: 1])]
+
+    result = sweep(PerGroup(ratios=(1, 1)), num_steps=5)
+    assert [100 * groups[0]["lr"] for groups in SEEN] == pytest.approx(result.lrs)
+
+
+def test_a_module_that_updates_once_an_epoch_by_hand():
+    class OnceAnEpoch(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(loss := self.loss(batch))
+            if self.trainer.is_last_batch:
+                self.optimizers().step()
+            return loss
+
+    assert sweep(OnceAnEpoch(), num_steps=2, data=loader(120, 1)).updates == 2
+
+
+def test_stop_iteration_from_the_module_is_not_the_end_of_an_epoch():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        sweep(Scripted(lambda lr: next(iter([]))))
+
+
+def test_stop_after_warns_if_it_will_not_stop():
+    with pytest.warns(UserWarning, match="trains on"):
+        assert sweep(Model(), at_epochs=3) is None

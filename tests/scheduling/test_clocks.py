@@ -255,3 +255,19 @@ def test_a_loader_reloaded_at_another_length_gets_one_warning():
     with our_warnings() as caught:
         trainer.fit(Grows())
     assert len(caught) == 1 and "planned for 2 batches an epoch, but the reloaded loader has 3" in caught[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"schedule": "linear", "total": "2 epochs"}, [1 - t / 8 for t in range(8)]),
+        ({"schedule": "constant", "warmup": "1 epoch"}, [0, 0.25, 0.5, 0.75, 1, 1, 1, 1]),
+    ],
+)
+def test_by_hand_epochs_keep_their_length_when_max_steps_ends_the_run(arguments, expected):
+    assert rates(LRScheduleCallback(**arguments), loader(4), ByHand(), max_steps=12, max_epochs=30) == expected
+
+
+def test_by_hand_a_warmup_longer_than_the_run_is_an_error():
+    with pytest.raises(ValueError, match="longer than"):
+        fit(ByHand(), LRScheduleCallback(warmup=100))

@@ -86,3 +86,18 @@ def _plateau_on_two_ranks():
 
 def test_one_decision_for_all_ranks():
     assert on_ranks(2, _plateau_on_two_ranks) == [[1, 1, 0.5, 0.25]] * 2
+
+
+def test_a_missing_metric_is_found_although_no_epoch_ends():
+    with pytest.raises(ValueError, match="'val_los'"):
+        stuck_rates(halving(monitor="val_los"), 50, max_steps=12, val_check_interval=3)
+
+
+def test_a_resume_with_another_mode_keeps_the_drops_but_not_the_best():
+    class Rises(Model):
+        def validation_step(self, batch, batch_idx):
+            self.log("accuracy", self.current_epoch / 10)
+
+    stuck_rates([halving(), ModelCheckpoint("ckpt", "{epoch}")], max_epochs=2)
+    callback = halving(monitor="accuracy", mode="max")
+    assert stuck_rates(callback, model=Rises(), max_epochs=5, ckpt_path="ckpt/epoch=1.ckpt") == [0.5] * 3

@@ -3,12 +3,12 @@ import random
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched.schedules import Milestones
-from tests.helpers import Model, cosine, every_step, fit, loader, our_warnings, rates
+from tests.helpers import QUIET, Model, cosine, every_step, fit, loader, our_warnings, rates
 from tests.scheduling.test_clocks import ByHand, Ticks
 
 
@@ -156,3 +156,19 @@ def test_a_callback_starts_afresh_in_a_new_trainer_and_goes_on_in_the_same_one()
     trainer.fit_loop.max_epochs = 2
     trainer.fit(model, loader())
     assert model.lrs == pytest.approx([1 - t / 20 for t in range(20)])
+
+
+def test_validating_a_checkpoint_does_not_move_the_next_fit():
+    fit(Validates(), [LRScheduleCallback("linear"), every_step()])
+    model = Validates()
+    trainer = Trainer(**QUIET, max_epochs=1, callbacks=[LRScheduleCallback("linear")])
+    trainer.validate(model, loader(1), ckpt_path="ckpt/step=10.ckpt", verbose=False)
+    trainer.fit(model, loader(4))
+    assert model.lrs == [1, 0.75, 0.5, 0.25]
+
+
+def test_without_its_curve_the_weight_decay_returns_to_the_optimizers():
+    fit(Model(weight_decay=0.1), [LRScheduleCallback(weight_decay="linear"), every_step()])
+    model = Model(weight_decay=0.1)
+    fit(model, LRScheduleCallback(restart=True), max_steps=12, ckpt_path="ckpt/step=10.ckpt")
+    assert model.values("weight_decay") == [0.1, 0.1]

@@ -141,3 +141,8 @@ def test_timm_itself_gives_the_rates_of_its_own_loop(by_epoch):
         interval="epoch" if by_epoch else "step",
     )
     assert rates(callback, loader(3), max_epochs=5) == expected
+
+
+def test_by_epoch_our_warmup_runs_even_if_the_scheduler_has_one():
+    callback = LRScheduleCallback(lr_scheduler=transformers.get_linear_schedule_with_warmup, warmup=1, interval="epoch")
+    assert rates(callback, loader(2), max_epochs=3) == [0, 0.5, 1, 1, 0.5, 0.5]
