@@ -7,9 +7,9 @@ from statistics import median
 
 from lightning_lrsched.range_test.curve import Smoother
 
-_OPENING = 7  # the points whose median is the level at which the loss started
+_OPENING = 24  # the points that give the noise, before a high rate adds its own
+_START = 7  # the points whose median is the level at which the loss started
 _CONFIRM = 3  # the points in a row that must be too high
-_NOISE_WINDOW = 24
 _NOISES = 4
 
 
@@ -28,7 +28,7 @@ class DivergenceWatch:
         # Another optimizer moves the loss whatever this one's rate is, as a GAN's opponent does.
         self._noises = _NOISES * (10 if may_drift else 1)
         self._opening: list[float] = []
-        self._recent: deque[float] = deque(maxlen=_NOISE_WINDOW + _CONFIRM)
+        self._recent: deque[float] = deque(maxlen=_CONFIRM)
         self._count = 0
         self._lowest = self.best = math.inf
 
@@ -39,7 +39,7 @@ class DivergenceWatch:
         self._count += 1
         self._recent.append(loss)
         self._opening += [loss] * (self._count <= _OPENING)
-        smoothed, last = self._smoother.add(loss), list(self._recent)[-_CONFIRM:]
+        smoothed, last = self._smoother.add(loss), self._recent
         if self._count < self._min_points:
             return False
         self.best, self._lowest = min(self.best, smoothed), min(self._lowest, median(last))
@@ -53,10 +53,10 @@ class DivergenceWatch:
 
     def _start_and_margin(self, held_out: int) -> tuple[float, float]:
         """From all points but the last `held_out`."""
-        earlier = list(self._recent)[:-held_out]
+        earlier = self._opening[: max(self._count - held_out, 0)]
         if len(earlier) < 4:
             return 0.0, math.inf
-        start = median(self._opening[: self._count - held_out])
+        start = median(earlier[:_START])
         jumps = sorted(abs(b - a) for a, b in pairwise(earlier))
         # A few points can look calm by chance, and a false stop costs the whole test.
         noise = jumps[len(jumps) * 2 // 3] * (1 + 10 / len(jumps))
@@ -71,4 +71,5 @@ class DivergenceWatch:
     @property
     def has_moved(self) -> bool:
         """Whether the rate has become high enough to lower the loss by more than the spread of the first points."""
-        return bool(self._opening) and self._lowest < 2 * min(self._opening) - median(self._opening)
+        first = self._opening[:_START]
+        return bool(first) and self._lowest < 2 * min(first) - median(first)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from lightning_lrsched.range_test.curve import Array, finite_part, trend
 
-FEWEST_POINTS = 5
+FEWEST_POINTS, _COARSE = 5, 35
 SIGNIFICANT = 3.0  # standard errors
 _VALLEY_WIDTH = 0.1  # points within about this share of the fall from the lowest loss count as the valley's floor
 
@@ -72,7 +72,9 @@ def read_curve(lrs: ArrayLike, losses: ArrayLike, diverged: bool) -> Reading:
     fall = start - middle[lowest]
     has_risen = diverged or middle[-1] > middle[lowest] + max(SIGNIFICANT * noise, 0.1 * fall)
     reading = partial(Reading, lowest_lr=float(rates[0]), highest_lr=float(rates[-1]), start=start, noise=noise)
-    if fall > 0 and _fall_is_real(values[: lowest + 2], noise):
+    # A coarse sweep has only a few points on its way down. If the loss then rises, the rate has clearly taken hold.
+    needed = SIGNIFICANT / 2 if has_risen and count < _COARSE else SIGNIFICANT
+    if fall > 0 and _fall_in_standard_errors(values[: lowest + 2], noise) > needed:
         floor = soft_minimum(decades, (middle - middle[lowest]) / fall, _VALLEY_WIDTH)
         return reading(None, floor=floor, fall=float(fall), never_rose=not has_risen)
     if not has_risen:
@@ -86,12 +88,12 @@ def _noise(values: Array) -> float:
     return float(np.median(np.abs(np.diff(values, 2)))) / (0.6745 * math.sqrt(6))
 
 
-def _fall_is_real(values: Array, noise: float) -> bool:
-    """Whether the last few points lie below the earlier ones by more than chance."""
+def _fall_in_standard_errors(values: Array, noise: float) -> float:
+    """How far the last few points lie below the earlier ones."""
+    scores = []
     for length in (3, 6, 12, len(values) // 3):
         length = max(min(length, len(values) // 2), 1)
         early, late = values[: max((len(values) - length) // 2, 1)], values[-length:]
         error = 1.25 * noise * math.sqrt(1 / len(early) + 1 / len(late))
-        if np.median(early) - np.median(late) > SIGNIFICANT * error:
-            return True
-    return False
+        scores.append(float(np.median(early) - np.median(late)) / max(error, 1e-200))
+    return max(scores)

@@ -86,7 +86,7 @@ def schedule():
     print(
         "A batch over a bare batch:",
         ratios(
-            60,
+            40,
             lambda: batch_time([]),
             ours=lambda: batch_time([LRScheduleCallback()]),
             ours_over_1e9_updates=lambda: batch_time([LRScheduleCallback(total=10**9)]),
@@ -106,10 +106,10 @@ def schedule():
 def sweep():
     """A finder's cost is what it adds to a fit of one update, which allocates the optimizer's state too."""
     model = Stack(2048, 8)
-    for points, rounds in ((10, 9), (100, 3)):
+    for points, rounds in ((10, 7), (100, 3)):
 
         def added(callbacks, steps=1):
-            return fit(model, callbacks, steps, 64) - fit(model, [], 1, 64)
+            return fit(model, callbacks, steps, 32) - fit(model, [], 1, 32)
 
         print(
             f"{points} points at 34M parameters, over the same bare updates:",
@@ -163,7 +163,7 @@ def importing():
         "import sys, time; a = time.perf_counter(); import lightning; b = time.perf_counter();"
         "import lightning_lrsched; print((time.perf_counter() - b) / (b - a))"
     )
-    shares = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
+    shares = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
     print(f"The import, over that of lightning: {statistics.median(shares):.1%}")
 
 

@@ -94,6 +94,12 @@ def test_the_divergence_rule_ignores_a_constant():
     assert len(set(stops)) > 10
 
 
+def test_a_loss_that_thrashes_far_above_its_start_has_diverged():
+    generator = np.random.default_rng(0)
+    losses = [*generator.normal(2.3, 0.03, 60), *np.linspace(2.3, 0.5, 15), *generator.uniform(5, 25, 25)]
+    assert stop_index(losses) == 77
+
+
 def test_noise_alone_is_seldom_divergence_or_a_fall():
     curves = np.random.default_rng(0).normal(size=(300, 100))
     assert sum(stop_index(losses) is not None for losses in curves) <= 3

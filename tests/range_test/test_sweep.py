@@ -195,11 +195,8 @@ def test_an_error_from_exploded_weights_is_divergence():
     class Gaussian(Model):
         def training_step(self, batch, batch_idx):
             mean, log_scale = self.net(batch[0]).unbind(1)
-            return (
-                -torch.distributions.Normal(mean, torch.nn.functional.softplus(log_scale))
-                .log_prob(batch[0][:, 0])
-                .mean()
-            )
+            normal = torch.distributions.Normal(mean, torch.nn.functional.softplus(log_scale), validate_args=True)
+            return -normal.log_prob(batch[0][:, 0]).mean()
 
     torch.manual_seed(0)
     result = sweep(
