@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_lrsched import _compat, _groups
 from lightning_lrsched._trainer import batches_per_epoch
-from lightning_lrsched._updates import UpdateCounter
+from lightning_lrsched._updates import UpdateCounter, has_scaler
 from lightning_lrsched.range_test.data import BatchIterator, batch_size
 from lightning_lrsched.range_test.divergence import DivergenceWatch
 from lightning_lrsched.range_test.ranks import PeerError, Ranks, Status
@@ -45,7 +45,7 @@ class _Listener(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self.runner.write_rates()  # again, in case the step has written its own
-        self.runner.counter.note_attempt(optimizer)
+        self.runner.counter.note_attempt(optimizer, trainer.global_step)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
@@ -99,7 +99,7 @@ class Runner:
         self._momentum = settings.momentum if is_sweep else None
         self._index = 0
         validate = _compat.own_validation(self.trainer, settings.val_batches)
-        self.counter = UpdateCounter(self.optimizer)
+        self.counter = UpdateCounter(self.trainer, self.optimizer)
         with closing(self.counter), closing(self.sandbox.feed.batches()) as batches:
             iterator = BatchIterator(batches, self._period)
             for index, self._rate in enumerate(rates):
@@ -138,10 +138,10 @@ class Runner:
             if losses and self.counter.count >= goal:
                 return self.ranks.mean(losses, weights)
             # A scaler skips every update once the loss is not finite.
-            was_skipped = self.counter.count == made and trainer.global_step > attempts and _has_scaler(trainer)
+            was_skipped = self.counter.count == made and trainer.global_step > attempts and has_scaler(trainer)
             if losses and was_skipped and not math.isfinite(mean := self.ranks.mean(losses, weights)):
                 return mean
-        if losses and _has_scaler(trainer):
+        if losses and has_scaler(trainer):
             return math.inf
         raise ValueError(self._why_no_point(has_updated=self.counter.count >= goal))
 
@@ -233,7 +233,3 @@ def _finite(trainer: Trainer) -> Iterator[bool]:
 
 def _has_rates(optimizer: Optimizer) -> bool:
     return all(group.get("lr") is not None for group in optimizer.param_groups)
-
-
-def _has_scaler(trainer: Trainer) -> bool:
-    return getattr(trainer.precision_plugin, "scaler", None) is not None

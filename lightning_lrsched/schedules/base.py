@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,6 +75,8 @@ class Schedule(ABC):
     [1.0, 0.75, 0.0]
     """
 
+    _depends_on_base = False
+
     @abstractmethod
     def value(self, tick: float, span: Span) -> float:
         """The value in force after `tick` ticks of `span`."""
@@ -84,9 +86,9 @@ class Schedule(ABC):
         span = Span(total)
         return [self.value(tick, span) for tick in range(total + 1)]
 
-    def _factors(self, bases: Sequence[float], tick: float, span: Span) -> list[float]:
-        """What each group's base is multiplied by."""
-        return [self.value(tick, span)] * len(bases)
+    def _factor(self, base: float, tick: float, span: Span) -> float:
+        """What a group's base is multiplied by."""
+        return self.value(tick, span)
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         """The lowest and highest value. Sampled, which is exact for a curve that only rises or only falls."""

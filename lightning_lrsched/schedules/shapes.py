@@ -128,6 +128,7 @@ class ExponentialGrowth(Schedule):
     """
 
     end_lr: float
+    _depends_on_base = True
 
     def __post_init__(self) -> None:
         self._clean(end_lr=positive)
@@ -138,9 +139,8 @@ class ExponentialGrowth(Schedule):
             " Use `Exponential(end=...)` here."
         )
 
-    def _factors(self, bases: Sequence[float], tick: float, span: Span) -> list[float]:
-        progress = span.progress(tick)
-        return [math.pow(self.end_lr / base, progress) if base else 1.0 for base in bases]
+    def _factor(self, base: float, tick: float, span: Span) -> float:
+        return math.pow(self.end_lr / base, span.progress(tick)) if base else 1.0
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         return 1.0, 1.0

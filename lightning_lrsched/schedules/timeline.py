@@ -1,7 +1,7 @@
 """A curve with its warmup, laid over the clocks of one run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from lightning_lrsched.schedules.base import Schedule, Span
@@ -68,7 +68,7 @@ class Timeline:
         self.warmup_clock, self.warmup_ticks, self.planned_start = self._measure_warmup()
         self.warm = self.warmup_ticks == 0
         self._start_curve_at(self.planned_start or 0)
-        self.schedule._factors([1.0], 0, self.span)
+        self.schedule._factor(1.0, 0, self.span)
 
     def _measure_warmup(self) -> tuple[str, int, int | None]:
         """(its clock, its ticks on that clock, the curve's tick at which it ends if that is known)."""
@@ -118,7 +118,7 @@ class Timeline:
         if self.timing.total is not None:
             return parse_duration(self.timing.total).unit == "share"
         try:
-            self.schedule._factors([1.0], 0, replace(self.span, length=None))
+            self.schedule._factor(1.0, 0, replace(self.span, length=None))
         except UnknownLengthError:
             return True
         return parse_duration(self.timing.warmup).unit == "share"
@@ -155,16 +155,16 @@ class Timeline:
         """The ticks that the curve itself has made."""
         return max(self.position - self.span.lead, 0) if self.warm else 0
 
-    def factors(self, bases: Sequence[float]) -> list[float]:
-        """What each base is multiplied by now."""
+    def factor(self, base: float) -> float:
+        """What a base is multiplied by now."""
         span = self.span
         if span.length == 0 and (not self.warm or self.position < span.lead):
             span = replace(span, length=1)  # a warmup that fills the run still rises to the curve's first value
-        factors = self.schedule._factors(bases, self.curve_tick, span)
+        factor = self.schedule._factor(base, self.curve_tick, span)
         if self.warm:
-            return factors
+            return factor
         risen = self._risen if self.timing.warmup_shape == "linear" else 1 - FALLS["cosine"](self._risen)
-        return [mix(self.timing.warmup_start, factor, risen) for factor in factors]
+        return mix(self.timing.warmup_start, factor, risen)
 
     def value(self) -> float:
         """The curve's value now."""

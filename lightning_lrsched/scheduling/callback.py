@@ -131,6 +131,7 @@ class LRScheduleCallback(Callback):
         self.optimizer_idx = whole("optimizer_idx", optimizer_idx, low=0)
         self._monitor = self._settings.plateau.monitor if self._settings.plateau else monitor
         self._prefix = f"lr_schedule_{self.optimizer_idx}" if self.optimizer_idx else "lr_schedule"
+        self._state_key = f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
         self._fit: Fit | None = None
         self._is_running = self._has_announced = False
         self._loaded: dict[str, Any] = {}
@@ -208,7 +209,7 @@ class LRScheduleCallback(Callback):
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
+        return self._state_key  # Lightning asks for it on every hook
 
     def state_dict(self) -> dict[str, Any]:
         return self._loaded or (self._fit.state() if self._fit else {})
@@ -257,11 +258,11 @@ class LRScheduleCallback(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit:
-            self._fit.before_batch()
+            self._fit.before_batch(batch_idx)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._fit and optimizer is self._fit.driver.optimizer:
-            self._fit.updates.note_attempt(optimizer)
+            self._fit.updates.note_attempt(optimizer, trainer.global_step)
             if trainer.loggers and (_compat.logs_this_batch(trainer) or getattr(trainer, "fast_dev_run", False)):
                 self._to_log = report.values_in_use(self._fit.driver, self._prefix)
 

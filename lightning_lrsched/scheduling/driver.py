@@ -112,15 +112,19 @@ class Driver:
 
     def write(self) -> None:
         """Put the present values into the optimizer."""
-        groups = self.groups
-        bases = [group[BASE] if self.wrapped is None else self.wrapped.rate(group) for group in groups]
-        factors = self.plan.rate.factors(bases)
-        scale, floor = self.plateau.scale, self.settings.plateau.min_lr if self.settings.plateau else 0.0
-        for group, base, factor in zip(groups, bases, factors, strict=True):
-            rate = base * factor
-            _groups.write(group, "lr", rate if scale == 1 else max(rate * scale, min(rate, floor)))
+        timeline, wrapped, scale = self.plan.rate, self.wrapped, self.plateau.scale
+        factor = first_factor = timeline.factor(self.optimizer.param_groups[0][BASE])
+        for group in self.optimizer.param_groups:
+            if (base := group[BASE]) is None:
+                continue
+            if timeline.schedule._depends_on_base:
+                factor = timeline.factor(base)
+            rate = factor * (base if wrapped is None else wrapped.rate(group))
+            if scale != 1 and self.settings.plateau is not None:
+                rate = max(rate * scale, min(rate, self.settings.plateau.min_lr))
+            _groups.write(group, "lr", rate)
         if self.settings.momentum is not None:
-            momentum = self._momentum(factors[0])
+            momentum = self._momentum(first_factor)
             for group in self.optimizer.param_groups:
                 _groups.write_momentum(group, momentum)
         if self.plan.decay is not None:

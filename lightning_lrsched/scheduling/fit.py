@@ -41,6 +41,7 @@ class Fit:
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
         self.counts = dict(saved["counts"]) if saved else dict.fromkeys(CLOCKS, 0) | {"step": trainer.global_step}
         self.manual_ticks = saved["manual_ticks"] if saved else 0
+        self.counts["epoch"] = max(self.counts["epoch"], trainer.current_epoch)
         self._window_is_open = self._read_clocks()
 
         run = measure_run(trainer)
@@ -55,7 +56,7 @@ class Fit:
         if settings.plateau is not None or (self.driver.wrapped and self.driver.wrapped.needs_metric):
             same = saved and saved["watch"] and saved["watch"]["key"] == monitor
             self.watch = MetricWatch(**saved["watch"]) if saved and same else MetricWatch(monitor)
-        self.updates = UpdateCounter(optimizer, saved["updates"] if saved else trainer.global_step)
+        self.updates = UpdateCounter(trainer, optimizer, saved["updates"] if saved else trainer.global_step)
         self.counts["step"] = self.updates.count
         self.driver.follow(self.counts)
         # A finetuning callback takes its rates from the optimizer's, and must not find the 0 of a warmup there.
@@ -81,7 +82,6 @@ class Fit:
     def _read_clocks(self) -> bool:
         """Bring the counts up to date. Returns whether an accumulation window is open."""
         counts, batches, global_step = self.counts, _compat.batches_done(self.trainer), self.trainer.global_step
-        counts["epoch"] = max(counts["epoch"], self.trainer.current_epoch)
         if global_step != counts["global_step"] or not self._is_automatic:
             counts["batch"], counts["global_step"] = batches, global_step
         return batches > counts["batch"]
@@ -124,9 +124,10 @@ class Fit:
             self.counts["epoch"], self._window_is_open = self.trainer.current_epoch, False
             self._advance()
 
-    def before_batch(self) -> None:
+    def before_batch(self, batch_idx: int) -> None:
         """Write what is still unwritten, and take in new groups."""
-        self._catch_up()
+        if batch_idx == 0:  # a resume may skip the epoch's own hook
+            self._catch_up()
         if self._is_stale or len(self.driver.optimizer.param_groups) != self._groups_seen:
             self._advance()
 

@@ -103,10 +103,14 @@ def schedule():
         print(f"A tick with {groups} groups: {(time.perf_counter() - start) / 200 * 1e6:.0f} microseconds")
 
 
-def sweep():
+def long_sweep():
+    sweep([(100, 3)])
+
+
+def sweep(sizes=((10, 7),)):
     """A finder's cost is what it adds to a fit of one update, which allocates the optimizer's state too."""
     model = Stack(2048, 8)
-    for points, rounds in ((10, 7), (100, 3)):
+    for points, rounds in sizes:
 
         def added(callbacks, steps=1):
             return fit(model, callbacks, steps, 32) - fit(model, [], 1, 32)
@@ -168,7 +172,7 @@ def importing():
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (schedule, sweep, memory, rules, importing)}
+    benchmarks = {function.__name__: function for function in (schedule, sweep, long_sweep, memory, rules, importing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")
     for name in parser.parse_args().names or benchmarks:

@@ -59,7 +59,8 @@ def measure(task, seed):
     untrained = validation_loss(task, task.build(seed))
     for quarter in range(4, -33, -4):
         losses[quarter] = full_run(task, seed, 10 ** (quarter / 4))
-        if best() - quarter >= 12 and losses[best()] is not None and losses[best()] < untrained:
+        # Not while runs still diverge: a network that collapses to the mean at a huge rate is no best run.
+        if best() - quarter >= 12 and losses[quarter] is not None and losses[best()] < untrained:
             break
     while missing := [quarter for quarter in range(best() - 4, best() + 5) if quarter not in losses]:
         nearest = min(missing, key=lambda quarter: abs(quarter - best()))
