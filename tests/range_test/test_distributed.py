@@ -95,6 +95,8 @@ def _differences(name):
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_ranks_agree_and_keep_no_trace(name):
+    if "FSDP2" in name and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
     first, *others = on_ranks(SETUPS[name][0], _differences, name)
     assert first[0] == [], first
     assert all(other == first for other in others)

@@ -122,9 +122,10 @@ class Killed(Model):
 
 fit(Killed(), LRRangeTestCallback(checkpoint_dir="scratch"))
 """
+    torchs_own = "_remote_module_non_scriptable.py"  # older versions write it on import
     os.environ["TMPDIR"] = str(tmp_path)
     assert "in mid-sweep" in python("-c", script, check=False)
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and path.name != torchs_own] == []
 
 
 def test_a_folder_that_cannot_be_written_fails_before_the_first_update(tmp_path):
