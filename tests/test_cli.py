@@ -174,4 +174,6 @@ def test_help_and_print_config(flags, expected, capsys):
 
 
 def test_a_config_saved_by_the_first_release():
-    assert run(f"--config={FIXTURES / 'config_v1.yaml'}") == pytest.approx(HALF_WARMUP)
+    assert run(f"--config={FIXTURES / 'v1/config.yaml'}") == pytest.approx(HALF_WARMUP)
+    with_short_flags = run(f"--config={FIXTURES / 'v1/config_with_short_flags.yaml'}", short=True)
+    assert with_short_flags == pytest.approx([1] * 6 + [1, 0.75] * 2)

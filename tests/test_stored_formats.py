@@ -2,22 +2,26 @@
 
 import json
 import math
+import pickle
 from functools import partial
 
 import pytest
 import torch
 from torch.optim.lr_scheduler import StepLR
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, RangeTestResult
-from tests.helpers import FIXTURES, cosine, fit, loader, our_warnings
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, RangeTestResult, find_lr
+from lightning_lrsched.schedules import Cosine, OneCycle
+from tests.helpers import FIXTURES, Model, cosine, fit, loader, our_warnings, rates
 from tests.scheduling.test_plateau import Stuck
+from tests.stored_runs import RUNS, SAVED_AT, UPDATES
 
-RESULT = (FIXTURES / "result_v1.json").read_text()
+V1 = FIXTURES / "v1"
+RESULT = (V1 / "result.json").read_text()
 
 
 def stored_run(kind, *callbacks, **options):
-    """The run that `checkpoint_v1_<kind>.ckpt` is from. It was saved after 3 of its 5 epochs."""
-    curve = {"lr_scheduler": partial(StepLR, step_size=3)} if kind == "wrapped" else {"schedule": "cosine"}
+    """The run that `plateau_on_a_<kind>.ckpt` is from. It was saved after 3 of its 5 epochs."""
+    curve = {"lr_scheduler": partial(StepLR, step_size=3)} if kind == "scheduler" else {"schedule": "cosine"}
     schedule = LRScheduleCallback(**curve, warmup=2, plateau=Plateau("val_loss", patience=1, factor=0.5))
     model, test = Stuck(), LRRangeTestCallback(num_steps=3, method=lambda *_: 0.25, apply=True)
     fit(model, [test, schedule, *callbacks], loader(2), loader(1), max_epochs=5, **options)
@@ -25,10 +29,10 @@ def stored_run(kind, *callbacks, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "curve"), [("curve", partial(cosine, total=8)), ("wrapped", lambda t: 0.1 ** (t // 3))]
+    ("kind", "curve"), [("curve", partial(cosine, total=8)), ("scheduler", lambda t: 0.1 ** (t // 3))]
 )
 def test_a_version_1_checkpoint_resumes(kind, curve):
-    path = FIXTURES / f"checkpoint_v1_{kind}.ckpt"
+    path = V1 / f"plateau_on_a_{kind}.ckpt"
     torch.load(path, weights_only=True)
     with our_warnings() as caught:
         model, test = stored_run(kind, ckpt_path=path)
@@ -36,8 +40,36 @@ def test_a_version_1_checkpoint_resumes(kind, curve):
     assert test.result.suggestion == 0.25 and not caught
 
 
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("v*")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_from_mid_run_resumes_with_the_unbroken_values_and_no_warning(name, folder):
+    run, path = RUNS[name], folder / f"{name}.ckpt"
+    torch.load(path, weights_only=True)
+    with our_warnings() as caught:
+        whole, resumed = run.fit(), run.fit(ckpt_path=path)
+    assert whole.lrs == pytest.approx([run.rate(t) for t in range(UPDATES)])
+    for key in ("lr", "momentum", "weight_decay"):
+        for group in (0, 1):
+            assert resumed.values(key, group) == pytest.approx(whole.values(key, group)[SAVED_AT:])
+    assert resumed.lr == whole.lr and not caught
+
+
+def test_pickles_of_version_1_open_and_work():
+    objects = pickle.loads((V1 / "objects.pickle").read_bytes())
+    assert objects["result"] == RangeTestResult.load(V1 / "result_of_a_run.json")
+    assert (objects["plateau"], objects["find_lr"]) == (Plateau("val_loss", patience=3), find_lr)
+    assert objects["curves"] == [OneCycle(), Cosine(end=0.1)] and objects["preview"].lr == [1, 0.5]
+    assert rates([objects["test"], objects["schedule"]], model=Model()) == [0.5] * 6 + [0.5, 0.25] * 2
+    assert objects["test"].result.lrs == pytest.approx([1e-4, 1e-3, 1e-2, 1e-1, 1])
+
+
+def test_the_result_of_a_version_1_run_is_written_again_as_it_was():
+    path = V1 / "result_of_a_run.json"
+    assert json.loads(path.read_text()).items() <= json.loads(RangeTestResult.load(path).to_json()).items()
+
+
 def test_a_version_1_result_opens_whole():
-    result = RangeTestResult.load(FIXTURES / "result_v1.json")
+    result = RangeTestResult.load(V1 / "result.json")
     assert (result.suggestion, result.good_range, result.trials[0].updates) == (0.01, (0.005, 0.02), 50)
     assert math.isnan(result.losses[-1]) and result.trials[1].loss == math.inf
     assert json.loads(RESULT).items() <= json.loads(result.to_json(), parse_constant=pytest.fail).items()
@@ -67,7 +99,7 @@ def test_a_result_saved_again_on_windows(encoding, tmp_path):
 
 @pytest.mark.parametrize("callback", [LRScheduleCallback, LRRangeTestCallback])
 def test_newer_callback_state(callback):
-    checkpoint = torch.load(FIXTURES / "checkpoint_v1_curve.ckpt", weights_only=True)
+    checkpoint = torch.load(V1 / "plateau_on_a_curve.ckpt", weights_only=True)
     checkpoint["callbacks"][callback().state_key]["version"] += 1
     torch.save(checkpoint, "newer.ckpt")
     with pytest.raises(ValueError, match=f"{callback.__name__}.*newer"):

@@ -1,0 +1,105 @@
+"""The runs behind `tests/fixtures/v*/`, in public names only, each with the formula of its rates.
+
+A release that changes a format writes its samples once: python -m tests.stored_runs tests/fixtures/v<N>
+"""
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.optim import lr_scheduler as sched
+
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
+from lightning_lrsched.schedules import Chain, Cosine, Linear
+from tests.helpers import Model, cosine, every_step, fit, loader
+
+SAVED_AT, UPDATES = 10, 20
+
+
+class Stalls(Model):
+    def __init__(self):
+        super().__init__(lr=0.1, ratios=(1, 0.1), momentum=0.9, weight_decay=0.01)
+        self.lr = 0.1
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", 1.0)
+
+
+class HasAScheduler(Stalls):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": sched.CosineAnnealingLR(optimizer, UPDATES), "interval": "step"}]
+
+
+@dataclass
+class StoredRun:
+    """Five epochs of four updates, saved in the middle of the third."""
+
+    rate: object
+    schedule: dict | None = None
+    applies: bool = False
+    model: type = Stalls
+    trainer: dict = field(default_factory=dict)
+
+    def fit(self, *callbacks, batches=4, **options):
+        model = self.model()
+        callbacks += () if self.schedule is None else (LRScheduleCallback(**self.schedule),)
+        if self.applies:
+            callbacks += (LRRangeTestCallback(num_steps=3, max_lr=1e-3, method=lambda *_: 0.25, apply=True),)
+        fit(model, callbacks, loader(batches), loader(1), **{"max_epochs": 5, **self.trainer, **options})
+        return model
+
+
+def warmed_cosine(t):
+    return t / 4 if t < 4 else cosine(t - 4, 16)
+
+
+def halved(t):
+    return 0.5 ** max(t // 4 - 1, 0)
+
+
+RUNS = {
+    "curve": StoredRun(
+        lambda t: 0.05 * warmed_cosine(t),
+        {"lr": 0.05, "warmup": "20%", "momentum": (0.95, 0.85), "weight_decay": "linear"},
+    ),
+    "by_epoch": StoredRun(
+        lambda t: 0.1 * (0.5 + cosine(4 - t, 4) / 2 if t < 4 else 1 - (t // 4 - 1) / 4),
+        {"schedule": "linear", "interval": "epoch", "warmup": 1, "warmup_start": 0.5, "warmup_shape": "cosine"}
+        | {"momentum": Linear(0.5, 0.9), "momentum_interval": "batch", "momentum_total": 16},
+    ),
+    "function": StoredRun(
+        lambda t: 0.1 * (1 - (t // 2 / 10) ** 2),
+        {"schedule": lambda p: 1 - p**2, "frequency": 2, "restart": True},
+        trainer={"max_steps": UPDATES},
+    ),
+    "chain_with_plateau": StoredRun(
+        lambda t: 0.1 * halved(t) * (1 if t < 8 else 0.1 + 0.9 * cosine(t - 8, 12)),
+        {"schedule": Chain(["constant", Cosine(end=0.1)], ["2 epochs"]), "plateau": Plateau("val_loss", "min", 0, 0.5)},
+    ),
+    "wrapped": StoredRun(lambda t: 0.1 * warmed_cosine(t), {"lr_scheduler": "CosineAnnealingLR", "warmup": 4}),
+    "wrapped_plateau": StoredRun(
+        lambda t: 0.05 * halved(t),
+        {"lr_scheduler": partial(sched.ReduceLROnPlateau, patience=0, factor=0.5), "lr": 0.05},
+    ),
+    "applied": StoredRun(lambda t: 0.25 * warmed_cosine(t), {"warmup": 4, "lr": 0.05}, applies=True),
+    "applied_to_a_scheduler": StoredRun(lambda t: 0.25 * cosine(t, UPDATES), applies=True, model=HasAScheduler),
+}
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    folder.mkdir(exist_ok=True)
+    for name, run in RUNS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            torch.manual_seed(0)
+            run.fit(every_step())
+            checkpoint = torch.load(f"ckpt/step={SAVED_AT}.ckpt", weights_only=True)
+            # Without the saver's own state, which holds absolute paths.
+            checkpoint["callbacks"] = {k: v for k, v in checkpoint["callbacks"].items() if k.startswith("LR")}
+            torch.save(checkpoint, folder / f"{name}.ckpt")

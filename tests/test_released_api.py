@@ -1,0 +1,35 @@
+"""A program written against a release keeps working: its names, their paths, and their arguments."""
+
+import inspect
+import json
+import pkgutil
+
+import pytest
+
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
+from tests.helpers import FIXTURES
+
+RELEASED = json.loads((FIXTURES / "v1/api.json").read_text())
+
+
+@pytest.mark.parametrize("path", RELEASED)
+def test_a_released_name_keeps_its_paths_and_arguments(path):
+    found, released = pkgutil.resolve_name(path), RELEASED[path]
+    if "defined_in" in released:  # the path that pickles and configs hold
+        assert pkgutil.resolve_name(f"{released['defined_in']}:{found.__name__}") is found
+    now = [
+        [parameter.name, parameter.kind.name, None if parameter.default is parameter.empty else repr(parameter.default)]
+        for parameter in inspect.signature(found).parameters.values()
+    ]
+    positional = [parameter for parameter in released["parameters"] if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+    assert now[: len(positional)] == positional
+    assert [parameter for parameter in released["parameters"] if parameter not in now] == []
+
+
+def test_the_released_members_and_state_keys():
+    schedule, test = LRScheduleCallback(optimizer_idx=1), LRRangeTestCallback()
+    assert (schedule.last_lr, schedule.last_momentum, schedule.schedulers) == ([], [], [])
+    assert (schedule.interval, schedule.optimizer_idx) == ("step", 1)
+    assert (test.result, test.results, test.optimizer_idx) == (None, [], 0)
+    assert schedule.state_key == "LRScheduleCallback{'optimizer_idx': 1}"
+    assert test.state_key == "LRRangeTestCallback{'optimizer_idx': 0}"
