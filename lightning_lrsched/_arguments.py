@@ -3,8 +3,11 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+P = ParamSpec("P")
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
@@ -86,3 +89,8 @@ def check_version(what: str, stored: Any, supported: int) -> None:
             f"{what} has format version {version}, which is newer than the version {supported} that this release"
             " reads. Upgrade lightning-lrsched."
         )
+
+
+def signature_of(settings: Callable[P, object]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Give an `__init__` the arguments of the settings class that it fills, for `help`, LightningCLI and mypy."""
+    return wraps(vars(settings)["__init__"], assigned=["__annotations__"])

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
+from typing_extensions import override
+
+from lightning_lrsched._lightning.flavour import LightningModule
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -71,6 +73,7 @@ class PlainModule(LightningModule):
                 f"Cannot stack the rows: {error}. Pad them, or pass a loader that collates them."
             ) from error
 
+    @override
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if isinstance(batch, Mapping):
             output, target = self._call_by_name(batch)
@@ -108,5 +111,6 @@ class PlainModule(LightningModule):
             inputs[name] = target
         return self.model(**inputs), target
 
+    @override
     def configure_optimizers(self) -> Optimizer:
         return torch.optim.AdamW([parameter for parameter in self.parameters() if parameter.requires_grad])

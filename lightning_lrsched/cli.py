@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from typing_extensions import override
 
-from lightning_lrsched.range_test.callback import LRRangeTestCallback
-from lightning_lrsched.scheduling.callback import LRScheduleCallback
+from lightning_lrsched._lightning.cli import LightningArgumentParser, LightningCLI
+from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
+from lightning_lrsched.callbacks.schedule import LRScheduleCallback
 
 __all__ = ["LRSchedCLI"]
 
@@ -22,11 +23,13 @@ class LRSchedCLI(LightningCLI):
     'LRScheduleCallback'
     """
 
+    @override
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_core_arguments_to_parser(parser)
         for key, callback in _CALLBACKS.items():
             parser.add_subclass_arguments(callback, key, required=False)
 
+    @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init.get(str(self.subcommand), self.config_init)
         given = kwargs.get("callbacks", config.get("trainer.callbacks")) or []

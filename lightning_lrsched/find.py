@@ -5,27 +5,33 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_lrsched import _loggers
 from lightning_lrsched._arguments import listed, whole
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.flavour import (
+    CombinedLoader,
+    LightningDataModule,
+    LightningModule,
+    PossibleUserWarning,
+    ProgressBar,
+    Trainer,
+    is_overridden,
+)
 from lightning_lrsched._plain_module import PlainModule
-from lightning_lrsched._plot import Picture
+from lightning_lrsched._reporting import loggers
+from lightning_lrsched._reporting.figures import Picture
+from lightning_lrsched._restore.snapshot import Snapshot
+from lightning_lrsched._restore.storage import MemoryStore
+from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.range_test import report
-from lightning_lrsched.range_test.callback import LRRangeTestCallback
 from lightning_lrsched.range_test.result import RangeTestResult
-from lightning_lrsched.range_test.snapshot import Snapshot
-from lightning_lrsched.range_test.storage import MemoryStore
 
 _START_HOOKS = ("setup", "on_fit_start", "on_train_start", "on_train_epoch_start")
 
@@ -107,7 +113,7 @@ def find_lr(
     if test.result is None:
         raise ValueError("The range test did not run, because `data` has no batches or `fast_dev_run` is set.")
     if output_dir is not None:
-        with _loggers.warn_on_failure(f"the range test's report to {os.fspath(output_dir)!r}"):
+        with loggers.warn_on_failure(f"the range test's report to {os.fspath(output_dir)!r}"):
             report.write_files(test.result, os.fspath(output_dir), "", Picture(test.result.plot()))
     return test.result
 
@@ -116,9 +122,7 @@ def _built(optimizer: Optimizer | Callable[..., Optimizer], module: nn.Module) -
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not isinstance(optimizer, Optimizer):
         return optimizer(trainable)
-    if not {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} & set(
-        map(id, trainable)
-    ):
+    if not {id(parameter) for parameter in chain(*Rates(optimizer).parameter_lists())} & set(map(id, trainable)):
         raise ValueError(
             "`optimizer` holds none of the model's trainable parameters. Build it on `model.parameters()`."
         )

@@ -1,7 +1,9 @@
-"""The import direction of docs/architecture.md."""
+"""The layout of docs/architecture.md."""
 
 import ast
+import re
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -9,22 +11,18 @@ import lightning_lrsched
 from tests.helpers import ROOT, python
 
 PACKAGE = ROOT / "lightning_lrsched"
-SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
-LAYERS = [
-    ["_arguments"],
-    ["schedules"],
-    ["_groups", "_compat", "_plot"],
-    ["_updates", "_trainer", "_loggers"],
-    ["scheduling", "range_test"],
-    ["_plain_module"],
-    ["find", "cli"],
-    ["__init__"],
-]
-LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-NUMPY_ONLY = [f"range_test.{name}" for name in ("curve", "rules", "reading", "search", "divergence")]
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+# Read from the page's table, so that the two cannot drift apart.
+ROWS = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("\n## ")[0], re.M)
+LEVEL = {part: level for level, row in enumerate(ROWS) for part in re.findall(r"`(\w+)/?`", row)}
+MAY_IMPORT = {"_arguments": [], "schedules": [], "range_test.suggest": ["numpy"], "range_test.rules": ["numpy"]}
 
 
 def imports(name):
+    """Also those inside functions and for types alone."""
     for node in ast.walk(ast.parse(SOURCES[name].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -32,17 +30,45 @@ def imports(name):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def own_imports(name):
+    paths = [path.removeprefix("lightning_lrsched.") for path in imports(name) if path.startswith("lightning_lrsched.")]
+    return {path if path in SOURCES else path.rpartition(".")[0] for path in paths}
+
+
 @pytest.mark.parametrize("name", SOURCES)
-def test_imports_point_down_and_private_ones_are_in_one_module(name):
+def test_imports_point_up_the_table(name):
     part = name.partition(".")[0]
+    for other in own_imports(name):
+        assert other.partition(".")[0] == part or LEVEL[other.partition(".")[0]] < LEVEL[part], other
+        if name.startswith("range_test.suggest"):
+            assert other.startswith("range_test.suggest"), other
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_other_libraries_stay_in_their_places(name):
+    allowed = next((libraries for part, libraries in MAY_IMPORT.items() if name.startswith(part)), None)
     for imported in imports(name):
         top, *rest = imported.split(".")
-        if top == "lightning_lrsched":
-            assert rest[0] == part or LEVEL[rest[0]] < LEVEL[part], imported
-            assert name not in NUMPY_ONLY or ".".join(rest[:2]) in NUMPY_ONLY, imported
-        elif top not in sys.stdlib_module_names:
-            assert part not in ("schedules", "_arguments") and (name not in NUMPY_ONLY or top == "numpy"), imported
-            assert name == "_compat" or not any(piece.startswith("_") for piece in rest), imported
+        if top not in (*sys.stdlib_module_names, "lightning_lrsched"):
+            assert allowed is None or top in allowed, imported
+            if top in ("lightning", "pytorch_lightning") or any(piece.startswith("_") for piece in rest):
+                assert name.startswith("_lightning.") or (name, top) == ("_restore.torch_private", "torch"), imported
+
+
+def test_there_is_no_import_circle():
+    order = TopologicalSorter({name: own_imports(name) for name in SOURCES}).static_order()
+    assert set(order) == set(SOURCES)
+
+
+def test_only_the_owner_of_rates_touches_an_optimizers_groups():
+    users = [name for name, path in SOURCES.items() if "param_groups" in path.read_text()]
+    assert users and all(name.startswith("_core.rates.") for name in users), users
+
+
+def test_every_hook_is_marked_as_an_override():
+    for callback in (lightning_lrsched.LRScheduleCallback, lightning_lrsched.LRRangeTestCallback):
+        hooks = [hook for name, hook in vars(callback).items() if name in vars(callback.__base__) and name[0] != "_"]
+        assert hooks and all(getattr(hook, "fget", hook).__override__ for hook in hooks)
 
 
 def test_importing_loads_no_more_than_lightning_has():

@@ -1,4 +1,4 @@
-"""Names each private attribute of Lightning or torch that `_compat` relies on, so that a move shows up by name."""
+"""Names each private attribute of Lightning or torch that the package relies on, so that a move shows up by name."""
 
 from operator import attrgetter
 

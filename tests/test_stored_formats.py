@@ -100,7 +100,7 @@ def test_a_result_saved_again_on_windows(encoding, tmp_path):
 @pytest.mark.parametrize("callback", [LRScheduleCallback, LRRangeTestCallback])
 def test_newer_callback_state(callback):
     checkpoint = torch.load(V1 / "plateau_on_a_curve.ckpt", weights_only=True)
-    checkpoint["callbacks"][callback().state_key]["version"] += 1
+    checkpoint["callbacks"][callback().state_key]["version"] = 99
     torch.save(checkpoint, "newer.ckpt")
     with pytest.raises(ValueError, match=f"{callback.__name__}.*newer"):
         stored_run("curve", ckpt_path="newer.ckpt")

@@ -1,1 +1,1 @@
-"""The callback that sweeps the rate, restores everything and suggests a rate."""
+"""The range test: sweep the rate, try a few rates, restore everything and suggest one."""

@@ -2,25 +2,16 @@
 
 import math
 import re
-import warnings
 from collections.abc import MutableMapping
 from numbers import Real
 from typing import Any, NamedTuple
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-
-from lightning_lrsched import _compat, _groups
-from lightning_lrsched._groups import BASE, OVERRIDE, PEAK, RAW
-from lightning_lrsched._trainer import measure_run, schedulers_of
-from lightning_lrsched.range_test.snapshot import Snapshot
-from lightning_lrsched.range_test.storage import MemoryStore
+from lightning_lrsched._core.rates import RATE, Rates
+from lightning_lrsched._lightning.flavour import LightningModule, Trainer, rank_zero_warn
+from lightning_lrsched._lightning.trainer import initial_hparams, schedulers_of
+from lightning_lrsched.range_test.peaks import schedule_peaks
 
 RATE_NAMES = ("lr", "learning_rate")
-_STEPS_PAST_A_PEAK = 10_000
-_MOST_STEPS = 1_000_000
 
 
 class Applied(NamedTuple):
@@ -31,24 +22,23 @@ class Applied(NamedTuple):
     peaks: list[float]
 
 
-def apply_suggestion(trainer: Trainer, optimizer: Optimizer, suggestion: float, scales_module: bool) -> Applied:
+def apply_suggestion(trainer: Trainer, rates: Rates, suggestion: float, scales_module: bool) -> Applied:
     """Rescale the groups, their schedulers and, if asked, the module's own `lr` or `learning_rate`."""
-    groups, schedulers = optimizer.param_groups, [scheduler for scheduler, _ in schedulers_of(trainer, optimizer)]
-    peak = max(schedule_peaks(trainer, optimizer))
+    schedulers = [scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)]
+    peak = max(schedule_peaks(trainer, rates))
     if peak == 0:
         raise ValueError("`apply=True` rescales the optimizer's rates, and they are all 0. Give it any rate above 0.")
-    _groups.rescale(groups, schedulers, peak, suggestion)
-    factor = suggestion / peak * groups[0].pop(OVERRIDE, 1.0)
+    rates.rescale(schedulers, peak, suggestion)
+    factor = suggestion / peak * rates.pop_override()
     module_rates = _scaled_module_rates(trainer.lightning_module, factor) if scales_module else {}
-    peaks = schedule_peaks(trainer, optimizer)
+    peaks = schedule_peaks(trainer, rates)
     set_module_rates(trainer.lightning_module, module_rates)
-    if schedule_peaks(trainer, optimizer) != peaks:
+    if any(module_rates.values()) and schedule_peaks(trainer, rates) != peaks:
         # The scheduler reads the module's rate, which now carries the factor. Only the present rates still need it.
-        present = [float(group["lr"]) for group in groups]
-        _groups.rescale(groups, schedulers, suggestion, peak)
-        for group, rate in zip(groups, present, strict=True):
-            _groups.write(group, "lr", rate)
-        peaks = schedule_peaks(trainer, optimizer)
+        present = rates.read(RATE)
+        rates.rescale(schedulers, suggestion, peak)
+        rates.write(RATE, present)
+        peaks = schedule_peaks(trainer, rates)
     if not math.isclose(max(peaks), suggestion, rel_tol=1e-3):
         rank_zero_warn(
             f"The scheduler keeps rates of its own that `apply=True` cannot rescale: it will peak at {max(peaks):.3g},"
@@ -57,52 +47,8 @@ def apply_suggestion(trainer: Trainer, optimizer: Optimizer, suggestion: float, 
     return Applied(factor, module_rates, peaks)
 
 
-def schedule_peaks(trainer: Trainer, optimizer: Optimizer) -> list[float]:
-    """The highest rate of each group's schedule."""
-    groups, bases = optimizer.param_groups, _groups.base_rates(optimizer)
-    steppable = [
-        (scheduler, interval)
-        for scheduler, interval in schedulers_of(trainer, optimizer)
-        if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
-    ]
-    if not steppable or "max_lr" in groups[0]:
-        return [base * groups[0].get(PEAK, 1.0) if BASE in groups[0] else base for base in bases]
-    run = measure_run(trainer)
-    length = max(run.length(interval) or _MOST_STEPS for _, interval in steppable)
-    peaks = _look_ahead(trainer, optimizer, [scheduler for scheduler, _ in steppable], min(length, _MOST_STEPS))
-    # Later in a run, the peak may be behind us.
-    return list(map(max, peaks, bases)) if trainer.global_step else peaks
-
-
-def _look_ahead(trainer: Trainer, optimizer: Optimizer, schedulers: list[Any], length: int) -> list[float]:
-    """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
-    groups = optimizer.param_groups
-    parameters = [id(group["params"]) for group in groups]
-    snapshot = Snapshot(
-        [groups, *schedulers], skip=[id(optimizer), id(trainer.lightning_module), *parameters], store=MemoryStore()
-    )
-    peaks, last_rise = [float(group.get(RAW, group["lr"])) for group in groups], 0
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for group, rate in zip(groups, peaks, strict=True):
-                _groups.write(group, "lr", rate)
-            for step in range(1, length):
-                for scheduler in schedulers:
-                    scheduler.step()
-                higher = [max(peak, float(group["lr"])) for peak, group in zip(peaks, groups, strict=True)]
-                peaks, last_rise = higher, step if higher != peaks else last_rise
-                if step > 2 * last_rise + _STEPS_PAST_A_PEAK:
-                    break
-    except Exception:  # it takes arguments that only the module knows
-        peaks = list(map(max, peaks, _groups.base_rates(optimizer)))
-    finally:
-        snapshot.restore()
-    return peaks
-
-
 def _holders(module: LightningModule) -> dict[str, MutableMapping[str, Any]]:
-    return {"attribute": vars(module), "hparam": module.hparams, "initial_hparam": _compat.initial_hparams(module)}
+    return {"attribute": vars(module), "hparam": module.hparams, "initial_hparam": initial_hparams(module)}
 
 
 def _scaled_module_rates(module: LightningModule, factor: float) -> dict[str, dict[str, float]]:

@@ -7,9 +7,8 @@ import pkgutil
 import shlex
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
-
-from lightning_lrsched._trainer import callbacks_of
+from lightning_lrsched._lightning.flavour import Callback, Trainer
+from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched.range_test.apply import RATE_NAMES, tidy
 
 

@@ -4,10 +4,11 @@ import posixpath
 from functools import cache
 
 import fsspec
-from lightning.pytorch import Trainer
 
-from lightning_lrsched import _compat, _loggers
-from lightning_lrsched._plot import Picture
+from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.logged import logging_step
+from lightning_lrsched._reporting import loggers
+from lightning_lrsched._reporting.figures import Picture
 from lightning_lrsched.range_test.result import RangeTestResult
 
 PREFIX = "lr_range_test"
@@ -28,7 +29,8 @@ def summary(result: RangeTestResult) -> str:
     lines = [headline(result), f"the sweep ended at {result.lrs[-1]:.3g}: {result.stop_reason}"]
     lines += [text for text in (result.error, result.warning) if text]
     lines += ["", *(f"{name:<12}{'-' if lr is None else format(lr, '.3g')}" for name, lr in result.rules.items())]
-    lines += [""] * bool(result.trials)
+    if result.trials:
+        lines.append("")
     lines += [f"trial at {trial.lr:<10.3g}loss {trial.loss:.4g}" for trial in sorted(result.trials)]
     return "\n".join(lines)
 
@@ -46,13 +48,13 @@ def publish(trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
     folder = str(trainer.log_dir or trainer.default_root_dir)
     if not trainer.is_global_zero:
         return
-    picture, step = cache(lambda: Picture(result.plot())), _compat.logging_step(trainer)
-    with _loggers.warn_on_failure(f"the range test's report to {folder!r}"):
+    picture, step = cache(lambda: Picture(result.plot())), logging_step(trainer)
+    with loggers.warn_on_failure(f"the range test's report to {folder!r}"):
         write_files(result, posixpath.join(folder, PREFIX), suffix, picture())
     curves = {f"{PREFIX}/sweep_loss{suffix}": result.losses, f"{PREFIX}/sweep_lr{suffix}": result.lrs}
     for logger in trainer.loggers:
-        with _loggers.warn_on_failure(f"the range test's result to {type(logger).__name__}"):
+        with loggers.warn_on_failure(f"the range test's result to {type(logger).__name__}"):
             if result.suggestion is not None:
                 logger.log_metrics({f"{PREFIX}/suggested_lr{suffix}": result.suggestion}, step=step)
-            _loggers.log_figure(logger, f"{PREFIX}/curve{suffix}", picture(), step)
-            _loggers.log_details(logger, (f"{PREFIX}/summary{suffix}", summary(result)), curves, step)
+            loggers.log_figure(logger, f"{PREFIX}/curve{suffix}", picture(), step)
+            loggers.log_details(logger, (f"{PREFIX}/summary{suffix}", summary(result)), curves, step)

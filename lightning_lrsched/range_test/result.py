@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import fsspec
 
 from lightning_lrsched._arguments import check_version
-from lightning_lrsched._plot import Picture
+from lightning_lrsched._reporting.figures import Picture
 from lightning_lrsched.range_test.figure import draw
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class RangeTestResult:
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw loss against rate, with the trials, the suggestion and the good range. Returns the figure."""
-        return draw(self, ax)
+        return draw(self.lrs, self.losses, self.trials, self.suggestion, self.good_range, ax)
 
     def _repr_png_(self) -> bytes:
         return Picture(self.plot()).png

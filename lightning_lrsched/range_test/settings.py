@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from lightning_lrsched._arguments import choice, flag, listed, number, positive, whole
-from lightning_lrsched.range_test.curve import Smoother
 from lightning_lrsched.range_test.rules import RULES
+from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.schedules import Span
+from lightning_lrsched.schedules.clocks import STEP
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration, positive_duration
 from lightning_lrsched.schedules.run import Run
 
 MOST_POINTS = 1_000_000
 MOST_TRIALS = 100
+_USUAL_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
 
 
 def _optional(read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
@@ -36,68 +38,59 @@ def _threshold(name: str, value: Any) -> float | str | None:
     return choice(name, value, ["auto"]) if word.isalpha() else number(name, value, low=1)
 
 
+def _epochs(name: str, value: Any) -> list[int]:
+    return sorted({_count(name, epoch) for epoch in listed(value)})
+
+
+def _option(default: Any, read: Callable[[str, Any], Any]) -> Any:
+    return field(default=default, metadata={"read": read})
+
+
 _count = partial(whole, low=0)
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    "min_lr": positive,
-    "max_lr": positive,
-    "num_steps": positive_duration,
-    "mode": _one_of("exponential", "linear", "power", exp="exponential"),
-    "method": _method,
-    "trials": partial(whole, low=0, high=MOST_TRIALS),
-    "apply": flag,
-    "stop_after": flag,
-    "on_failure": _one_of("warn", "error", warning="warn", **{"raise": "error"}),
-    "optimizer_idx": _count,
-    "power": positive,
-    "updates_per_point": partial(whole, high=MOST_POINTS),
-    "trial_steps": _optional(partial(whole, low=4, high=MOST_POINTS)),
-    "momentum": _optional(partial(number, high=1)),
-    "loss_source": _one_of("training", "validation", train="training", val="validation"),
-    "val_batches": whole,
-    "smoothing": _one_of("debiased", "plain"),
-    "smoothing_weight": _optional(partial(positive, high=1)),
-    "early_stop_threshold": _threshold,
-    "min_points": _count,
-    "skip_start": _count,
-    "skip_end": _count,
-    "at_epochs": lambda name, epochs: sorted({_count(name, epoch) for epoch in listed(epochs)}),
-}
 
 
 @dataclass
 class Settings:
-    """See `LRRangeTestCallback` for what each one means."""
+    """What `LRRangeTestCallback` and `find_lr` take. The callback's docstring says what each option means."""
 
-    min_lr: float
-    max_lr: float
-    num_steps: DurationLike
-    mode: str
-    method: str | Callable[..., float | None]
-    trials: int
-    apply: bool
-    stop_after: bool
-    on_failure: str
-    monitor: str | None
-    optimizer_idx: int
-    power: float
-    updates_per_point: int
-    trial_steps: int | None
-    dataloader: Any
-    momentum: float | None
-    loss_source: str
-    val_batches: int
-    smoothing: str
-    smoothing_weight: float | None
-    early_stop_threshold: float | str | None
-    min_points: int
-    skip_start: int
-    skip_end: int
-    at_epochs: Sequence[int]
-    checkpoint_dir: str | os.PathLike[str] | None
+    min_lr: float = _option(1e-7, positive)
+    max_lr: float = _option(10.0, positive)
+    num_steps: DurationLike = _option(100, positive_duration)
+    _: KW_ONLY
+    mode: Literal["exponential", "linear", "power"] | str = _option(
+        "exponential", _one_of("exponential", "linear", "power", exp="exponential")
+    )
+    method: str | Callable[..., float | None] = _option("auto", _method)
+    trials: int = _option(5, partial(whole, low=0, high=MOST_TRIALS))
+    apply: bool = _option(False, flag)
+    stop_after: bool = _option(False, flag)
+    on_failure: Literal["warn", "error"] | str = _option(
+        "warn", _one_of("warn", "error", warning="warn", **{"raise": "error"})
+    )
+    monitor: str | None = None
+    optimizer_idx: int = _option(0, _count)
+    power: float = _option(5.0, positive)
+    updates_per_point: int = _option(1, partial(whole, high=MOST_POINTS))
+    trial_steps: int | None = _option(None, _optional(partial(whole, low=4, high=MOST_POINTS)))
+    dataloader: Any = None
+    momentum: float | None = _option(None, _optional(partial(number, high=1)))
+    loss_source: Literal["training", "validation"] | str = _option(
+        "training", _one_of("training", "validation", train="training", val="validation")
+    )
+    val_batches: int = _option(8, whole)
+    smoothing: Literal["debiased", "plain"] | str = _option("debiased", _one_of("debiased", "plain"))
+    smoothing_weight: float | None = _option(None, _optional(partial(positive, high=1)))
+    early_stop_threshold: float | str | None = _option("auto", _threshold)
+    min_points: int = _option(5, _count)
+    skip_start: int = _option(0, _count)
+    skip_end: int = _option(0, _count)
+    at_epochs: int | Sequence[int] = _option(0, _epochs)
+    checkpoint_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        for name, read in _READERS.items():
-            setattr(self, name, read(name, getattr(self, name)))
+        for option in fields(self):
+            if "read" in option.metadata:
+                setattr(self, option.name, option.metadata["read"](option.name, getattr(self, option.name)))
         if self.min_lr >= self.max_lr:
             raise ValueError(f"`min_lr` must be below `max_lr`, got {self.min_lr:g} and {self.max_lr:g}.")
         if self.dataloader is not None and not isinstance(self.dataloader, Iterable):
@@ -107,14 +100,18 @@ class Settings:
         if parse_duration(self.num_steps).unit in ("tick", "step"):
             self.points(Run())
 
+    @property
+    def epochs(self) -> tuple[int, ...]:
+        """The epochs at whose start the test runs, in order."""
+        return listed(self.at_epochs)
+
     def points(self, run: Run) -> int:
         """The points of the sweep. A duration with a unit counts the updates of all points together."""
         amount, unit = parse_duration(self.num_steps)
-        if not run.accumulation:  # by hand, an update a batch is the best guess
-            run = Run(run.batches_per_epoch, run.max_epochs, run.max_steps)
-        if unit == "share" and run.length("step") is None:
+        run = run.as_automatic()
+        if unit == "share" and STEP.length(run) is None:
             raise ValueError(f"`num_steps={self.num_steps!r}` needs a run of known length. Write a number of points.")
-        updates = Span(run.length("step"), run=run).count(self.num_steps)
+        updates = Span(STEP.length(run), run=run).count(self.num_steps)
         points = int(amount) if unit == "tick" else -(-updates // self.updates_per_point)
         if not 2 <= points <= MOST_POINTS:
             raise ValueError(
@@ -126,4 +123,4 @@ class Settings:
     def smoother(self) -> Smoother:
         """A fresh running average."""
         debiased = self.smoothing == "debiased"
-        return Smoother(self.smoothing_weight or (0.02 if debiased else 0.05), debiased)
+        return Smoother(self.smoothing_weight or _USUAL_WEIGHT[self.smoothing], debiased)

@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lightning_lrsched.schedules.clocks import CLOCKS
 from lightning_lrsched.schedules.durations import LONGEST, DurationLike, parse_duration
-from lightning_lrsched.schedules.run import PLURALS, Run, UnknownLengthError
+from lightning_lrsched.schedules.run import Run, UnknownLengthError
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,10 @@ class Span:
     def ticks(self) -> int:
         """The length, for a curve that cannot do without it."""
         if self.length is None:
+            clock = CLOCKS[self.clock]
             raise UnknownLengthError(
-                f"The schedule needs the length of the run, but {self.run.why_unknown(self.clock)}."
-                f" Pass `total=` with the number of {PLURALS[self.clock]}, such as `total=1000`."
+                f"The schedule needs the length of the run, but {clock.why_unknown(self.run)}."
+                f" Pass `total=` with the number of {clock.plural}, such as `total=1000`."
             )
         return self.length
 
@@ -44,11 +45,12 @@ class Span:
         amount, unit = parse_duration(duration)
         if unit == "share":
             return math.ceil(amount * self.ticks)
-        ticks = self.run.ticks(amount, self.clock if unit == "tick" else unit, self.clock)
+        clock = CLOCKS[self.clock]
+        ticks = clock.ticks(amount, CLOCKS.get(unit, clock), self.run)
         if ticks is None:
             raise UnknownLengthError(
-                f"Cannot count {duration!r} in {PLURALS[self.clock]}: {self.run.why_unknown(self.clock)}."
-                f" Write it as a plain number of {PLURALS[self.clock]}."
+                f"Cannot count {duration!r} in {clock.plural}: {clock.why_unknown(self.run)}."
+                f" Write it as a plain number of {clock.plural}."
             )
         return ticks
 
@@ -103,17 +105,3 @@ class Schedule(ABC):
         """Pass each named field through its reader. Frozen dataclasses call this from `__post_init__`."""
         for name, read in readers.items():
             object.__setattr__(self, name, read(f"{type(self).__name__}.{name}", getattr(self, name)))
-
-
-def describe(value: Any) -> str:
-    """Text that is the same in every process. It leaves defaults out, so that a new option does not change it."""
-    if is_dataclass(value):
-        settings = {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != f.default}
-        return f"{type(value).__name__}({', '.join(f'{name}={describe(item)}' for name, item in settings.items())})"
-    if isinstance(value, (list, tuple)):
-        return f"[{', '.join(map(describe, value))}]"
-    if isinstance(value, partial):
-        return describe(value.func)
-    if callable(value) or isinstance(value, Schedule):
-        return str(getattr(value, "__name__", type(value).__name__))
-    return repr(value)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from lightning_lrsched._arguments import choice, flag, level, number, positive, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
+from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH
 from lightning_lrsched.schedules.easing import FALLS, easing, mix
 from lightning_lrsched.schedules.run import UnknownLengthError
 
@@ -179,8 +180,8 @@ class CosineRestarts(Schedule):
 
 @lru_cache(maxsize=256)
 def _automatic_cycles(span: Span) -> int:
-    first = span.run.convert(Fraction(span.lead), span.clock, "epoch")
-    last = span.run.convert(Fraction(span.lead + span.ticks), span.clock, "epoch")
+    first = EPOCH.convert(Fraction(span.lead), CLOCKS[span.clock], span.run)
+    last = EPOCH.convert(Fraction(span.lead + span.ticks), CLOCKS[span.clock], span.run)
     if first is None or last is None:
         raise UnknownLengthError(
             "`cosine_restarts` picks its cycles from the number of epochs, which is unknown in this run."

@@ -6,19 +6,19 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lightning_lrsched._arguments import choice
+from lightning_lrsched.schedules.clocks import CLOCKS
 
 # In this order, so that jsonargparse keeps 5 an integer and 0.1 a float.
 DurationLike = int | float | str
 
 LONGEST = 10**15
-_UNITS = {"steps": "step", "batches": "batch", "epochs": "epoch", "%": "share"}
-_SPELLINGS = {"step": "steps", "batch": "batches", "epoch": "epochs", "ep": "epochs", "eps": "epochs"}
-_SPELLINGS |= {"update": "steps", "updates": "steps", "percent": "%"}
+_UNITS = {clock.plural: clock.name for clock in CLOCKS.values() if clock.spellings} | {"%": "share"}
+_SPELLINGS = {word: clock.plural for clock in CLOCKS.values() for word in clock.spellings} | {"percent": "%"}
 _PATTERN = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([a-z]*|%)", re.ASCII)
 
 
 class Duration(NamedTuple):
-    """An exact amount of `"step"`, `"batch"`, `"epoch"`, `"share"` (of the run) or `"tick"` (of any interval)."""
+    """An exact amount of a clock (by its name), of `"share"` (of the run) or of `"tick"` (of any interval)."""
 
     amount: Fraction
     unit: str

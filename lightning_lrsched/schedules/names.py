@@ -6,7 +6,8 @@ from typing import Any
 
 from lightning_lrsched._arguments import choice, level
 from lightning_lrsched.schedules import cycles, shapes
-from lightning_lrsched.schedules.base import Schedule, describe
+from lightning_lrsched.schedules.base import Schedule
+from lightning_lrsched.schedules.description import describe
 
 CURVES: dict[str, type[Schedule]] = {
     "constant": shapes.Constant,

@@ -8,7 +8,8 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from lightning_lrsched._arguments import flag, level, listed, number, positive, share
-from lightning_lrsched.schedules.base import Schedule, Span, describe
+from lightning_lrsched.schedules.base import Schedule, Span
+from lightning_lrsched.schedules.description import describe
 from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
 from lightning_lrsched.schedules.easing import FALLS, easing, mix
 

@@ -23,8 +23,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched.range_test.reading import read_curve
 from lightning_lrsched.range_test.rules import RULES
+from lightning_lrsched.range_test.suggest.reading import read_curve
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SWEEP = {"min_lr": 1e-7, "max_lr": 1e-4, "early_stop_threshold": None}

@@ -4,8 +4,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lrsched import LRRangeTestCallback
-from lightning_lrsched.range_test.snapshot import Snapshot
-from lightning_lrsched.range_test.storage import FolderStore, MemoryStore
+from lightning_lrsched._restore.snapshot import Snapshot
+from lightning_lrsched._restore.storage import FolderStore, MemoryStore
 from tests.helpers import fit, loader
 from tests.range_test.scenarios import CALLS, SCENARIOS, SHORT, Net, Scenario, differences, trace
 

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback
-from lightning_lrsched.range_test.sandbox import require_restorable
+from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from tests.helpers import QUIET, Model, fit, loader, our_warnings
 from tests.range_test.scenarios import Gan, scaler
 

@@ -5,6 +5,7 @@ from fractions import Fraction
 import pytest
 
 from lightning_lrsched.schedules import Span
+from lightning_lrsched.schedules.clocks import BATCH, EPOCH, STEP
 from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
 
@@ -53,7 +54,7 @@ def test_any_text_gives_a_value_or_a_clear_error():
 
 def test_conversions_follow_changing_accumulation():
     run = Run(batches_per_epoch=10, max_epochs=4, accumulation=((0, 4), (1, 2), (3, 1)))
-    assert [run.ticks(epochs, "epoch", "step") for epochs in range(6)] == [0, 3, 8, 13, 23, 33]
-    assert [run.ticks(steps, "step", "batch") for steps in (1, 3, 4, 14)] == [4, 10, 12, 31]
-    assert run.convert(Fraction(18), "step", "epoch") == Fraction(7, 2)
-    assert [run.length(clock) for clock in ("step", "batch", "epoch")] == [23, 40, 4]
+    assert [STEP.ticks(epochs, EPOCH, run) for epochs in range(6)] == [0, 3, 8, 13, 23, 33]
+    assert [BATCH.ticks(steps, STEP, run) for steps in (1, 3, 4, 14)] == [4, 10, 12, 31]
+    assert EPOCH.convert(Fraction(18), STEP, run) == Fraction(7, 2)
+    assert [clock.length(run) for clock in (STEP, BATCH, EPOCH)] == [23, 40, 4]

@@ -1,0 +1,56 @@
+"""From the counts of a run's clocks to the values in an optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_lrsched._core.plan import Plan
+from lightning_lrsched._core.rates import Loan, Rates
+from lightning_lrsched._core.targets import TARGETS, Momentum, Rate, Track
+from lightning_lrsched._core.timeline import Counts
+from lightning_lrsched._core.wrapped import WrappedSchedulers
+
+
+class Driver:
+    """Moves a plan's tracks.
+
+    Args:
+        saved: The wrapped schedulers' state from a checkpoint.
+        set_lr: Whether `lr=` sets the base. It does not where the checkpoint's base is to be kept.
+    """
+
+    def __init__(self, plan: Plan, rates: Rates, saved: Mapping[str, Any] | None, set_lr: bool) -> None:
+        self.plan, self.rates, self.settings = plan, rates, plan.settings
+        lr, factories = self.settings.lr if set_lr else None, self.settings.factories
+        rates.take_over()
+        if self.settings.weight_decay is None:
+            rates.stop_moving_decay()
+        if lr is not None and saved is None:
+            rates.set_largest_base(lr, [])
+        self.wrapped = WrappedSchedulers(factories, rates, plan.lengths, saved) if factories else None
+        if self.wrapped is None:
+            Loan(rates, 0).clear()
+        if lr is not None and saved is not None:
+            rates.set_largest_base(lr, self.wrapped.schedulers if self.wrapped else [])
+        self.rate = Rate(rates, plan, self.wrapped)
+        self.tracks = [Track(self.rate, plan.rate)]
+        self.tracks += [Track(TARGETS[name](self.rate), timeline) for name, timeline in plan.others.items()]
+        if isinstance(self.settings.momentum, tuple):
+            self.tracks.append(Track(Momentum(self.rate, self.settings.momentum), plan.rate))
+
+    def follow(self, counts: Counts) -> None:
+        """Move to the position that `counts` gives."""
+        for timeline in self.plan.timelines:
+            timeline.move_to(counts)
+        self.rate.step_schedulers(self.plan.rate)
+
+    def write(self) -> None:
+        """Put the present values in force."""
+        for target, timeline in self.tracks:
+            target.write(timeline)
+
+    def as_data(self) -> dict[str, Any]:
+        """The plan as plain data, with the wrapped schedulers."""
+        if self.wrapped is None:
+            return self.plan.data
+        names = " + ".join(type(scheduler).__name__ for scheduler in self.wrapped.schedulers)
+        return {"curve": names, "scheduler settings": self.wrapped.fingerprint, **self.plan.data}

@@ -1,0 +1,69 @@
+"""A callback's settings, resolved against one run."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from lightning_lrsched._core.factories import LENGTHS, WARMUP, blanks
+from lightning_lrsched._core.settings import Settings, Timing
+from lightning_lrsched._core.timeline import Counts, Timeline
+from lightning_lrsched.schedules.description import as_data
+from lightning_lrsched.schedules.run import Run
+
+
+class Plan:
+    """The settings laid over one run, which starts at `origin`. Making one checks that they fit.
+
+    Attributes:
+        others: The timeline of each value beside the rate, by the name of its target.
+        data: What a resumed run compares with the checkpoint's. It leaves defaults out.
+    """
+
+    def __init__(self, settings: Settings, run: Run, origin: Counts) -> None:
+        self.settings, self.run, self.origin = settings, run, origin
+        self.rate = Timeline(settings.schedule, settings.timing, run, origin, not settings.factories)
+        self.lengths = self._fill_blanks()
+        self.others = {name: Timeline(*curve, run, origin, True) for name, curve in settings.other_curves().items()}
+        self.timelines = [self.rate, *self.others.values()]
+        for timeline in self.others.values():
+            timeline.value()  # refuses a curve that only a rate can follow
+        if "momentum" in self.others and (highest := self.others["momentum"].bounds()[1]) > 1:
+            raise ValueError(f"A momentum lies within 0 and 1, but its curve reaches {highest:g}. Lower its values.")
+        self.data = self._as_data()
+
+    def _fill_blanks(self) -> dict[str, int]:
+        """The lengths that wrapped schedulers ask for, in their own steps."""
+        wanted = {name for factory in self.settings.factories for name in blanks(factory)}
+        timing, lengths = self.settings.timing, {}
+        if WARMUP in wanted:
+            # The scheduler warms up by itself, as far as it can: its curve may depend on the warmup's length.
+            is_plain = (timing.warmup_start, timing.warmup_shape, self.settings.plateau) == (0, "linear", None)
+            lengths[WARMUP] = 0
+            if is_plain and self.rate.warmup.clock is self.rate.clock and self.rate.span.length != 0:
+                lengths[WARMUP] = math.ceil(self.rate.span.lead / timing.frequency)
+                self.rate = Timeline(self.rate.schedule, replace(timing, warmup=0), self.run, self.origin, False)
+        for name in wanted.intersection(LENGTHS):
+            lengths[name] = max(math.ceil(self.rate.span.ticks / timing.frequency), 1)
+        return lengths
+
+    @property
+    def uses_run_length(self) -> bool:
+        """Whether another length of the run would change any value."""
+        filled = bool(self.lengths) and self.settings.timing.total is None
+        return filled or any(timeline.uses_run_length for timeline in self.timelines)
+
+    def _as_data(self) -> dict[str, Any]:
+        settings, rate, timing = self.settings, self.rate, self.settings.timing
+        data: dict[str, Any] = {} if settings.factories else {"curve": settings.schedule}
+        if rate.total is not None and (timing.total is not None or self.uses_run_length or settings.restart):
+            data["total"] = {"ticks": rate.total, "of": rate.clock.plural}
+        if rate.warmup.ticks:
+            data["warmup"] = {"ticks": rate.warmup.ticks, "of": rate.warmup.clock.plural}
+            if (timing.warmup_shape, timing.warmup_start) != ("linear", 0):
+                data["warmup"] |= {"shape": timing.warmup_shape, "start": timing.warmup_start}
+        data |= {"interval": timing.interval, "frequency": timing.frequency > 1 and timing.frequency}
+        data |= {"lr": settings.lr, "momentum": settings.momentum}
+        if settings.momentum_timing != Timing(timing.interval, timing.frequency, timing.total):
+            data["momentum clock"] = settings.momentum_timing
+        data |= {"weight decay": settings.weight_decay, "plateau": settings.plateau, "restart": settings.restart}
+        return {name: as_data(value) for name, value in data.items() if value}

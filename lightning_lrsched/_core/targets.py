@@ -1,0 +1,108 @@
+"""What a timeline can move. A track is a target and a timeline."""
+
+import math
+from abc import ABC, abstractmethod
+from itertools import repeat
+from typing import NamedTuple
+
+from typing_extensions import override
+
+from lightning_lrsched._core.plan import Plan
+from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
+from lightning_lrsched._core.timeline import Timeline
+from lightning_lrsched._core.wrapped import WrappedSchedulers
+from lightning_lrsched.schedules.easing import mix
+from lightning_lrsched.schedules.plateau import PlateauState, after_check
+
+
+class Target(ABC):
+    """One value of a run."""
+
+    @abstractmethod
+    def write(self, timeline: Timeline) -> None:
+        """Set the value for the timeline's present position."""
+
+
+class Track(NamedTuple):
+    """A value, and the curve that it follows."""
+
+    target: Target
+    timeline: Timeline
+
+
+class Rate(Target):
+    """Each group's base, or what wrapped schedulers make of it, times the curve, times the plateau scale."""
+
+    def __init__(self, rates: Rates, plan: Plan, wrapped: WrappedSchedulers | None) -> None:
+        self.rates, self.wrapped, self.plateau = rates, wrapped, PlateauState()
+        self._settings, self._stops_at_total = plan.settings, bool(plan.lengths) or plan.rate.timing.total is not None
+        self._low, self._high = plan.rate.bounds()
+        rates.peak = self._high
+
+    def check(self, metric: float) -> None:
+        """Take one more value of the watched metric."""
+        if self._settings.plateau is not None:
+            self.plateau = after_check(self._settings.plateau, self.plateau, metric)
+        if self.wrapped is not None:
+            self.wrapped.check(metric, self._settings.timing.frequency)
+
+    def step_schedulers(self, timeline: Timeline) -> None:
+        """Bring the wrapped schedulers to the timeline's position."""
+        if self.wrapped is not None:
+            tick, length = timeline.curve_tick, timeline.span.length
+            if self._stops_at_total and length is not None:
+                tick = min(tick, length)
+            self.wrapped.move_to(math.ceil(round(tick) / timeline.timing.frequency))
+
+    @override
+    def write(self, timeline: Timeline) -> None:
+        bases = self.rates.own_bases() if self.wrapped is None else self.wrapped.loan.output()
+        if timeline.schedule._depends_on_base:
+            values = [base and base * timeline.factor(base) for base in bases]
+        else:
+            factor = timeline.factor()
+            values = [base and base * factor for base in bases]
+        if self.plateau.scale != 1 and self._settings.plateau is not None:
+            floor = self._settings.plateau.min_lr
+            values = [rate and max(rate * self.plateau.scale, min(rate, floor)) for rate in values]
+        self.rates.write(RATE, values)
+
+    def height(self, timeline: Timeline) -> float:
+        """Where the rate stands between its lowest value, 0, and its peak, 1."""
+        low, factor = self._low, timeline.factor(self.rates.own_bases()[0] or 0)
+        if self.wrapped is not None:  # its lowest rate is unknown, and taken as 0
+            low, factor = 0.0, factor * (self.wrapped.loan.output()[0] or 0) / (self.rates.bases()[0] or 1)
+        return min(max((factor - low) / (self._high - low), 0.0), 1.0) if self._high > low else 1.0
+
+
+class Momentum(Target):
+    """The curve's own value, or with a pair the value between the two that mirrors the rate."""
+
+    def __init__(self, rate: Rate, pair: tuple[float, float] | None = None) -> None:
+        self._rate, self._pair = rate, pair
+        rate.rates.require_momentum()
+        if rate.wrapped is not None and rate.wrapped.moves_momentum:
+            raise ValueError(
+                "Both `momentum=` and the wrapped scheduler would write the momentum."
+                " Leave `momentum` out, or build the scheduler with `cycle_momentum=False`."
+            )
+
+    @override
+    def write(self, timeline: Timeline) -> None:
+        value = timeline.value() if self._pair is None else mix(*self._pair, self._rate.height(timeline))
+        self._rate.rates.write(MOMENTUM, repeat(value))
+
+
+class WeightDecay(Target):
+    """Each group's own decay, times the curve."""
+
+    def __init__(self, rate: Rate) -> None:
+        self._rates = rate.rates
+
+    @override
+    def write(self, timeline: Timeline) -> None:
+        multiplier = timeline.value()
+        self._rates.write(DECAY, [base * multiplier if base else None for base in self._rates.base_decays()])
+
+
+TARGETS = {"momentum": Momentum, "weight decay": WeightDecay}

@@ -1,0 +1,155 @@
+"""Driving other people's schedulers."""
+
+import hashlib
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_lrsched._core.factories import Factory, build
+from lightning_lrsched._core.rates import Loan, Rates
+from lightning_lrsched._core.rates.schedulers import with_nested
+
+
+class WrappedSchedulers:
+    """Schedulers that are built, stepped and stored here, over groups that are lent to them."""
+
+    def __init__(
+        self, factories: Sequence[Factory], rates: Rates, lengths: Mapping[str, int], saved: Mapping[str, Any] | None
+    ) -> None:
+        self.moves = self.checks = 0
+        bases = [base for base in rates.own_bases() if base is not None]
+        self._built_at: list[float] = bases if saved is None else saved["built_at"][: len(bases)]
+        self.loan = Loan(rates, len(self._built_at))
+        with self.loan.building(self._built_at):
+            values = {**lengths, "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0]}
+            self.schedulers = [build(factory, rates.optimizer, values) for factory in factories]
+        self._clocked = [(s, *_protocol(s)) for s in self.schedulers if not _needs_metric(s)]
+        settings = repr([sorted(lengths.items()), [_settings(s) for s in self.schedulers]])
+        self.fingerprint = hashlib.sha256(settings.encode()).hexdigest()[:8]
+        if saved is not None:
+            self._resume(saved)
+
+    def _resume(self, saved: Mapping[str, Any]) -> None:
+        """Load the schedulers if they are the same ones. If not, they start afresh and catch up with the position."""
+        if self.loan.found_rates and saved["fingerprint"] == self.fingerprint and None not in saved["states"]:
+            for scheduler, state in zip(self.schedulers, saved["states"], strict=True):
+                scheduler.load_state_dict(state)
+            self.loan.bring_back()
+            self.moves, self.checks = saved["moves"], saved["checks"]
+        else:  # drops on a metric cannot be replayed
+            self.loan.bring_back_bases(self.schedulers, with_rates=self.loan.found_rates and not self._clocked)
+
+    @property
+    def needs_metric(self) -> bool:
+        """Whether one of them steps on a metric and not on the clock."""
+        return len(self._clocked) < len(self.schedulers)
+
+    @property
+    def moves_momentum(self) -> bool:
+        """Whether one of them cycles the momentum, as `OneCycleLR` does by default."""
+        return any(getattr(s, "cycle_momentum", False) for s in with_nested(self.schedulers))
+
+    def move_to(self, moves: int) -> None:
+        """Step until the schedulers have made this many steps."""
+        if moves <= self.moves:
+            return
+        with self._stepping():
+            while self.moves < moves:
+                self.moves += 1
+                for scheduler, method, takes_position in self._clocked:
+                    if takes_position:
+                        getattr(scheduler, method)(self.moves)
+                    else:
+                        scheduler.step()
+
+    def check(self, metric: float, frequency: int) -> None:
+        """Hand every `frequency`-th value of the metric to the schedulers that want one."""
+        self.checks += 1
+        if self.checks % frequency == 0:
+            with self._stepping():
+                for scheduler in filter(_needs_metric, self.schedulers):
+                    if hasattr(scheduler, "step_update"):  # timm's
+                        scheduler.step(self.checks, metric)
+                    else:
+                        scheduler.step(metric)
+
+    def state(self) -> dict[str, Any]:
+        """Plain data only, so that checkpoints load with `weights_only=True`."""
+        states = [_storable_state(scheduler) for scheduler in self.schedulers]
+        counts = {"moves": self.moves, "checks": self.checks}
+        return {"built_at": list(self._built_at), "fingerprint": self.fingerprint, "states": states, **counts}
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        with self.loan.stepping(), ExitStack() as stack:
+            if not self.moves:
+                stack.enter_context(warnings.catch_warnings())
+                # torch's check of the call order misreads a catch-up, and a first update that a scaler skipped.
+                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+            yield
+
+
+def _needs_metric(scheduler: Any) -> bool:
+    # timm's plateau scheduler holds torch's.
+    held = getattr(scheduler, "lr_scheduler", scheduler)
+    return isinstance(held, ReduceLROnPlateau) or _first_required(scheduler) in ("metric", "metrics")
+
+
+def _first_required(scheduler: Any) -> str | None:
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    return next((p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD), None)
+
+
+def _protocol(scheduler: Any) -> tuple[str, bool]:
+    """(method, whether it is told the position). timm's keep no count, and ignore the method of the other clock."""
+    if hasattr(scheduler, "step_update"):
+        return "step" if getattr(scheduler, "t_in_epochs", True) else "step_update", True
+    return "step", _first_required(scheduler) is not None
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of builtins and tensors. Raises TypeError for anything else."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, Mapping):
+        items = {_plain(key): _plain(item) for key, item in value.items()}
+        return Counter(items) if isinstance(value, Counter) else items
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TypeError(type(value))
+
+
+def _storable_state(scheduler: Any) -> Any:
+    """None for a scheduler that has to be replayed instead."""
+    if not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
+        return None
+    try:
+        return _plain(scheduler.state_dict())
+    except TypeError:
+        return None
+
+
+def _settings(scheduler: Any) -> list[Any]:
+    """What tells a freshly built scheduler from one with other arguments."""
+    described = []
+    for inner in with_nested([scheduler]):
+        # Without the bookkeeping, which differs between versions of torch.
+        settings = {name: value for name, value in vars(inner).items() if name[0] != "_" and name != "verbose"}
+        for function in settings.get("lr_lambdas", []):
+            settings |= getattr(function, "keywords", {})  # where transformers keeps its arguments
+        for name, value in settings.items():
+            items = value if isinstance(value, (list, tuple)) else [value]
+            if all(isinstance(item, (int, float, str, Counter)) for item in items):
+                described.append((type(inner).__name__, name, value))
+    return described

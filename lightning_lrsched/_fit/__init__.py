@@ -1,0 +1,1 @@
+"""One schedule's life in one `Trainer.fit`."""

@@ -1,0 +1,70 @@
+"""What the scheduling callback tells the console and the loggers."""
+
+from contextlib import suppress
+from typing import Any
+
+from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE
+from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.logged import logging_step
+from lightning_lrsched._reporting import loggers
+from lightning_lrsched._reporting.console import say
+from lightning_lrsched._reporting.figures import Picture
+from lightning_lrsched._reporting.preview import simulate
+from lightning_lrsched.schedules.clocks import BATCH, MANUAL, STEP
+from lightning_lrsched.schedules.description import in_words
+
+_PLOTTED_POINTS = 500
+_LONGEST_REPLAY = 100_000
+
+
+def announce(trainer: Trainer, driver: Driver, prefix: str) -> None:
+    """Print the plan, and plot it to the loggers that show figures."""
+    say(f"{prefix}: {_summary(driver)}")
+    plan = driver.plan
+    viewers = [logger for logger in trainer.loggers if loggers.shows_figures(logger)]
+    whole_run = STEP.length(plan.run)
+    if whole_run is None or plan.rate.clock is MANUAL:
+        clock, total = plan.rate.clock, plan.rate.total
+        updates = BATCH.ticks(total, clock, plan.run) if clock.is_coarse else total
+    else:
+        updates = whole_run - plan.origin["step"]
+    if not viewers or not trainer.is_global_zero or not updates or updates < 1:
+        return
+    if driver.wrapped and (updates > _LONGEST_REPLAY or not all(map(_is_from_a_library, plan.settings.factories))):
+        return
+    with suppress(ValueError):  # the stand-in run has no plot for a length that only the real one knows
+        preview = simulate(plan.settings, plan.run, plan.origin, driver.rates.largest_base, updates, _PLOTTED_POINTS)
+        with loggers.warn_on_failure("the plot of the schedule"):
+            picture = Picture(preview.plot())
+            for logger in viewers:
+                loggers.log_figure(logger, f"{prefix}/plan", picture, logging_step(trainer))
+
+
+def _summary(driver: Driver) -> str:
+    words = {name: in_words(value) for name, value in driver.as_data().items()}
+    parts = [words.pop("curve"), f"base lr {driver.rates.largest_base:.3g}"]
+    parts += [f"{name} {value}" for name, value in words.items() if name not in ("lr", "scheduler settings")]
+    if any(timeline.follows_progress for timeline in driver.plan.timelines):
+        parts.append("follows the run's progress, because optimization is manual")
+    return ", ".join(parts)
+
+
+def _is_from_a_library(factory: Any) -> bool:
+    """A plot needs a second scheduler, and a user's own factory may not expect a second call."""
+    module = getattr(getattr(factory, "func", factory), "__module__", "")
+    return module.partition(".")[0] in ("torch", "transformers", "diffusers", "timm")
+
+
+def values_in_use(driver: Driver, prefix: str) -> dict[str, float]:
+    """The scalars to log for the update that is about to be made."""
+    rates, bases = driver.rates, driver.rates.bases()
+    top, present, momenta = bases.index(max(bases)), rates.read(RATE), rates.read(MOMENTUM)
+    values = {f"{prefix}/lr": present[top]}
+    if len(present) > 1:
+        values |= {f"{prefix}/lr_{name}": rate for name, rate in zip(rates.names, present, strict=True)}
+    if len(momenta) == len(present) and (momenta[top] or driver.settings.momentum is not None):
+        values[f"{prefix}/momentum"] = momenta[top]
+    if driver.settings.weight_decay is not None:
+        values[f"{prefix}/weight_decay"] = max(rates.read(DECAY), default=0.0)
+    return values

@@ -1,0 +1,48 @@
+"""The fit loop's loaders, and the iterators that it draws from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
+
+
+def training_loaders(trainer: Trainer) -> CombinedLoader:
+    """The training loaders, with the samplers that Lightning has put in."""
+    assert trainer.fit_loop._combined_loader is not None
+    return trainer.fit_loop._combined_loader
+
+
+def validation_sources(trainer: Trainer) -> list[Any]:
+    """The objects that validation batches come from."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    return [loop._data_source.instance, getattr(loop._combined_loader, "flattened", None)]
+
+
+def batches_fetched(trainer: Trainer) -> int:
+    """The batches that the fit loop has drawn in this epoch, the one in hand included."""
+    assert trainer.fit_loop._data_fetcher is not None
+    return trainer.fit_loop._data_fetcher.fetched
+
+
+def live_iterators(loaders: CombinedLoader) -> list[Iterator[Any]]:
+    """The list from which the fit loop draws: one iterator for each loader."""
+    assert loaders._iterator is not None
+    return loaders._iterator.iterators
+
+
+def prepare_loaders(trainer: Trainer, given: Any) -> CombinedLoader:
+    """Loaders that Lightning has not seen, made ready as it would: with a distributed sampler and seeded workers."""
+    loaders = given if isinstance(given, CombinedLoader) else CombinedLoader(given, "max_size_cycle")
+    prepared = [_process_dataloader(trainer, TrainerFn.FITTING, RunningStage.TRAINING, dl) for dl in loaders.flattened]
+    return with_sources(loaders, prepared)
+
+
+def with_sources(loaders: CombinedLoader, sources: list[Any]) -> CombinedLoader:
+    """The same structure over other iterables."""
+    other = object.__new__(CombinedLoader)
+    vars(other).update(vars(loaders), _iterator=None)
+    other.flattened = sources
+    return other

@@ -1,0 +1,76 @@
+"""Training and validating outside the fit loop, through Lightning's own code."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+
+from lightning_lrsched._restore.patches import Patches
+
+
+def takes_iterator(trainer: Trainer) -> bool:
+    """Whether `training_step` takes a `dataloader_iter` and fetches its own batches."""
+    return isinstance(trainer.fit_loop._data_fetcher, _DataLoaderIterDataFetcher)
+
+
+def to_device(trainer: Trainer, batch: Any) -> Any:
+    """A batch as `training_step` receives it."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+    return call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
+
+
+def train_on_batch(trainer: Trainer, batch: Any, batch_idx: int, iterator: Iterator[Any] | None) -> dict[str, Any]:
+    """One batch through Lightning's own optimization loop and the module's batch hooks. Returns the step's outputs."""
+    loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+    loop.batch_progress.current.ready = batch_idx + 1
+    loop.batch_progress.is_last_batch = batch_idx + 1 == trainer.num_training_batches
+    connector.on_batch_start(batch)
+    if call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, batch_idx) == -1:
+        return {}
+    kwargs = loop._build_kwargs(OrderedDict(), batch, batch_idx) if iterator is None else OrderedDict(any=iterator)
+    if trainer.lightning_module.automatic_optimization:
+        outputs = loop.automatic_optimization.run(trainer.optimizers[0], batch_idx, kwargs)
+    else:
+        outputs = loop.manual_optimization.run(kwargs)
+    call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, batch_idx)
+    connector.on_batch_end()
+    return outputs
+
+
+def own_validation(patches: Patches, trainer: Trainer, batches: int) -> Callable[[], None]:
+    """A function that validates on the first `batches`, in a loop that shares nothing with the Trainer's."""
+    epoch_loop: Any = trainer.fit_loop.epoch_loop
+    connector = trainer._logger_connector
+    loop = _EvaluationLoop(trainer, TrainerFn.FITTING, RunningStage.VALIDATING, verbose=False, inference_mode=False)
+    loop._data_source = epoch_loop.val_loop._data_source
+
+    def validate() -> None:
+        first_iteration = connector._first_loop_iter
+        patches.set(vars(epoch_loop), "val_loop", loop)
+        patches.set(vars(trainer), "limit_val_batches", batches)
+        trainer.validating = True
+        loop.run()
+        trainer.training, connector._first_loop_iter = True, first_iteration
+
+    return validate
+
+
+def catch_in_fit_loop(trainer: Trainer, signal: type[BaseException], then: Callable[[], None]) -> None:
+    """Let `signal` end the coming fit loop as if it had finished. `_TunerExitException` crashes a spawned process."""
+    loop = trainer.fit_loop
+
+    def run() -> None:
+        try:
+            type(loop).run(loop)
+        except signal:
+            then()
+        finally:
+            vars(loop).pop("run", None)
+
+    vars(loop)["run"] = run

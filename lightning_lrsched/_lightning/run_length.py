@@ -1,0 +1,47 @@
+"""How long a Trainer's run is, and how far it has come."""
+
+import math
+import warnings
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.loops.utilities import _parse_loop_limits
+
+from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched.schedules.run import Run
+
+
+def measure_run(trainer: Trainer) -> Run:
+    """The size of the run. `estimated_stepping_batches` is wrong when accumulation changes or is done by hand."""
+    accumulation = {0: trainer.accumulate_grad_batches} if trainer.lightning_module.automatic_optimization else {}
+    for scheduler in callbacks_of(trainer, GradientAccumulationScheduler):
+        accumulation = dict(scheduler.scheduling)
+    max_epochs = None if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    for averaging in callbacks_of(trainer, StochasticWeightAveraging):
+        max_epochs = max_epochs and averaging.swa_end + 1  # it adds an epoch with no updates, for batch norm
+    max_steps = None if trainer.max_steps == -1 else trainer.max_steps
+    return Run(batches_per_epoch(trainer), max_epochs, max_steps, tuple(sorted(accumulation.items())))
+
+
+def batches_per_epoch(trainer: Trainer) -> int | None:
+    """None for a loader without a length."""
+    return None if math.isinf(trainer.num_training_batches) else int(trainer.num_training_batches)
+
+
+def max_epochs_is_stand_in(trainer: Trainer) -> bool:
+    """Whether Lightning chose `max_epochs`. It keeps no record, but its 1000 is another object than a user's 1000."""
+    if trainer.max_epochs != 1000:
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return trainer.max_epochs is _parse_loop_limits(None, -1, None, None, trainer)[1]
+
+
+def batches_done(trainer: Trainer) -> int:
+    """The batches of all epochs whose training step has run."""
+    return int(vars(trainer.fit_loop.epoch_loop.batch_progress.total)["processed"])
+
+
+def batches_done_in_epoch(trainer: Trainer) -> int:
+    """The same for this epoch alone."""
+    return int(vars(trainer.fit_loop.epoch_loop.batch_progress.current)["processed"])

@@ -1,0 +1,26 @@
+"""Where a Trainer keeps the state that a batch changes, and what a walk must know of Lightning's classes."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.profilers import Profiler
+from lightning.pytorch.strategies import Strategy
+
+from lightning_lrsched._restore.walk import Data, Machinery, State
+
+State.register(Callback)
+Data.register(LightningDataModule)
+for _kind in (Trainer, Strategy, Logger, Profiler, _Loop):
+    Machinery.register(_kind)
+
+
+def loop_state(trainer: Trainer) -> tuple[list[Any], list[Any]]:
+    """What a batch changes in the Trainer: (objects to save with all that they hold, objects to save alone)."""
+    loop = trainer.fit_loop.epoch_loop
+    progress = [loop.batch_progress, loop.automatic_optimization.optim_progress]
+    deep = [*progress, loop.manual_optimization.optim_step_progress, loop._results, trainer._logger_connector]
+    deep += [trainer.state, trainer.precision_plugin, getattr(trainer.strategy, "_model_averager", None)]
+    deep += [getattr(trainer.strategy.model, "_comm_hooks", None)]
+    return deep, [trainer, loop, loop.manual_optimization, *trainer.strategy._lightning_optimizers]

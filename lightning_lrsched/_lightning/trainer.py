@@ -1,0 +1,47 @@
+"""What both callbacks ask of a Trainer through its public API."""
+
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+
+T = TypeVar("T")
+
+
+@runtime_checkable
+class _DrivesSchedulers(Protocol):
+    """The scheduling callback, as the range test sees it without importing it."""
+
+    optimizer_idx: int
+    interval: str
+    schedulers: list[Any]
+
+
+def require_lightning_trainer(trainer: Any) -> None:
+    """Lightning ships as two packages whose classes do not mix."""
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            f"lightning_lrsched is built on `lightning.pytorch`, but this Trainer is from `{type(trainer).__module__}`."
+            " Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`: the API is the same."
+        )
+
+
+def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
+    """The Trainer's callbacks of one class."""
+    return [callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)]
+
+
+def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:
+    """(scheduler, its interval) for those from `configure_optimizers` and those that a callback drives."""
+    found = [(config.scheduler, config.interval) for config in trainer.lr_scheduler_configs]
+    if optimizer is not None:
+        found = [(scheduler, interval) for scheduler, interval in found if scheduler.optimizer is optimizer]
+    for callback in callbacks_of(trainer, _DrivesSchedulers):  # type: ignore[type-abstract]
+        if optimizer is None or trainer.optimizers[callback.optimizer_idx] is optimizer:
+            found += [(scheduler, callback.interval) for scheduler in callback.schedulers]
+    return found
+
+
+def initial_hparams(module: LightningModule) -> Any:
+    """The copy of the hyperparameters that is handed to loggers."""
+    return getattr(module, "_hparams_initial", {})

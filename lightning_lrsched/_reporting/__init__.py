@@ -1,0 +1,1 @@
+"""The console, the loggers and the figures."""

@@ -1,0 +1,202 @@
+"""`LRRangeTestCallback`: its arguments, when it runs, and what becomes of its result."""
+
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_lrsched._arguments import check_version, signature_of
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning import courier
+from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
+from lightning_lrsched._lightning.loops import catch_in_fit_loop
+from lightning_lrsched._lightning.run_length import batches_done, measure_run
+from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer
+from lightning_lrsched._reporting.console import say
+from lightning_lrsched.range_test import report
+from lightning_lrsched.range_test.apply import apply_suggestion, set_module_rates
+from lightning_lrsched.range_test.execution.procedure import run_test
+from lightning_lrsched.range_test.execution.sandbox import require_restorable
+from lightning_lrsched.range_test.override import repeat_hint
+from lightning_lrsched.range_test.result import RangeTestResult
+from lightning_lrsched.range_test.settings import Settings
+
+STATE_VERSION = 1
+
+
+class _StopFit(BaseException):
+    """Ends the fit loop before its first update."""
+
+
+class LRRangeTestCallback(Callback):
+    """Find a learning rate when `fit` starts: checkpoint, sweep the rate, restore everything, log a suggestion.
+
+    >>> callback = LRRangeTestCallback(apply=True)
+    >>> trainer = Trainer(max_epochs=20, callbacks=[callback], logger=False)
+    >>> callback.result is None  # until `trainer.fit(model)` has started
+    True
+
+    Args:
+        min_lr: The first rate of the sweep.
+        max_lr: The last rate of the sweep.
+        num_steps: The points of the sweep, or a duration such as "1 epoch".
+        mode: How the rate rises: exponential, linear or power.
+        method: The rule that makes the suggestion: auto, valley, steep, minimum, slide, walk_back, or a function of
+            (rates, smoothed losses) that returns a rate.
+        trials: The most short runs with which auto refines the sweep's answer. 0 turns them off.
+        apply: Make the suggestion the peak rate of the run.
+        stop_after: Return from `fit` after the test, with no update made.
+        on_failure: What to do if there is no suggestion: warn, or error.
+        monitor: A logged value to use as the loss, in place of what `training_step` returns.
+        optimizer_idx: The optimizer's index in `trainer.optimizers`.
+        power: The exponent of the power mode.
+        updates_per_point: The updates made at each rate.
+        trial_steps: The updates in a trial. By default they are chosen to fit the budget.
+        dataloader: A loader for the test, in place of the training loader.
+        momentum: A fixed momentum during the sweep.
+        loss_source: Whose loss is recorded: training, or validation after each point.
+        val_batches: The validation batches for each point.
+        smoothing: The running average: debiased, or plain (seeded with the first loss).
+        smoothing_weight: The weight of a new loss in it. By default 0.02 if debiased and 0.05 if plain.
+        early_stop_threshold: When the loss has diverged: auto, a multiple of the best loss such as 4, or None to stop
+            only at NaN and infinity.
+        min_points: The points before a loss can count as the best or stop the sweep.
+        skip_start: The first points to leave out when the curve is read.
+        skip_end: The last points to leave out when the curve is read.
+        at_epochs: The epochs at whose start the test runs.
+        checkpoint_dir: A local folder for the checkpoint, in place of host memory.
+    """
+
+    @signature_of(Settings)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._settings = Settings(*args, **options)
+        self.optimizer_idx = self._settings.optimizer_idx
+        self._results: list[RangeTestResult] = []
+        self._module_rates: dict[str, dict[str, float]] = {}
+        self._trainable: set[int] = set()
+        self._epoch_has_started = False
+        self._mailbox = courier.Mailbox()
+
+    @property
+    def result(self) -> RangeTestResult | None:
+        """The latest result, or None before the first test."""
+        return self.results[-1] if self.results else None
+
+    @property
+    def results(self) -> list[RangeTestResult]:
+        """The result of each test of this run, in order."""
+        if (delivered := self._mailbox.collect()) is not None:
+            self.load_state_dict(delivered)
+        return self._results
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        if not self.results:
+            return {}
+        results = [result.to_json() for result in self.results]
+        return {"version": STATE_VERSION, "results": results, "module_rates": self._module_rates}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version("The checkpoint's `LRRangeTestCallback` state", state_dict, STATE_VERSION)
+        self._results = [RangeTestResult.from_json(text) for text in state_dict["results"]]
+        self._module_rates = state_dict["module_rates"]
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_lightning_trainer(trainer)
+        if stage == "fit" and not getattr(trainer, "fast_dev_run", False):
+            require_restorable(trainer)
+            if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
+                self._results, self._module_rates = [], {}
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trainable = {id(parameter) for parameter in pl_module.parameters() if parameter.requires_grad}
+        if self._settings.stop_after:
+            catch_in_fit_loop(trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
+
+    @staticmethod
+    def _close_progress_bar(trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.progress_bar_callback is not None:
+            trainer.progress_bar_callback.on_train_end(trainer, pl_module)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        Rates.of(trainer.optimizers, self.optimizer_idx)
+        run = measure_run(trainer)
+        self._settings.points(run)
+        first = max(trainer.current_epoch, trainer.global_step > 0)
+        is_ahead = any(first <= epoch < (run.max_epochs or epoch + 1) for epoch in self._settings.epochs)
+        if self._settings.stop_after and not is_ahead:
+            rank_zero_warn(
+                "`stop_after=True` has no effect, and this run trains on: it was resumed after the test, or it ends"
+                " before the epochs in `at_epochs`."
+            )
+        self._epoch_has_started = False
+        set_module_rates(pl_module, self._module_rates)
+        if self._results:
+            self._mailbox.send(trainer, self.state_dict())
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._epoch_has_started = True
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # Not sooner: the step may need what the module's start hooks make, and the accumulation scheduler's factor.
+        is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
+        if not (is_first and self._is_due(trainer)):
+            return
+        self._test(trainer)
+        if self._settings.stop_after:
+            for other in self._all_tests(trainer):
+                if other._is_due(trainer):
+                    other._test(trainer)
+            raise _StopFit
+
+    @staticmethod
+    def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:
+        return sorted(callbacks_of(trainer, LRRangeTestCallback), key=lambda test: test.optimizer_idx)
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        epoch = trainer.current_epoch
+        is_resumed = epoch == 0 and trainer.global_step > 0
+        has_run = any(result.epoch == epoch for result in self._results)
+        return epoch in self._settings.epochs and not (has_run or is_resumed or vars(trainer)["fast_dev_run"])
+
+    def _test(self, trainer: Trainer) -> None:
+        result = run_test(trainer, self._settings, self._trainable)
+        suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{self.optimizer_idx}"
+        if result.epoch != self._settings.epochs[0]:
+            suffix += f"_epoch{result.epoch}"
+        self._results.append(result)
+        self._publish(trainer, result, suffix)
+        line = f"{report.PREFIX}{suffix}: {report.headline(result)}"
+        if result.suggestion is not None and self._settings.apply:
+            line += self._apply(trainer, result.suggestion)
+        say(line)
+        self._mailbox.send(trainer, self.state_dict())
+        if result.suggestion is None and self._settings.on_failure == "error":
+            raise RuntimeError(result.warning)
+        if result.suggestion is None:
+            rank_zero_warn(f"{result.warning} Training keeps the configured rate.")
+        elif result.warning:
+            rank_zero_warn(result.warning)
+
+    def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
+        report.publish(trainer, result, suffix)
+
+    def _apply(self, trainer: Trainer, suggestion: float) -> str:
+        """Returns what the console is to say of it."""
+        rates = Rates.of(trainer.optimizers, self.optimizer_idx)
+        # One `lr` attribute cannot follow two optimizers.
+        is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
+        factor, self._module_rates, peaks = apply_suggestion(trainer, rates, suggestion, scales_module=is_first)
+        text = f"; applied, peak rate{'s' if len(peaks) > 1 else ''} {', '.join(f'{peak:.3g}' for peak in peaks)}"
+        hint = trainer.current_epoch == 0 and repeat_hint(trainer, self, factor, max(rates.bases()))
+        return f"{text}\nTo repeat this run without the test, add: {hint}" if hint else text

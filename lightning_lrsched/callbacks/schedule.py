@@ -1,0 +1,320 @@
+"""`LRScheduleCallback`: its arguments, and the hooks that hand the Trainer's events on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from typing_extensions import override
+
+from lightning_lrsched._arguments import check_version, flag, level, positive, whole
+from lightning_lrsched._core.factories import read_factories
+from lightning_lrsched._core.rates import MOMENTUM, RATE, Rates
+from lightning_lrsched._core.settings import (
+    Settings,
+    Timing,
+    read_interval,
+    read_momentum,
+    read_plateau,
+    read_weight_decay,
+)
+from lightning_lrsched._fit import report
+from lightning_lrsched._fit.fit import STATE_VERSION, Fit
+from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer
+from lightning_lrsched._lightning.logged import logging_step, logs_this_batch
+from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer
+from lightning_lrsched._reporting.preview import Preview, simulate
+from lightning_lrsched.schedules import Constant, Schedule
+from lightning_lrsched.schedules.clocks import CLOCKS, STEP
+from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
+from lightning_lrsched.schedules.easing import easing
+from lightning_lrsched.schedules.names import as_schedule
+from lightning_lrsched.schedules.plateau import Plateau
+from lightning_lrsched.schedules.run import Run
+
+# With `str`, so that the command line leaves spelling to us, and its errors name the nearest choice.
+Interval = Literal["step", "batch", "epoch", "manual"] | str
+SchedulerFactory = str | Callable[[Optimizer], LRScheduler]
+
+
+class LRScheduleCallback(Callback):
+    """Move an optimizer's rate, momentum and weight decay, with no code in the module.
+
+    A group's rate is its base rate, times the curve, times the plateau scale. A duration is a whole number of ticks,
+    or has a unit: "500 steps", "80 batches", "0.5 epochs", "10%".
+
+    >>> callback = LRScheduleCallback("linear", lr=0.1, warmup="50%")
+    >>> callback.preview(4).lr
+    [0.0, 0.05, 0.1, 0.05]
+    >>> trainer = Trainer(max_epochs=20, callbacks=[callback], logger=False)
+
+    Args:
+        schedule: A curve from `lightning_lrsched.schedules`, a function of the progress, or a name: cosine (the
+            default), constant, linear, half_cosine, exponential, exponential_growth, polynomial, triangular,
+            trapezoid, one_cycle, cosine_restarts, wsd or inverse_sqrt.
+        lr: The largest base rate. Groups keep their ratios. By default the optimizer's rates are the bases.
+        warmup: How long the rate rises before the curve starts.
+        end: The final rate as a share of the peak. For exponential_growth it is an absolute rate.
+        total: The length of warmup and curve together. By default the whole run.
+        interval: What a tick is: an update (step), a batch, an epoch, or a call of `step()` (manual).
+        frequency: The schedule moves on every n-th tick.
+        momentum: A number, a curve of absolute values, or a pair that mirrors the rate: the first value where the rate
+            is lowest, the second at its peak.
+        weight_decay: A curve that multiplies each group's weight decay.
+        plateau: Drops of the rate when a metric stops improving.
+        lr_scheduler: Another library's scheduler in place of `schedule`: an import path, a function of the optimizer,
+            or a list of those.
+        lr_scheduler_kwargs: Its arguments. Lengths such as `T_max` can be left out.
+        optimizer_idx: The optimizer's index in `trainer.optimizers`.
+        warmup_start: Where the warmup starts, as a share of the peak.
+        warmup_shape: How the warmup rises: linear or cosine.
+        momentum_interval: The clock of a momentum curve. By default `interval`.
+        momentum_total: The length of a momentum curve. By default `total` on the same clock, or else the whole run.
+        monitor: The metric for a wrapped `ReduceLROnPlateau`. With `plateau`, that one's metric serves both.
+        restart: On resuming a checkpoint of another plan, start the new curve from its beginning.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule | str | Callable[[float], float] | None = None,
+        *,
+        lr: float | None = None,
+        warmup: DurationLike = 0,
+        end: float | str | None = None,
+        total: DurationLike | None = None,
+        interval: Interval = "step",
+        frequency: int = 1,
+        momentum: float | tuple[float, float] | Schedule | None = None,
+        weight_decay: Schedule | str | None = None,
+        plateau: Plateau | None = None,
+        lr_scheduler: SchedulerFactory | Sequence[SchedulerFactory] | None = None,
+        lr_scheduler_kwargs: dict[str, Any] | None = None,
+        optimizer_idx: int = 0,
+        warmup_start: float | str = 0.0,
+        warmup_shape: Literal["linear", "cosine"] | str = "linear",
+        momentum_interval: Interval | None = None,
+        momentum_total: DurationLike | None = None,
+        monitor: str = "val_loss",
+        restart: bool = False,
+    ) -> None:
+        factories = read_factories(lr_scheduler, lr_scheduler_kwargs)
+        if factories and (schedule is not None or end is not None):
+            raise ValueError(
+                f"`{'end' if schedule is None else 'schedule'}` and `lr_scheduler` would both shape the rate."
+                " Give one of them. `warmup` and `plateau` work with either."
+            )
+        timing = Timing(
+            read_interval("interval", interval),
+            whole("frequency", frequency),
+            None if total is None else positive_duration("total", total),
+            duration("warmup", 0 if warmup is None else warmup),
+            level("warmup_start", warmup_start),
+            easing("linear", "cosine")("warmup_shape", warmup_shape),
+        )
+        momentum_curve = read_momentum(momentum)
+        if not isinstance(momentum_curve, Schedule) and (momentum_interval, momentum_total) != (None, None):
+            raise ValueError(
+                "`momentum_interval` and `momentum_total` need a curve, such as `momentum=Linear(0.85, 0.95)`."
+                " A pair mirrors the rate, so it has the rate's clock."
+            )
+        own_interval = read_interval("momentum_interval", momentum_interval or timing.interval)
+        frequency, total = (timing.frequency, timing.total) if own_interval == timing.interval else (1, None)
+        total = total if momentum_total is None else positive_duration("momentum_total", momentum_total)
+        self._settings = Settings(
+            schedule=Constant() if factories else as_schedule("cosine" if schedule is None else schedule, end),
+            timing=timing,
+            lr=None if lr is None else positive("lr", lr),
+            momentum=momentum_curve,
+            momentum_timing=Timing(own_interval, frequency, total),
+            weight_decay=read_weight_decay(weight_decay),
+            plateau=read_plateau(plateau),
+            factories=factories,
+            restart=flag("restart", restart),
+        )
+        self.optimizer_idx = whole("optimizer_idx", optimizer_idx, low=0)
+        self._monitor = self._settings.plateau.monitor if self._settings.plateau else monitor
+        self._prefix = f"lr_schedule_{self.optimizer_idx}" if self.optimizer_idx else "lr_schedule"
+        self._state_key = f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
+        self._fit: Fit | None = None
+        self._is_running = self._has_announced = False
+        self._loaded: dict[str, Any] = {}
+        self._previous_fit: dict[str, Any] = {}
+        self._stage: str | None = None
+        self._early_ticks = 0
+        self._to_log: dict[str, float] = {}
+
+    @property
+    def interval(self) -> str:
+        """What a tick is."""
+        return self._settings.timing.interval
+
+    @property
+    def last_lr(self) -> list[float]:
+        """Each group's rate for the next update. Empty before training starts."""
+        return self._fit.driver.rates.read(RATE) if self._fit else []
+
+    @property
+    def last_momentum(self) -> list[float]:
+        """Each group's momentum for the next update. Empty before training starts, and without a momentum."""
+        return self._fit.driver.rates.read(MOMENTUM) if self._fit else []
+
+    @property
+    def schedulers(self) -> list[Any]:
+        """The wrapped schedulers. Empty before training starts."""
+        return list(self._fit.driver.wrapped.schedulers) if self._fit and self._fit.driver.wrapped else []
+
+    def step(self) -> None:
+        """Make one tick of the `"manual"` clock."""
+        if "manual" not in (self.interval, self._settings.momentum_timing.interval):
+            raise RuntimeError(f"This callback ticks by itself, once a {self.interval}. Pass `interval='manual'`.")
+        if self._fit is None:
+            self._early_ticks += 1
+        else:
+            self._fit.step()
+
+    def preview(
+        self,
+        steps: int | None = None,
+        *,
+        epochs: int | None = None,
+        batches_per_epoch: int | None = None,
+        accumulate_grad_batches: int = 1,
+        points: int = 100_000,
+    ) -> Preview:
+        """The values that a run of this size would use, with `lr` or else 1 as the base. No Trainer is needed.
+
+        >>> LRScheduleCallback("linear", interval="epoch").preview(epochs=2, batches_per_epoch=2)
+        steps   lr
+            0    1
+            1    1
+            2  0.5
+            3  0.5
+
+        Args:
+            steps: The run's `max_steps`.
+            epochs: The run's `max_epochs`.
+            batches_per_epoch: The length of the loader.
+            accumulate_grad_batches: The batches in one update.
+            points: The most updates to list. A longer run is sampled evenly.
+        """
+        sizes = {"batches_per_epoch": batches_per_epoch, "epochs": epochs, "steps": steps}
+        per_epoch, epochs, steps = (None if size is None else whole(name, size) for name, size in sizes.items())
+        run = Run(per_epoch, epochs, steps, ((0, whole("accumulate_grad_batches", accumulate_grad_batches)),))
+        updates = STEP.length(run)
+        if updates is None or (self.interval == "epoch" and per_epoch is None):
+            raise ValueError("Give `preview` the run's size: `steps`, or `epochs` with `batches_per_epoch`.")
+        origin = dict.fromkeys(CLOCKS, 0)
+        return simulate(self._settings, run, origin, self._settings.lr or 1.0, updates, whole("points", points))
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return self._state_key  # Lightning asks for it on every hook
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded or (self._fit.state() if self._fit else {})
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version("The checkpoint's `LRScheduleCallback` state", state_dict, STATE_VERSION)
+        if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too, but nothing goes on from it
+            self._loaded = state_dict
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint.get("callbacks", {}).get(self.state_key)
+        if state and self._is_running and self._fit and self._fit.watch and self._fit.watch.is_due:
+            state["watch"]["carried"] = self._fit.watch.peek(trainer)
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_lightning_trainer(trainer)
+        self._stage = stage
+        if sum(other.optimizer_idx == self.optimizer_idx for other in callbacks_of(trainer, LRScheduleCallback)) > 1:
+            raise ValueError(
+                f"Two schedule callbacks would write the rate of optimizer {self.optimizer_idx}."
+                " Keep one, or give each its own `optimizer_idx`."
+            )
+        if stage == "fit" and self._fit is not None:
+            self._previous_fit = self._fit.state() if self._fit.trainer is trainer else {}
+            self._fit = None
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not sooner: on a resume, the optimizer and the counters are only restored by now.
+        rates = Rates.of(trainer.optimizers, self.optimizer_idx)
+        for config in trainer.lr_scheduler_configs:
+            if config.scheduler.optimizer is rates.optimizer:
+                raise ValueError(
+                    f"Both `LRScheduleCallback` and the {type(config.scheduler).__name__} from `configure_optimizers`"
+                    " would write the rate. Return only the optimizer there; the scheduler can go in `lr_scheduler=`."
+                )
+        saved, self._loaded, self._previous_fit = self._loaded or self._previous_fit, {}, {}
+        self._fit = Fit(trainer, rates, self._settings, self._monitor, saved or None)
+        self._is_running, self._has_announced = True, False
+        for _ in range(self._early_ticks):
+            self._fit.step()
+        self._early_ticks = 0
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._fit.before_epoch()
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._fit:
+            self._fit.before_batch(batch_idx)
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._fit and optimizer is self._fit.driver.rates.optimizer:
+            self._fit.updates.note_attempt(optimizer, trainer.global_step)
+            if trainer.loggers and (logs_this_batch(trainer) or getattr(trainer, "fast_dev_run", False)):
+                self._to_log = report.values_in_use(self._fit.driver, self._prefix)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._fit:
+            return
+        if not self._has_announced:  # only now, because a range test in the first batch may have moved the peak
+            self._has_announced = True
+            report.announce(trainer, self._fit.driver, self._prefix)
+        if self._to_log:
+            for logger in trainer.loggers:
+                logger.log_metrics(self._to_log, step=logging_step(trainer))
+            self._to_log = {}
+        self._fit.after_batch()
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit and self._is_running:
+            self._fit.after_validation()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._fit.after_epoch()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._fit.read_epoch_metric()
+        self._stop()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stage = None
+        self._stop()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        self._is_running = False
+        if self._fit:
+            self._fit.updates.close()

@@ -1,0 +1,1 @@
+"""Making the test's updates in a live Trainer, and undoing them."""

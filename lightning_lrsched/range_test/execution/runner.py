@@ -1,0 +1,236 @@
+"""The one operation behind sweep and trials: from the checkpoint, run these rates, and give me the losses."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_lrsched._core.rates import MOMENTUM, RATE, Rates
+from lightning_lrsched._lightning.flavour import Callback, LightningModule, SIGTERMException, Trainer
+from lightning_lrsched._lightning.logged import logged_in_validation, logged_names, take_logged
+from lightning_lrsched._lightning.loops import own_validation, takes_iterator, to_device, train_on_batch
+from lightning_lrsched._lightning.ranks import PeerError, Ranks, Status
+from lightning_lrsched._lightning.run_length import batches_per_epoch
+from lightning_lrsched._lightning.updates import UpdateCounter, has_scaler
+from lightning_lrsched._restore.torch_private import local_shard
+from lightning_lrsched.range_test.execution.data import BatchIterator, batch_size
+from lightning_lrsched.range_test.execution.sandbox import Sandbox
+from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
+
+_MOST_IDLE_WINDOWS, _MOST_IDLE_BY_HAND = 100, 1024
+_UPDATES_TO_FIND_A_MONITOR = 20  # a module may log its value only now and then
+
+
+@dataclass
+class Outcome:
+    """One loss for each rate that was reached. If the module's own error ended the run, the last loss is NaN."""
+
+    losses: list[float] = field(default_factory=list)
+    diverged: bool = False
+    error: str | None = None
+
+
+class _Listener(Callback):
+    """The only callback that is heard during the test."""
+
+    def __init__(self, runner: "Runner") -> None:
+        self.runner = runner
+        self.validation: list[tuple[torch.Tensor, int]] = []
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self.runner.ranks.check()
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self.runner.write_rates()  # again, in case the step has written its own
+        self.runner.counter.note_attempt(optimizer, trainer.global_step)
+
+    @override
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self.validation.append((loss.detach().reshape(()), batch_size(batch)))
+
+
+class Runner:
+    """Makes updates through the user's own `training_step`, with the Trainer's precision, clipping and strategy."""
+
+    counter: UpdateCounter
+
+    def __init__(self, sandbox: Sandbox, ranks: Ranks, settings: Settings, rates: Rates, peaks: list[float]) -> None:
+        self.sandbox, self.ranks, self.settings, self.rates = sandbox, ranks, settings, rates
+        self.trainer = trainer = sandbox.trainer
+        self.updates = 0
+        others = [Rates(other) for other in trainer.optimizers if other is not rates.optimizer]
+        self._others = [(other, other.bases()) for other in others if other.exist]
+        self._ratios = [peak / max(peaks) if max(peaks) else 1.0 for peak in peaks]
+        self._rate = 0.0
+        self._momentum: float | None = None
+        self._has_seen_a_loss = False
+        # Batch indices stay within an epoch, as the module expects, but skip a short last window.
+        epoch, self._window = batches_per_epoch(trainer), trainer.accumulate_grad_batches
+        self._period = None if epoch is None else epoch // self._window * self._window or epoch
+        # A module that accumulates by hand may take a whole epoch for one update.
+        by_hand = not trainer.lightning_module.automatic_optimization
+        self._most_idle = max(epoch or 0, _MOST_IDLE_BY_HAND) if by_hand else _MOST_IDLE_WINDOWS * self._window
+
+    def write_rates(self) -> None:
+        """The tested optimizer gets the point's rate, with its groups' ratios. The others get their configured ones."""
+        self.rates.write(RATE, [self._rate * ratio for ratio in self._ratios])
+        if self._momentum is not None:
+            self.rates.write(MOMENTUM, repeat(self._momentum))
+        for other, bases in self._others:
+            other.write(RATE, bases)
+
+    def run(
+        self, rates: Sequence[float], watch: DivergenceWatch, on_point: Callable[[float, float], None], is_sweep: bool
+    ) -> Outcome:
+        """Go through `rates` until they end or `watch` calls it divergence."""
+        listener, settings, outcome = _Listener(self), self.settings, Outcome()
+        self.sandbox.rewind(listener)
+        self._momentum = settings.momentum if is_sweep else None
+        self._index = 0
+        validate = own_validation(self.sandbox.patches, self.trainer, settings.val_batches)
+        self.counter = UpdateCounter(self.trainer, self.rates.optimizer)
+        with closing(self.counter), closing(self.sandbox.feed.batches()) as batches:
+            iterator = BatchIterator(batches, self._period)
+            for index, rate in enumerate(rates):
+                self._rate = rate
+                validates = settings.loss_source == "validation" and (is_sweep or index == len(rates) - 1)
+                try:
+                    loss = self._train(iterator, settings.updates_per_point if is_sweep else 1)
+                    if validates and math.isfinite(loss):
+                        loss = self._validation_loss(validate, listener)
+                except BaseException as error:
+                    self.sandbox.note_error()
+                    outcome.error = self._as_divergence(error, watch)
+                    loss = math.nan
+                outcome.losses.append(loss)
+                on_point(rate, loss)
+                if watch.add(loss):
+                    outcome.diverged = True
+                    break
+        self.updates += self.counter.count
+        return outcome
+
+    def _train(self, iterator: BatchIterator, updates: int) -> float:
+        """The mean loss over the batches of the next `updates` updates."""
+        trainer, goal = self.trainer, self.counter.count + updates
+        losses: list[torch.Tensor] = []
+        weights: list[int] = []
+        patience = _UPDATES_TO_FIND_A_MONITOR if self.settings.monitor else 0
+        for _ in range(self._most_idle * updates):
+            made, attempts = self.counter.count, trainer.global_step
+            loss, weight = self._one_batch(iterator)
+            if loss is not None:
+                losses.append(loss)
+                weights.append(weight)
+                self._has_seen_a_loss = True
+            elif not self._has_seen_a_loss and self.counter.count >= goal + patience:
+                break
+            self.ranks.check()
+            if losses and self.counter.count >= goal:
+                return self.ranks.mean(losses, weights)
+            # A scaler skips every update once the loss is not finite.
+            was_skipped = self.counter.count == made and trainer.global_step > attempts and has_scaler(trainer)
+            if losses and was_skipped and not math.isfinite(mean := self.ranks.mean(losses, weights)):
+                return mean
+        if losses and has_scaler(trainer):
+            return math.inf
+        raise ValueError(self._why_no_point(has_updated=self.counter.count >= goal))
+
+    def _one_batch(self, iterator: BatchIterator) -> tuple[torch.Tensor | None, int]:
+        trainer, monitor = self.trainer, self.settings.monitor
+        if trainer.received_sigterm:
+            raise SIGTERMException
+        index = self._index % self._period if self._period else self._index
+        self._index += 1
+        self.write_rates()
+        if takes_iterator(trainer):
+            outputs = train_on_batch(trainer, iterator.batch, index, iterator)
+            weight = batch_size(iterator.batch)
+        else:
+            batch = to_device(trainer, next(iterator)[0])
+            weight = batch_size(batch)
+            outputs = train_on_batch(trainer, batch, index, None)
+        if monitor is not None and self.settings.loss_source == "training":
+            loss = take_logged(trainer, monitor)
+        elif (loss := outputs.get("loss")) is not None and trainer.lightning_module.automatic_optimization:
+            loss = loss * self._window  # Lightning has divided it
+        elif loss is None and self.settings.loss_source == "validation":
+            loss = torch.zeros((), device=trainer.strategy.root_device)
+        return None if loss is None else loss.detach().mean(), weight
+
+    def _validation_loss(self, validate: Callable[[], None], listener: _Listener) -> float:
+        listener.validation.clear()
+        validate()
+        key = self.settings.monitor or "val_loss"
+        if key in self.trainer.callback_metrics and logged_in_validation(self.trainer, key):
+            listener.validation = [(self.trainer.callback_metrics[key], 1)]
+        elif not listener.validation or self.settings.monitor:
+            raise ValueError(
+                f"`loss_source='validation'` needs a validation loader, and a `validation_step` that returns its loss"
+                f" or logs {key!r}. The logged metrics are {sorted(self.trainer.callback_metrics)}: name one with"
+                " `monitor=`."
+            )
+        self.ranks.check()
+        return self.ranks.mean([loss for loss, _ in listener.validation], [size for _, size in listener.validation])
+
+    def _why_no_point(self, has_updated: bool) -> str:
+        logged = logged_names(self.trainer)
+        if not has_updated:
+            return (
+                f"Optimizer {self.settings.optimizer_idx} made no update in {self._most_idle} batches, so its rate"
+                " cannot be tested now. If it joins later, name that epoch with `at_epochs=`."
+            )
+        if self.settings.monitor is not None:
+            return (
+                f"`monitor={self.settings.monitor!r}` is not logged in `training_step`, which logs {logged}."
+                " For a validation metric, add `loss_source='validation'`."
+            )
+        return (
+            "`training_step` made an update but returned no loss. Return the loss, or name a logged one, as in"
+            f" `monitor={(logged or ['loss'])[0]!r}`. The logged metrics are {logged}."
+        )
+
+    def _as_divergence(self, error: BaseException, watch: DivergenceWatch) -> str:
+        """The text of an error that too high a rate has caused. Any other error is raised again, on every rank."""
+        if isinstance(error, PeerError):
+            status, text = error.status, None
+        else:
+            status = self.ranks.tell(Status.DIVERGED if self._is_divergence(error, watch) else Status.FAILED)
+            text = f"{type(error).__name__}: {error}"
+        if status is not Status.DIVERGED:
+            if isinstance(error, StopIteration):  # Lightning would take it for the end of the epoch
+                raise RuntimeError("The module raised `StopIteration` during the range test.") from error
+            raise error
+        return str(self.ranks.first(text))
+
+    def _is_divergence(self, error: BaseException, watch: DivergenceWatch) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+            return False
+        if self.counter.count == 0:
+            return False
+        # A scale that underflows to 0 trips a range check while the weights are finite and the last loss was good.
+        is_range_check = "between 0 and 1" in str(error) or any(
+            frame.f_globals.get("__name__", "").startswith("torch.distributions.")
+            for frame, _ in traceback.walk_tb(error.__traceback__)
+        )
+        return watch.is_exploding or (is_range_check and watch.has_moved) or not all(_finite(self.trainer))
+
+
+def _finite(trainer: Trainer) -> Iterator[bool]:
+    for parameter in trainer.lightning_module.parameters():
+        if not torch.nn.parameter.is_lazy(parameter):
+            yield bool(local_shard(parameter).isfinite().all())

@@ -1,0 +1,104 @@
+"""A Trainer in which updates can be made and undone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning_lrsched._lightning.flavour import (
+    Callback,
+    DDPStrategy,
+    DeepSpeedStrategy,
+    SingleDeviceStrategy,
+    Trainer,
+)
+from lightning_lrsched._lightning.loaders import validation_sources
+from lightning_lrsched._lightning.run_length import batches_done
+from lightning_lrsched._lightning.state import loop_state
+from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._lightning.wrappers import reducer_resetter, reset_if_root, sharding_hook_tables
+from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched._restore.snapshot import Snapshot
+from lightning_lrsched._restore.storage import FolderStore, MemoryStore
+from lightning_lrsched.range_test.execution.data import Feed
+from lightning_lrsched.range_test.execution.silence import silence
+
+
+def require_restorable(trainer: Trainer) -> None:
+    """Refuse a strategy that keeps state where a snapshot cannot put it back."""
+    strategy = trainer.strategy
+    is_fsdp2 = any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
+    is_supported = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) or is_fsdp2
+    if not is_supported or isinstance(strategy, DeepSpeedStrategy) or strategy.root_device.type == "xla":
+        raise ValueError(
+            f"The range test cannot restore the state of {type(strategy).__name__}. Find the rate in a run of its own"
+            " with `stop_after=True`, on one device, under 'ddp' or under `ModelParallelStrategy`, with the same"
+            " batches in an update. Then train with that rate, without this callback."
+        )
+
+
+class Sandbox:
+    """Holds the checkpoint. Between `rewind` and the next restore, callbacks, loggers and schedulers are silent."""
+
+    def __init__(self, trainer: Trainer, feed: Feed, store: MemoryStore, trainable: set[int]) -> None:
+        self.trainer, self.feed = trainer, feed
+        self._reset_reducer = reducer_resetter(trainer, trainable)
+        self.patches = Patches()
+        self._was_cut_short = self._is_dirty = False
+        self._is_first_batch = batches_done(trainer) == 0
+        self._reshard()
+        in_loops, alone = loop_state(trainer)
+        state = [trainer.lightning_module, *trainer.optimizers, *in_loops, *trainer.lr_scheduler_configs]
+        self._snapshot = Snapshot(
+            [*state, *callbacks_of(trainer, Callback)],
+            data=[*feed.sources, vars(trainer).get("datamodule"), *validation_sources(trainer)],
+            alone=alone,
+            skip=[*feed.borrowed, *map(id, sharding_hook_tables(trainer.lightning_module))],
+            store=store,
+        )
+
+    def _reshard(self) -> None:
+        """FSDP2 may have swapped its parameters for gathered ones."""
+        for module in self.trainer.lightning_module.modules():
+            if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
+                sharded: Any = module
+                if self._was_cut_short and hasattr(type(module), "reset_iter_state"):
+                    reset_if_root(sharded)
+                sharded.reshard()
+
+    def note_error(self) -> None:
+        """A batch ended halfway, which leaves the wrappers of several processes expecting the rest of it."""
+        self._was_cut_short = True
+
+    def rewind(self, listener: Callback) -> None:
+        """Go back to the checkpoint, with `listener` as the only callback that hears anything."""
+        self.restore(is_final=False)
+        self._is_dirty = True
+        silence(self.patches, self.trainer, self._snapshot.objects, listener)
+
+    def restore(self, is_final: bool) -> None:
+        """Put everything back as it was."""
+        if not self._is_dirty:
+            return
+        self.patches.close()
+        self._reshard()
+        self._snapshot.restore()
+        if self._was_cut_short or (is_final and self._is_first_batch):
+            self._reset_reducer()
+        self._was_cut_short = self._is_dirty = False
+
+
+@contextmanager
+def sandboxed(
+    trainer: Trainer, other_loader: Any, folder: str | os.PathLike[str] | None, trainable: set[int]
+) -> Iterator[Sandbox]:
+    """Take the checkpoint, and restore it on the way out, whatever happens."""
+    with ExitStack() as cleanup:
+        store = MemoryStore() if folder is None else FolderStore(folder)
+        cleanup.callback(store.close)
+        feed = Feed(trainer, other_loader)
+        cleanup.callback(feed.hand_back)
+        sandbox = Sandbox(trainer, feed, store, trainable)
+        cleanup.callback(sandbox.restore, is_final=True)  # finishes the job if Ctrl-C lands inside the restore below
+        cleanup.callback(sandbox.restore, is_final=True)
+        yield sandbox

@@ -1,0 +1,50 @@
+"""Keeping the test's batches from everyone who listens to a Trainer."""
+
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from lightning_lrsched._lightning.flavour import Callback, DummyLogger, Logger, PassThroughProfiler, Trainer
+from lightning_lrsched._lightning.trainer import callbacks_of, schedulers_of
+from lightning_lrsched._restore.patches import Patches, do_nothing
+from lightning_lrsched._restore.torch_private import detach_workers
+
+# Lightning skips a hook that is None. It calls the checkpoint hooks without asking.
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name]
+
+
+class _SilentLogger:
+    """Passes for the real logger and answers for its settings, but its methods and its experiment do nothing."""
+
+    experiment = DummyLogger().experiment
+
+    def __init__(self, real: Logger) -> None:
+        self._real = real
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._real, name)
+        return do_nothing if callable(value) else value
+
+
+def silence(patches: Patches, trainer: Trainer, reached: list[Any], listener: Callback) -> None:
+    """Leave `listener` the only one that hears anything, and still the schedulers and workers among `reached`."""
+    callbacks = callbacks_of(trainer, Callback)
+    for callback in callbacks:
+        for hook in _HOOKS:
+            patches.set(vars(callback), hook, None)
+    patches.set(vars(trainer), "callbacks", [*callbacks, listener])
+    patches.set(vars(trainer), "profiler", PassThroughProfiler())
+    patches.callback(setattr, trainer, "loggers", trainer.loggers)
+    trainer.loggers = [_SilentLogger(logger) for logger in trainer.loggers]  # type: ignore[misc]
+    for obj in reached:
+        if isinstance(obj, DataLoader):
+            detach_workers(patches, obj)
+        elif isinstance(obj, LRScheduler):
+            patches.set(vars(obj), "step", do_nothing)
+    for scheduler, _ in schedulers_of(trainer):
+        patches.set(vars(scheduler), "step", do_nothing)

@@ -1,0 +1,58 @@
+"""The highest rate that each group's schedule will reach, whoever schedules it."""
+
+import warnings
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from lightning_lrsched._core.rates import RATE, Loan, Rates
+from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.run_length import measure_run
+from lightning_lrsched._lightning.trainer import schedulers_of
+from lightning_lrsched._restore.snapshot import Snapshot
+from lightning_lrsched._restore.storage import MemoryStore
+from lightning_lrsched.schedules.clocks import CLOCKS
+
+_STEPS_PAST_A_PEAK = 10_000  # a schedule that has not risen for this long is taken to have peaked
+_MOST_STEPS = 1_000_000
+
+
+def schedule_peaks(trainer: Trainer, rates: Rates) -> list[float]:
+    """One for each group."""
+    steppable = {
+        scheduler: CLOCKS[interval]
+        for scheduler, interval in schedulers_of(trainer, rates.optimizer)
+        if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+    }
+    bases = rates.bases()
+    if not steppable or rates.is_one_cycle:
+        return [base * rates.peak for base in bases]
+    run = measure_run(trainer)
+    length = max(clock.length(run) or _MOST_STEPS for clock in steppable.values())
+    peaks = _look_ahead(trainer, rates, list(steppable), min(length, _MOST_STEPS))
+    # Later in a run, the peak may be behind us.
+    return list(map(max, peaks, bases)) if trainer.global_step else peaks
+
+
+def _look_ahead(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> list[float]:
+    """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
+    untouched = [rates.optimizer, trainer.lightning_module, *rates.parameter_lists()]
+    snapshot = Snapshot([rates.for_a_snapshot(), *schedulers], skip=map(id, untouched), store=MemoryStore())
+    peaks, last_rise = rates.bases(), 0
+    try:
+        with warnings.catch_warnings(), Loan(rates, rates.count).stepping():
+            warnings.simplefilter("ignore")
+            peaks = rates.read(RATE)
+            for step in range(1, length):
+                for scheduler in schedulers:
+                    scheduler.step()
+                higher = list(map(max, peaks, rates.read(RATE)))
+                if higher != peaks:
+                    peaks, last_rise = higher, step
+                if step > 2 * last_rise + _STEPS_PAST_A_PEAK:
+                    break
+    except Exception:  # it takes arguments that only the module knows
+        peaks = list(map(max, peaks, rates.bases()))
+    finally:
+        snapshot.restore()
+    return peaks

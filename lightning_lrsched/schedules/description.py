@@ -1,0 +1,50 @@
+"""Curves and settings as plain data, which a resume compares, and that data in words."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any
+
+from lightning_lrsched.schedules.base import Schedule
+
+
+def as_data(value: Any) -> Any:
+    """Builtins that are the same in every process. Defaults are left out, so that a new option changes nothing."""
+    if is_dataclass(value):
+        given = {field.name: getattr(value, field.name) for field in fields(value)}
+        changed = {field.name: given[field.name] for field in fields(value) if given[field.name] != field.default}
+        return {"name": type(value).__name__, "options": as_data(changed)}
+    if isinstance(value, Mapping):
+        return {str(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [as_data(item) for item in value]
+    if isinstance(value, partial):
+        return as_data(value.func)
+    if callable(value) or isinstance(value, Schedule):
+        return {"name": str(getattr(value, "__name__", type(value).__name__))}
+    return value if value is None or type(value) in (bool, int, float, str) else {"name": repr(value)}
+
+
+def in_words(data: Any) -> str:
+    """What `as_data` made, for people."""
+    match data:
+        case {"name": name, "options": options}:
+            return f"{name}({', '.join(f'{key}={_literal(item)}' for key, item in options.items())})"
+        case {"name": name}:
+            return str(name)
+        case {"ticks": ticks, "of": unit, "shape": shape, "start": start}:
+            return f"{ticks} {unit} ({shape} from {start:g})"
+        case {"ticks": ticks, "of": unit}:
+            return f"{ticks} {unit}"
+        case list():
+            return f"[{', '.join(map(_literal, data))}]"
+    return "none" if data is None else str(data)
+
+
+def _literal(data: Any) -> str:
+    return in_words(data) if isinstance(data, (dict, list)) else repr(data)
+
+
+def describe(value: Any) -> str:
+    """A curve or a function in words."""
+    return in_words(as_data(value))

@@ -1,1 +1,0 @@
-"""The callback that moves rate, momentum and weight decay."""
