@@ -2,18 +2,55 @@
 
 import difflib
 import math
+import pkgutil
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 P = ParamSpec("P")
+
+if TYPE_CHECKING:
+    Count = int
+else:  # so that the command line takes `1e3`, and leaves it to `whole` to refuse `1.5`
+    Count = int | float
+
+
+def plain(value: Any) -> Any:
+    """A numpy or torch value as Python's own. A float32 is read as it prints, so that 0.1 stays a tenth."""
+    if not hasattr(value, "tolist"):
+        return value
+    if getattr(value, "ndim", 0):
+        return [plain(item) for item in value]
+    item = value.tolist()
+    return float(f"{item:.7g}") if isinstance(item, float) and getattr(value, "itemsize", 8) < 8 else item
+
+
+def optional(read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    """A reader that lets None through."""
+    return lambda name, value: None if value is None else read(name, value)
+
+
+def imported(name: str, path: str) -> Any:
+    """What a dotted path names, as the command line gives a function."""
+    try:
+        return pkgutil.resolve_name(path.strip())
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot import `{name}` {path!r}: {error}. Write a path such as 'my_module.my_function'."
+        ) from error
+
+
+def is_path(value: Any) -> bool:
+    """Whether a value is a dotted path of Python names."""
+    return isinstance(value, str) and bool(re.fullmatch(r"\s*[^\W\d]\w*([.:][^\W\d]\w*)+\s*", value))
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """A finite float within `low` and `high`. Text counts, because PyYAML reads `1e-3` as text."""
     try:
-        result = math.nan if isinstance(value, bool) else float(value)
+        result = math.nan if isinstance(value, bool) else float(plain(value))
     except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not (math.isfinite(result) and low <= result <= high):
@@ -53,28 +90,36 @@ def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
 def flag(name: str, value: Any) -> bool:
     """A boolean. Text is read, so that `"false"` does not count as true."""
     answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    if (answer := answers.get(str(value).strip().lower())) is None:
+    if (answer := answers.get(str(plain(value)).strip().lower())) is None:
         raise ValueError(f"`{name}` must be true or false, got {value!r}.")
     return answer
 
 
+def text(name: str, value: Any) -> str:
+    """A string."""
+    if not isinstance(value, str):
+        raise ValueError(f"`{name}` must be text, got {value!r}.")
+    return value
+
+
 def listed(value: Any) -> tuple[Any, ...]:
     """The items of a collection, or the one value that stands in its place."""
+    value = plain(value)
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
-def _plain(spelling: str) -> str:
+def _bare(spelling: str) -> str:
     return re.sub(r"[\s_-]", "", spelling).lower()
 
 
 def choice(name: str, value: Any, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
     """One of `choices`, whatever its letter case, hyphens and underscores."""
     options = list(choices)
-    known = {_plain(spelling): option for spelling, option in (aliases or {}).items()}
-    known |= {_plain(option): option for option in options}
-    if isinstance(value, str) and _plain(value) in known:
-        return known[_plain(value)]
-    nearest = difflib.get_close_matches(_plain(str(value)), known, n=1, cutoff=0.4)
+    known = {_bare(spelling): option for spelling, option in (aliases or {}).items()}
+    known |= {_bare(option): option for option in options}
+    if isinstance(value, str) and _bare(value) in known:
+        return known[_bare(value)]
+    nearest = difflib.get_close_matches(_bare(str(value)), known, n=1, cutoff=0.4)
     hint = f" Did you mean {known[nearest[0]]!r}?" if nearest else ""
     raise ValueError(f"Unknown `{name}` {value!r}.{hint} The choices are {', '.join(map(repr, options))}.")
 
@@ -94,3 +139,14 @@ def check_version(what: str, stored: Any, supported: int) -> None:
 def signature_of(settings: Callable[P, object]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
     """Give an `__init__` the arguments of the settings class that it fills, for `help`, LightningCLI and mypy."""
     return wraps(vars(settings)["__init__"], assigned=["__annotations__"])
+
+
+def check_fields(what: str, stored: Mapping[str, Any], kinds: Mapping[str, Any], path: str = "") -> None:
+    """Refuse stored data that lacks a field, or has one of another type. A mapping in `kinds` is a nested record."""
+    for name, kind in kinds.items():
+        if name not in stored:
+            raise ValueError(f"{what} is damaged or incomplete: it has no `{path}{name}`.")
+        if not isinstance(stored[name], Mapping if isinstance(kind, Mapping) else kind):
+            raise ValueError(f"{what} is damaged: its `{path}{name}` is {reprlib.repr(stored[name])}.")
+        if isinstance(kind, Mapping):
+            check_fields(what, stored[name], kind, f"{path}{name}.")

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -105,6 +106,21 @@ def our_warnings():
         warnings.simplefilter("always")
         yield texts
     texts += [str(warning.message) for warning in caught if "lightning_lrsched" in warning.filename]
+
+
+@contextmanager
+def told(pattern):
+    """Exactly one warning of ours, which matches."""
+    with our_warnings() as texts:
+        yield
+    assert len(texts) == 1 and re.search(pattern, texts[0]), texts
+
+
+@contextmanager
+def untold():
+    with our_warnings() as texts:
+        yield
+    assert texts == []
 
 
 def _rank(rank, ranks, port, folder, function, arguments):

@@ -1,6 +1,7 @@
 """The layout of docs/architecture.md."""
 
 import ast
+import inspect
 import re
 import sys
 from graphlib import TopologicalSorter
@@ -77,6 +78,13 @@ def test_importing_loads_no_more_than_lightning_has():
         "print([name for name in set(sys.modules) - before if name.startswith(('matplotlib', 'jsonargparse'))])"
     )
     assert python("-c", script).strip().endswith("[]")
+
+
+def test_every_argument_of_a_curve_is_described():
+    for curve in (getattr(lightning_lrsched.schedules, name) for name in lightning_lrsched.schedules.__all__):
+        if issubclass(curve, lightning_lrsched.schedules.Schedule):
+            described = re.findall(r"^ +(\w+): ", curve.__doc__.partition("Args:")[2], re.M)
+            assert described == list(inspect.signature(curve).parameters), curve
 
 
 def test_the_public_names():

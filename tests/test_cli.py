@@ -71,7 +71,7 @@ def test_yaml_as_people_write_it(settings):
 
 @pytest.mark.parametrize(
     ("settings", "nearest"),
-    [("interval: steps", "'step'"), ("warmup: 2 epohcs", "'epochs'"), ("schedule: onecyle", "'one_cycle'")],
+    [("interval: stpe", "'step'"), ("warmup: 2 epohcs", "'epochs'"), ("schedule: onecyle", "'one_cycle'")],
 )
 def test_a_typo_gets_the_nearest_choice(settings, nearest):
     with pytest.raises(ValueError, match=f"Did you mean {nearest}"):
@@ -96,6 +96,9 @@ CHAIN = """schedule:
         ("schedule: constant\nwarmup: 0\nmomentum: [0.95, 0.85]\nweight_decay: cosine", [1] * 10),
         ("schedule: constant\nmomentum: {class_path: Linear, init_args: {start: 0.9}}", [1] * 10),
         ("schedule: {class_path: Function, init_args: {function: math.cos}}", [math.cos(t / 10) for t in range(10)]),
+        ("schedule: math.cos\nmomentum: math.cos", [math.cos(t / 10) for t in range(10)]),
+        ("schedule: linear\nfrequency: 5e0\ninterval: Steps\noptimizer_idx: 0.0", [1] * 5 + [0.5] * 5),
+        ("schedule: constant\nplateau: {monitor: val_loss, patience: 1e1}", [1] * 10),
         ("lr_scheduler: torch.optim.lr_scheduler.CosineAnnealingLR", [cosine(t, 10) for t in range(10)]),
         ("lr_scheduler: StepLR\nlr_scheduler_kwargs: {step_size: 5, gamma: 5e-1}", [1] * 5 + [0.5] * 5),
         ("lr_scheduler: {class_path: torch.optim.lr_scheduler.StepLR, init_args: {step_size: 5}}", [1] * 5 + [0.1] * 5),
@@ -104,6 +107,24 @@ CHAIN = """schedule:
 def test_rich_settings_run_and_their_saved_config_runs_again(settings, expected):
     assert run(config(settings)) == pytest.approx(expected)
     assert run("--config=lightning_logs/version_0/config.yaml") == pytest.approx(expected)
+
+
+def quarter(lrs, losses):
+    return 0.25
+
+
+def test_the_range_tests_options_as_people_type_them():
+    Path("run.yaml").write_text(
+        "lr_range_test: {early_stop_threshold: off, min_points: 1e0, at_epochs: [0.0], apply: yes}"
+    )
+    flags = [
+        "--lr_range_test.method=tests.test_cli.quarter",
+        "--lr_range_test.trials=0e0",
+        "--lr_schedule.frequency=1e1",
+    ]
+    assert run("--config=run.yaml", *flags, short=True) == [0.25] * 10
+    assert len(json.loads(Path("lightning_logs/version_0/lr_range_test/result.json").read_text())["lrs"]) == 100
+    assert run("--config=lightning_logs/version_0/config.yaml", short=True) == [0.25] * 10
 
 
 def test_a_plateau_and_a_curves_options_from_flags():

@@ -110,6 +110,26 @@ def test_wandb_offline(tmp_path):
     assert next(run.rglob("lr_range_test/curve*.png")).read_bytes().startswith(PNG)
 
 
+def test_wandb_watch_hears_nothing_of_the_test(tmp_path):
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
+    wandb = pytest.importorskip("wandb")
+
+    def histograms(folder, callbacks):
+        model, logger = Model(), loggers.WandbLogger(save_dir=tmp_path / folder, offline=True)
+        logger.watch(model, log="all", log_freq=3, log_graph=False)
+        trainer = fit(model, callbacks, loader(7), logger=logger, log_every_n_steps=1)
+        wandb.finish()
+        record = next(tmp_path.glob(f"{folder}/wandb/offline-run-*/*.wandb")).read_bytes()
+        return trainer.global_step, record.count(b"gradients/net.0.weight")
+
+    for folder in ("plain", "tested"):
+        (tmp_path / folder).mkdir()
+    plain = histograms("plain", [])
+    tested = histograms("tested", [LRRangeTestCallback(num_steps=10, trials=0)])
+    wandb.teardown()
+    assert tested == plain and plain[1] > 0
+
+
 def test_comet_offline(tmp_path):
     # Not `online=False`, with which Lightning switches the experiment off altogether.
     os.environ.update(COMET_START_ONLINE="false", COMET_DISABLE_AUTO_LOGGING="1", COMET_ERROR_TRACKING_ENABLE="false")

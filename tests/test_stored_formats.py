@@ -82,7 +82,19 @@ def test_a_version_1_result_opens_whole():
         ("", "truncated"),
         ("[]", "no format version"),
         (RESULT.replace('"version": 1', '"version": 2'), "newer.*Upgrade"),
-        (RESULT.replace('"lrs"', '"rates"'), "incomplete"),
+        (RESULT.replace('"lrs"', '"rates"'), "incomplete: it has no `lrs`"),
+        *[
+            (json.dumps(json.loads(RESULT) | {name: value}), f"its `{name}` is")
+            for name, values in {
+                "suggestion": [-1, 0, math.nan, "high"],
+                "good_range": [[0.1], [0.1, 0.01], [-1, 1]],
+                "trials": [[{"lr": 0.1}], None],
+                "rules": [[], {"auto": -1}],
+                "epoch": [None, -1],
+                "method": [None],
+            }.items()
+            for value in values
+        ],
         (RESULT.replace('"lrs": [', '"lrs": [1, '), "differ in length"),
     ],
 )
@@ -104,3 +116,21 @@ def test_newer_callback_state(callback):
     torch.save(checkpoint, "newer.ckpt")
     with pytest.raises(ValueError, match=f"{callback.__name__}.*newer"):
         stored_run("curve", ckpt_path="newer.ckpt")
+
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("v*")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    ("name", "callback"),
+    [("wrapped_plateau", LRScheduleCallback), ("curve", LRScheduleCallback), ("applied", LRRangeTestCallback)],
+)
+def test_callback_state_with_a_field_missing_or_spoilt_names_it(folder, name, callback):
+    state = torch.load(folder / f"{name}.ckpt", weights_only=True)["callbacks"][callback().state_key]
+    for key in state.keys() - {"version"}:
+        for spoilt in ({other: state[other] for other in state if other != key}, state | {key: "text"}):
+            with pytest.raises(ValueError, match=f"{callback.__name__}.*`{key}`"):
+                callback().load_state_dict(spoilt)
+        for inner in (
+            state[key] if key in ("counts", "origin", "layout", "plateau", "watch", "wrapped") and state[key] else ()
+        ):
+            with pytest.raises(ValueError, match=rf"`{key}\.{inner}`"):
+                callback().load_state_dict(state | {key: {k: v for k, v in state[key].items() if k != inner}})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_lrsched._core.plan import Plan
-from lightning_lrsched._core.rates import Loan, Rates
+from lightning_lrsched._core.rates import DECAY, MOMENTUM, Loan, Rates
 from lightning_lrsched._core.targets import TARGETS, Momentum, Rate, Track
 from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._core.wrapped import WrappedSchedulers
@@ -21,9 +21,11 @@ class Driver:
     def __init__(self, plan: Plan, rates: Rates, saved: Mapping[str, Any] | None, set_lr: bool) -> None:
         self.plan, self.rates, self.settings = plan, rates, plan.settings
         lr, factories = self.settings.lr if set_lr else None, self.settings.factories
-        rates.take_over()
+        rates.take_over(has_lr=self.settings.lr is not None)
         if self.settings.weight_decay is None:
-            rates.stop_moving_decay()
+            rates.stop_moving(DECAY)
+        if self.settings.momentum is None:
+            rates.stop_moving(MOMENTUM)
         if lr is not None and saved is None:
             rates.set_largest_base(lr, [])
         self.wrapped = WrappedSchedulers(factories, rates, plan.lengths, saved) if factories else None
@@ -31,15 +33,26 @@ class Driver:
             Loan(rates, 0).clear()
         if lr is not None and saved is not None:
             rates.set_largest_base(lr, self.wrapped.schedulers if self.wrapped else [])
+        rates.align_default()
         self.rate = Rate(rates, plan, self.wrapped)
         self.tracks = [Track(self.rate, plan.rate)]
-        self.tracks += [Track(TARGETS[name](self.rate), timeline) for name, timeline in plan.others.items()]
+        self.tracks += [Track(TARGETS[name](self.rate), plan.timelines[name]) for name in self.settings.other_curves()]
         if isinstance(self.settings.momentum, tuple):
             self.tracks.append(Track(Momentum(self.rate, self.settings.momentum), plan.rate))
 
+    @property
+    def moves(self) -> bool:
+        """Whether the rate depends on the clock at all."""
+        return self.plan.rate.moves or (self.wrapped is not None and self.wrapped.follows_the_clock)
+
+    @property
+    def needs_metric(self) -> bool:
+        """Whether the rate depends on a logged metric."""
+        return self.settings.plateau is not None or (self.wrapped is not None and self.wrapped.needs_metric)
+
     def follow(self, counts: Counts) -> None:
         """Move to the position that `counts` gives."""
-        for timeline in self.plan.timelines:
+        for timeline in self.plan.timelines.values():
             timeline.move_to(counts)
         self.rate.step_schedulers(self.plan.rate)
 

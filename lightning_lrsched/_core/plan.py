@@ -8,26 +8,31 @@ from lightning_lrsched._core.factories import LENGTHS, WARMUP, blanks
 from lightning_lrsched._core.settings import Settings, Timing
 from lightning_lrsched._core.timeline import Counts, Timeline
 from lightning_lrsched.schedules.description import as_data
+from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
+from lightning_lrsched.schedules.shapes import Function
 
 
 class Plan:
     """The settings laid over one run, which starts at `origin`. Making one checks that they fit.
 
     Attributes:
-        others: The timeline of each value beside the rate, by the name of its target.
+        run: The run that it is laid over.
+        expected: The run that its paces are fitted to.
+        timelines: That of each value, by the name of its target.
         data: What a resumed run compares with the checkpoint's. It leaves defaults out.
     """
 
     def __init__(self, settings: Settings, run: Run, origin: Counts) -> None:
-        self.settings, self.run, self.origin = settings, run, origin
+        self.settings, self.run, self.expected, self.origin = settings, run, run, origin
         self.rate = Timeline(settings.schedule, settings.timing, run, origin, not settings.factories)
         self.lengths = self._fill_blanks()
-        self.others = {name: Timeline(*curve, run, origin, True) for name, curve in settings.other_curves().items()}
-        self.timelines = [self.rate, *self.others.values()]
-        for timeline in self.others.values():
+        self.rate.has_end = self.rate.has_end or bool(self.lengths.keys() & LENGTHS)
+        others = {name: Timeline(*curve, run, origin, True) for name, curve in settings.other_curves().items()}
+        self.timelines = {"rate": self.rate, **others}
+        for timeline in others.values():
             timeline.value()  # refuses a curve that only a rate can follow
-        if "momentum" in self.others and (highest := self.others["momentum"].bounds()[1]) > 1:
+        if "momentum" in others and (highest := others["momentum"].bounds()[1]) > 1:
             raise ValueError(f"A momentum lies within 0 and 1, but its curve reaches {highest:g}. Lower its values.")
         self.data = self._as_data()
 
@@ -49,12 +54,20 @@ class Plan:
     @property
     def uses_run_length(self) -> bool:
         """Whether another length of the run would change any value."""
-        filled = bool(self.lengths) and self.settings.timing.total is None
-        return filled or any(timeline.uses_run_length for timeline in self.timelines)
+        own_share = self.lengths.get(WARMUP) and parse_duration(self.settings.timing.warmup).unit == "share"
+        return bool(own_share) or any(timeline.uses_run_length for timeline in self.timelines.values())
+
+    def refit(self, run: Run) -> bool:
+        """Go on from the present values so as to fit `run`. Returns whether that changes any value to come."""
+        self.expected = run
+        changed = [timeline.refit(run) for timeline in self.timelines.values()]
+        return any(changed)
 
     def _as_data(self) -> dict[str, Any]:
         settings, rate, timing = self.settings, self.rate, self.settings.timing
         data: dict[str, Any] = {} if settings.factories else {"curve": settings.schedule}
+        if isinstance(settings.schedule, Function):  # its name does not tell one lambda from another
+            data["curve values"] = [float(f"{value:.6g}") for value in settings.schedule.values(4)]
         if rate.total is not None and (timing.total is not None or self.uses_run_length or settings.restart):
             data["total"] = {"ticks": rate.total, "of": rate.clock.plural}
         if rate.warmup.ticks:

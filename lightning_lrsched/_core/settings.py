@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_lrsched._arguments import choice, listed, number
+from lightning_lrsched._arguments import choice, is_path, listed, number, plain
 from lightning_lrsched.schedules import Schedule
 from lightning_lrsched.schedules.clocks import CLOCKS, GLOBAL_STEP, Clock
 from lightning_lrsched.schedules.durations import DurationLike
@@ -55,14 +55,16 @@ class Settings:
 
 def read_interval(name: str, interval: Any) -> str:
     """The name of a clock."""
-    return choice(name, interval, [clock.name for clock in CLOCKS.values() if clock is not GLOBAL_STEP])
+    clocks = [clock for clock in CLOCKS.values() if clock is not GLOBAL_STEP]
+    spellings = {word: clock.name for clock in clocks if clock.spellings for word in (clock.plural, *clock.spellings)}
+    return choice(name, interval, [clock.name for clock in clocks], spellings)
 
 
 def read_momentum(momentum: Any) -> Schedule | tuple[float, float] | None:
     """A curve of absolute values, or a pair that mirrors the rate."""
     if momentum is None:
         return None
-    if isinstance(momentum, Schedule) or callable(momentum):
+    if isinstance(momentum, Schedule) or callable(momentum) or is_path(momentum):
         return as_schedule(momentum, name="momentum")
     given = listed(momentum)
     if len(given) > 2 or not given or str(given[0]).strip().replace("_", "").isalpha():
@@ -76,7 +78,7 @@ def read_momentum(momentum: Any) -> Schedule | tuple[float, float] | None:
 
 def read_weight_decay(weight_decay: Any) -> Schedule | None:
     """A curve that multiplies each group's decay."""
-    if isinstance(weight_decay, (int, float)):
+    if isinstance(plain(weight_decay), (int, float)):
         raise ValueError(
             f"`weight_decay` takes a curve that multiplies the optimizer's decay, such as 'cosine', got {weight_decay}."
             " Set the decay itself on the optimizer."
@@ -87,7 +89,10 @@ def read_weight_decay(weight_decay: Any) -> Schedule | None:
 def read_plateau(plateau: Any) -> Plateau | None:
     """A `Plateau`, or its arguments as a configuration file gives them."""
     if isinstance(plateau, Mapping):
-        return Plateau(**{choice("plateau key", key, Plateau.__dataclass_fields__): plateau[key] for key in plateau})
+        options = {choice("plateau key", key, Plateau.__dataclass_fields__): plateau[key] for key in plateau}
+        if "monitor" not in options:
+            raise ValueError(f"`plateau` needs a `monitor`, such as `{{'monitor': 'val_loss'}}`, got {dict(plateau)}.")
+        return Plateau(**options)
     if plateau is not None and not isinstance(plateau, Plateau):
         raise ValueError(f"`plateau` takes a `Plateau`, such as `Plateau('val_loss', patience=3)`, got {plateau!r}.")
     return plateau

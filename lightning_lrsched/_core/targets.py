@@ -37,6 +37,7 @@ class Rate(Target):
         self.rates, self.wrapped, self.plateau = rates, wrapped, PlateauState()
         self._settings, self._stops_at_total = plan.settings, bool(plan.lengths) or plan.rate.timing.total is not None
         self._low, self._high = plan.rate.bounds()
+        self.highest = 0.0  # the largest rate of the last write
         rates.peak = self._high
 
     def check(self, metric: float) -> None:
@@ -52,7 +53,7 @@ class Rate(Target):
             tick, length = timeline.curve_tick, timeline.span.length
             if self._stops_at_total and length is not None:
                 tick = min(tick, length)
-            self.wrapped.move_to(math.ceil(round(tick) / timeline.timing.frequency))
+            self.wrapped.move_to(math.ceil(int(tick) / timeline.timing.frequency))
 
     @override
     def write(self, timeline: Timeline) -> None:
@@ -66,6 +67,7 @@ class Rate(Target):
             floor = self._settings.plateau.min_lr
             values = [rate and max(rate * self.plateau.scale, min(rate, floor)) for rate in values]
         self.rates.write(RATE, values)
+        self.highest = max(filter(None, values), default=0.0)
 
     def height(self, timeline: Timeline) -> float:
         """Where the rate stands between its lowest value, 0, and its peak, 1."""
@@ -86,6 +88,7 @@ class Momentum(Target):
                 "Both `momentum=` and the wrapped scheduler would write the momentum."
                 " Leave `momentum` out, or build the scheduler with `cycle_momentum=False`."
             )
+        rate.rates.claim(MOMENTUM)
 
     @override
     def write(self, timeline: Timeline) -> None:
@@ -98,6 +101,7 @@ class WeightDecay(Target):
 
     def __init__(self, rate: Rate) -> None:
         self._rates = rate.rates
+        self._rates.claim(DECAY)
 
     @override
     def write(self, timeline: Timeline) -> None:

@@ -2,19 +2,22 @@
 
 import hashlib
 import inspect
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, ReduceLROnPlateau
 
+from lightning_lrsched._arguments import listed
 from lightning_lrsched._core.factories import Factory, build
 from lightning_lrsched._core.rates import Loan, Rates
-from lightning_lrsched._core.rates.schedulers import with_nested
+from lightning_lrsched._core.rates.schedulers import rate_attributes, with_nested
 
 
 class WrappedSchedulers:
@@ -25,11 +28,15 @@ class WrappedSchedulers:
     ) -> None:
         self.moves = self.checks = 0
         bases = [base for base in rates.own_bases() if base is not None]
-        self._built_at: list[float] = bases if saved is None else saved["built_at"][: len(bases)]
+        self._built_at: list[float] = (saved["built_at"][: len(bases)] if saved else []) or bases
         self.loan = Loan(rates, len(self._built_at))
         with self.loan.building(self._built_at):
             values = {**lengths, "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0]}
             self.schedulers = [build(factory, rates.optimizer, values) for factory in factories]
+            # OneCycleLR keeps its peak in the groups, and CyclicLR in itself.
+            peaks = [max(s.max_lrs) for s in with_nested(self.schedulers) if isinstance(s, CyclicLR)]
+            peak = float(max(peaks or rates.bases()))
+            self.own_peak = None if math.isclose(peak, max(self._built_at), rel_tol=1e-6) else peak
         self._clocked = [(s, *_protocol(s)) for s in self.schedulers if not _needs_metric(s)]
         settings = repr([sorted(lengths.items()), [_settings(s) for s in self.schedulers]])
         self.fingerprint = hashlib.sha256(settings.encode()).hexdigest()[:8]
@@ -50,6 +57,17 @@ class WrappedSchedulers:
     def needs_metric(self) -> bool:
         """Whether one of them steps on a metric and not on the clock."""
         return len(self._clocked) < len(self.schedulers)
+
+    @property
+    def follows_the_clock(self) -> bool:
+        """Whether one of them does."""
+        return bool(self._clocked)
+
+    @property
+    def has_rates_of_its_own(self) -> bool:
+        """Whether one of them holds a rate above 0."""
+        held = (getattr(scheduler, name) for scheduler, name in rate_attributes(self.schedulers))
+        return any(isinstance(rate, (Real, Tensor)) and float(rate) > 0 for rates in held for rate in listed(rates))
 
     @property
     def moves_momentum(self) -> bool:

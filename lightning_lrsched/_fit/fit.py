@@ -1,169 +1,211 @@
-"""One schedule's life in one `Trainer.fit`: its clocks, and the other callbacks that it lives with."""
+"""Keeping a driver in step with a Trainer, and with the other callbacks that it lives with."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from lightning_lrsched._core.rates import RATE, Rates
-from lightning_lrsched._core.resume import driver_state, start_driver, with_past
-from lightning_lrsched._core.settings import Settings
-from lightning_lrsched._fit.metric import MetricWatch
-from lightning_lrsched._lightning.flavour import (
-    BackboneFinetuning,
-    BaseFinetuning,
-    StochasticWeightAveraging,
-    Trainer,
-    rank_zero_warn,
-)
-from lightning_lrsched._lightning.run_length import (
-    batches_done,
-    batches_done_in_epoch,
-    batches_per_epoch,
-    max_epochs_is_stand_in,
-    measure_run,
-)
-from lightning_lrsched._lightning.trainer import callbacks_of
-from lightning_lrsched._lightning.updates import UpdateCounter
-from lightning_lrsched.schedules.clocks import CLOCKS
+from torch.optim import Optimizer
 
-STATE_VERSION = 2
+from lightning_lrsched._core import resume, version_1
+from lightning_lrsched._core.rates import Rates, leftovers
+from lightning_lrsched._core.settings import Settings
+from lightning_lrsched._fit import agreement
+from lightning_lrsched._fit.checks import Checks
+from lightning_lrsched._fit.length import RunLength, is_resized
+from lightning_lrsched._fit.metric import MetricWatch
+from lightning_lrsched._fit.position import Position
+from lightning_lrsched._fit.state import STATE_VERSION
+from lightning_lrsched._lightning.flavour import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging, Trainer
+from lightning_lrsched._lightning.run_length import batches_done, epoch_has_finished, measure_run
+from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched.schedules.clocks import MANUAL
+from lightning_lrsched.schedules.run import Run
 
 
 class Fit:
-    """Keeps a driver in step with a Trainer.
+    """One schedule in one `Trainer.fit`.
 
-    Every count is read off the Trainer or the optimizer, never summed from hook calls, because a resume skips some
-    hooks and repeats others.
+    Args:
+        saved: The state to go on from: a checkpoint's, or that of this Trainer's last fit.
     """
 
     def __init__(
-        self,
-        trainer: Trainer,
-        rates: Rates,
-        settings: Settings,
-        monitor: str,
-        saved: Mapping[str, Any] | None,
+        self, trainer: Trainer, settings: Settings, optimizer_idx: int, monitor: str, saved: Mapping[str, Any] | None
     ) -> None:
-        self.trainer = trainer
-        self._first_batch = batches_done(trainer)
-        self._is_automatic = trainer.lightning_module.automatic_optimization
+        self.trainer, self._settings, self._optimizer_idx = trainer, settings, optimizer_idx
+        self._first_batch, self._is_epoch_start = batches_done(trainer), True
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
-        self.counts = dict(saved["counts"]) if saved else dict.fromkeys(CLOCKS, 0) | {"step": trainer.global_step}
-        self.manual_ticks = saved["manual_ticks"] if saved else 0
-        self.counts["epoch"] = max(self.counts["epoch"], trainer.current_epoch)
-        self._window_is_open = self._read_clocks()
-
-        run = measure_run(trainer)
-        if saved:
-            run = with_past(run, saved, self.counts)
-        self.driver, changes = start_driver(settings, rates, run, self.counts, saved)
-        if changes:
-            rank_zero_warn(
-                f"The schedule differs from the checkpoint's: {'; '.join(changes)}. It keeps its position and follows"
-                " the new curve. Pass `restart=True` to start the new curve from its beginning."
-            )
-        self._check_plan()
+        rates = self._find_rates()
+        if saved and saved["version"] == 1:
+            saved = version_1.upgrade(saved, measure_run(trainer))
+        self.position = Position(trainer, rates.optimizer, saved)
+        try:
+            self._start_driver(rates, saved)
+            self.watch = self._start_watch(monitor, saved)
+            if trainer.world_size > 1:
+                agreement.require_one_plan(trainer, self.driver, self.watch is not None)
+        except BaseException:
+            self.position.updates.close()
+            leftovers.release(rates)
+            raise
+        self._may_drift = trainer.world_size > 1 and agreement.may_drift_apart(self.driver)
+        self._follows_epochs = any(timeline.clock.is_coarse for timeline in self.driver.plan.timelines.values())
         self._groups_seen = rates.count
-        self._has_warned_of_length = not self.driver.plan.uses_run_length
-
-        self.watch = None
-        if settings.plateau is not None or (self.driver.wrapped and self.driver.wrapped.needs_metric):
-            same = saved and saved["watch"] and saved["watch"]["key"] == monitor
-            self.watch = MetricWatch(**saved["watch"]) if saved and same else MetricWatch(monitor)
-        self.updates = UpdateCounter(trainer, rates.optimizer, saved["updates"] if saved else trainer.global_step)
-        self.counts["step"] = self.updates.count
-        self.driver.follow(self.counts)
         # A finetuning callback takes its rates from the optimizer's, and must not find the 0 of a warmup there.
         self._is_stale = bool(callbacks_of(trainer, BaseFinetuning)) and self._first_batch == 0
         if not self._is_stale and not self._has_handed_over:
-            self.driver.write()
+            self._write()
 
-    def _check_plan(self) -> None:
-        plan = self.driver.plan
-        if not getattr(self.trainer, "fast_dev_run", False):
-            for timeline in plan.timelines:
-                timeline.check()
-        if plan.settings.weight_decay is not None and not any(self.driver.rates.base_decays()):
-            rank_zero_warn("No group has a weight decay for `weight_decay=` to multiply. Set one on the optimizer.")
-        if plan.uses_run_length and max_epochs_is_stand_in(self.trainer):
-            rank_zero_warn(
-                "The schedule is stretched over 1000 epochs, Lightning's stand-in for an unset `max_epochs`."
-                " Set `max_epochs` or `max_steps` on the Trainer, or `total=` on the callback."
-            )
+    def _find_rates(self) -> Rates:
+        rates = Rates.of(self.trainer.optimizers, self._optimizer_idx)
+        for config in self.trainer.lr_scheduler_configs:
+            if config.scheduler.optimizer is rates.optimizer:
+                raise ValueError(
+                    f"Both `LRScheduleCallback` and the {type(config.scheduler).__name__} from `configure_optimizers`"
+                    " would write the rate. Return only the optimizer there; the scheduler can go in `lr_scheduler=`."
+                )
+        return rates
+
+    def _start_driver(self, rates: Rates, saved: Mapping[str, Any] | None) -> None:
+        counts, is_restored = self.position.counts, self.trainer.ckpt_path is not None
+        self._checks = Checks(self.trainer, counts)
+        self._length = RunLength(self.trainer, *(saved["epoch_length"] if saved else ()))
+        if saved and is_restored and not self._has_handed_over:
+            self._checks.look_for_foreign_writes(rates)
+        run = self._length.at_start(self.position.as_of_now())
+        self._changes: list[str] = []
+        if saved:
+            self.driver, self._changes = resume.go_on(self._settings, rates, run, counts, saved, is_restored)
+        else:
+            self.driver = resume.start_afresh(self._settings, rates, run, counts, is_restored)
+        self._checks.at_start(self.driver)
+        self.driver.follow(counts)
+
+    def _start_watch(self, monitor: str, saved: Mapping[str, Any] | None) -> MetricWatch | None:
+        if not self.driver.needs_metric:
+            return None
+        stored = saved and saved["watch"]
+        return MetricWatch(**stored) if stored and stored["key"] == monitor else MetricWatch(monitor)
 
     @property
     def _has_handed_over(self) -> bool:
         return self._handover is not None and self.trainer.current_epoch >= self._handover
 
-    def _read_clocks(self) -> bool:
-        """Bring the counts up to date. Returns whether an accumulation window is open."""
-        counts, batches, global_step = self.counts, batches_done(self.trainer), self.trainer.global_step
-        if global_step != counts["global_step"] or not self._is_automatic:
-            counts["batch"], counts["global_step"] = batches, global_step
-        return batches > counts["batch"]
-
     def _advance(self) -> None:
         """Take in all that has happened, and write the values for the next update."""
-        self._is_stale = self._window_is_open
-        if self._window_is_open or self._has_handed_over:
+        self._is_stale = self.position.window_is_open
+        if self._is_stale or self._has_handed_over:
             return
-        self._adopt_new_groups()
-        self.counts["step"], self.counts["manual"] = self.updates.count, self.manual_ticks
-        self.driver.follow(self.counts)
+        driver = self.driver
+        self._checks.look_for_foreign_writes(driver.rates)
+        if driver.rates.count != self._groups_seen:
+            self._adopt_new_groups()
+        driver.follow(self.position.read())
         while self.watch is not None and self.watch.readings:
-            self.driver.rate.check(self.watch.readings.pop(0))
+            driver.rate.check(self.watch.readings.pop(0))
+        self._write()
+
+    def _write(self) -> None:
         self.driver.write()
+        if self.driver.rate.highest:
+            self._checks.last_live_update = self.position.counts["step"] + 1
 
     def _adopt_new_groups(self) -> None:
-        if self.driver.rates.count != self._groups_seen:
-            self._groups_seen = self.driver.rates.count
-            module: Any = self.trainer.lightning_module
-            ramped = module.backbone.parameters() if callbacks_of(self.trainer, BackboneFinetuning) else []
-            self.driver.rates.adopt_new_groups(set(map(id, ramped)))
-            if self.driver.rates.own_bases()[-1] == 0 == self.driver.rates.read(RATE)[0]:
-                rank_zero_warn("A group was added with rate 0 while the schedule was at 0. Give it an `lr` of its own.")
+        module: Any = self.trainer.lightning_module
+        ramped = module.backbone.parameters() if callbacks_of(self.trainer, BackboneFinetuning) else []
+        self.driver.rates.adopt_new_groups(set(map(id, ramped)))
+        self._checks.of_new_groups(self.driver, self._groups_seen)
+        self._groups_seen = self.driver.rates.count
+
+    def _follow_new_optimizer(self) -> None:
+        if self._has_handed_over:
+            return
+        self.driver = resume.hand_over(self.driver, self._find_rates())
+        self.position.count_updates_of(self.driver.rates.optimizer)
+        self._groups_seen = self.driver.rates.count
+        self._checks.of_the_optimizer(self.driver)
+        self.driver.follow(self.position.counts)
+        self._write()
+
+    def _refit(self, run: Run) -> None:
+        """Fit the rest of the plan to `run`, and tell of that together with what a resume has changed."""
+        plan, changes, self._changes = self.driver.plan, self._changes, []
+        old, old_total, unit = plan.expected, plan.rate.real_total, plan.rate.clock.plural
+        texts = []
+        if changes:
+            texts.append(
+                f"The schedule differs from the checkpoint's: {'; '.join(changes)}. It keeps its position and follows"
+                " the new curve. Pass `restart=True` to start the new curve from its beginning."
+            )
+        if plan.refit(run):
+            self._is_stale, new_total = True, plan.rate.real_total
+            total = f" Its total was {old_total} {unit}, is {new_total} {unit}." if old_total != new_total else ""
+            texts.append(
+                f"The rest of the schedule is fitted to the run, and goes on from its present rate.{total}"
+                f" The cause: {self._length.explain(old, run)}."
+            )
+            self._checks.tell("refit", " ".join(texts))
+        elif texts:
+            self._checks.tell("resume", texts[0])
 
     def _take(self, reading: float | None) -> None:
         assert self.watch is not None
-        by_hand = self.driver.settings.timing.interval == "manual" and self.driver.settings.plateau is None
-        if reading is not None and self.driver.plan.rate.warm and not by_hand:
+        if reading is not None and self.driver.plan.rate.warm and not self._checks_by_hand:
             self.watch.readings.append(reading)
             self._advance()
 
-    def read_epoch_metric(self) -> None:
+    @property
+    def _checks_by_hand(self) -> bool:
+        """A wrapped plateau scheduler on the manual clock gets its metric at each `step()`."""
+        return self._settings.timing.clock is MANUAL and self._settings.plateau is None
+
+    def _read_epoch_metric(self) -> None:
         """Take the value of the epoch that has ended, now that the module has logged it."""
         if self.watch is not None and self.watch.is_due:
             self._take(self.watch.after_epoch(self.trainer, was_replayed=self.watch.due_at <= self._first_batch))
 
-    def _catch_up(self) -> None:
+    def before_epoch(self) -> None:
         """Take in what happened between batches, and the end of an epoch whose hook a resume has skipped."""
-        self.read_epoch_metric()
-        if self.trainer.current_epoch > self.counts["epoch"]:
-            self.counts["epoch"], self._window_is_open = self.trainer.current_epoch, False
+        self._is_epoch_start = True
+        self._read_epoch_metric()
+        if self.trainer.current_epoch > self.position.counts["epoch"]:
+            self.position.reach_epoch(self.trainer.current_epoch)
             self._advance()
 
-    def before_batch(self, batch_idx: int) -> None:
-        """Write what is still unwritten, and take in new groups."""
-        if batch_idx == 0:  # a resume may skip the epoch's own hook
-            self._catch_up()
+    def before_batch(self) -> None:
+        """Write what is still unwritten, and take in a new optimizer, new groups and another size of the run."""
+        optimizers, position = self.trainer.optimizers, self.position
+        if len(optimizers) <= self._optimizer_idx or optimizers[self._optimizer_idx] is not position.updates.optimizer:
+            self._follow_new_optimizer()
+        if self._is_epoch_start:
+            self.before_epoch()  # a resume may have skipped that hook
+            self._is_epoch_start = False
+            run = self._length.at_batch(position.as_of_now())
+            if (self._changes or is_resized(self.driver.plan, run)) and not self._has_handed_over:
+                self._refit(run)
+        if self._follows_epochs and self._length.epoch_is_overdue(self.driver.plan.expected, position.counts):
+            position.counts["epoch"] += 1
+            self._is_stale = True
         if self._is_stale or self.driver.rates.count != self._groups_seen:
             self._advance()
+        if self._may_drift:
+            agreement.require_one_position(self.trainer, self.driver)
 
-    def before_epoch(self) -> None:
-        """Read the last epoch's metric, and notice a loader of another length."""
-        self._catch_up()
-        planned, actual = self.driver.plan.run.batches_per_epoch, batches_per_epoch(self.trainer)
-        if planned != actual and not self._has_warned_of_length and not self._has_handed_over:
-            self._has_warned_of_length = True
-            rank_zero_warn(
-                f"The schedule was planned for {planned} batches an epoch, but the reloaded loader has {actual}, so it"
-                " will not end with the run. Pass `total=`, or set `max_steps`."
-            )
+    def before_update(self, optimizer: Optimizer) -> bool:
+        """Count the attempt. Returns whether it is our optimizer's."""
+        if optimizer is not self.position.updates.optimizer:
+            if optimizer not in self.trainer.optimizers[self._optimizer_idx :][:1]:
+                return False
+            self._follow_new_optimizer()  # it was put in after our hook at the batch's start
+        self.position.updates.note_attempt(optimizer, self.trainer.global_step)
+        return True
 
     def after_batch(self) -> None:
         """Tick."""
-        self._window_is_open = self._read_clocks()
+        self.position.after_batch()
         self._advance()
+        if not self.driver.rate.highest and not self._has_handed_over:
+            self._checks.at_rate_zero(self.driver, self.position.counts)
 
     def after_validation(self) -> None:
         """Read a validation metric."""
@@ -172,22 +214,41 @@ class Fit:
 
     def after_epoch(self) -> None:
         """Tick, unless `max_steps` or a stop cut the epoch short."""
-        trainer = self.trainer
-        if trainer.is_last_batch or batches_done_in_epoch(trainer) >= trainer.num_training_batches:
-            self.counts["epoch"], self._window_is_open = trainer.current_epoch + 1, False
+        self._is_epoch_start = True
+        if epoch_has_finished(self.trainer):
+            self.position.after_batch()  # a batch that the module refused has no hook at its end
+            self.position.reach_epoch(self.trainer.current_epoch + 1)
             if self.watch is not None:
-                self.watch.note_epoch_end(trainer)
+                self.watch.note_epoch_end(self.trainer)
             self._advance()
+            if not self._has_handed_over and (run := self._length.at_epoch_end(self.position.counts)):
+                self._refit(run)
+                self._advance()
+
+    def after_training(self) -> None:
+        """Read the last metric, and tell of what never came about."""
+        self._read_epoch_metric()
+        if not self._has_handed_over:
+            self._checks.at_end(self.driver, self.position.read())
+            if self.watch is not None and batches_done(self.trainer) > self._first_batch:
+                self._checks.of_the_metric(self.watch)
 
     def step(self) -> None:
         """One tick of the manual clock."""
-        self.manual_ticks += 1
-        if self.watch is not None and self.driver.settings.plateau is None:
-            self.watch.readings += [value for value in [self.watch.read(self.trainer)] if value is not None]
+        self.position.manual_ticks += 1
+        if self.watch is not None and self._checks_by_hand and (value := self.watch.read(self.trainer)) is not None:
+            self.watch.readings.append(value)
         self._advance()
 
+    def close(self) -> None:
+        """Let go of the optimizer."""
+        self.position.updates.close()
+        leftovers.release(self.driver.rates)
+
     def state(self) -> dict[str, Any]:
-        """Plain data. The updates are the counter's, because a checkpoint may be saved ahead of our batch-end hook."""
-        clocks = {"counts": dict(self.counts), "updates": self.updates.count, "manual_ticks": self.manual_ticks}
-        watch = self.watch and asdict(self.watch)
-        return {"version": STATE_VERSION, **clocks, "watch": watch, **driver_state(self.driver)}
+        """Plain data."""
+        own = {
+            "watch": self.watch and asdict(self.watch),
+            "epoch_length": [self._length.reported, self._length.observed],
+        }
+        return {"version": STATE_VERSION, **self.position.state(), **own, **resume.driver_state(self.driver)}

@@ -25,6 +25,7 @@ class MetricWatch:
     due_at: int = 0
     carried: float | None = None
     readings: list[float] = field(default_factory=list)
+    has_read: bool = False
 
     def after_validation(self, trainer: Trainer) -> float | None:
         """The new value, if this validation made one."""
@@ -68,6 +69,7 @@ class MetricWatch:
     def read(self, trainer: Trainer, required: bool = True) -> float | None:
         """Rank zero's value, so that all ranks decide alike."""
         value: float | None = trainer.strategy.broadcast(self.peek(trainer))
+        self.has_read = self.has_read or value is not None
         if value is None and required:
             raise ValueError(
                 f"The schedule watches {self.key!r}, which was not logged. The logged metrics are"

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.logged import logging_step
+from lightning_lrsched._lightning.logged import logging_step, logs_this_batch
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched._reporting.figures import Picture
@@ -16,6 +16,7 @@ from lightning_lrsched.schedules.description import in_words
 
 _PLOTTED_POINTS = 500
 _LONGEST_REPLAY = 100_000
+_UNSPOKEN = ("lr", "scheduler settings", "curve values")
 
 
 def announce(trainer: Trainer, driver: Driver, prefix: str) -> None:
@@ -29,7 +30,8 @@ def announce(trainer: Trainer, driver: Driver, prefix: str) -> None:
         updates = BATCH.ticks(total, clock, plan.run) if clock.is_coarse else total
     else:
         updates = whole_run - plan.origin["step"]
-    if not viewers or not trainer.is_global_zero or not updates or updates < 1:
+    # A stand-in would draw the plan as it was laid out, and not as it has been fitted to the run since.
+    if not viewers or not trainer.is_global_zero or not updates or updates < 1 or plan.rate.pace:
         return
     if driver.wrapped and (updates > _LONGEST_REPLAY or not all(map(_is_from_a_library, plan.settings.factories))):
         return
@@ -43,9 +45,11 @@ def announce(trainer: Trainer, driver: Driver, prefix: str) -> None:
 
 def _summary(driver: Driver) -> str:
     words = {name: in_words(value) for name, value in driver.as_data().items()}
+    if "total" in words and (rate := driver.plan.rate).pace:
+        words["total"] = f"{rate.real_total} {rate.clock.plural}"
     parts = [words.pop("curve"), f"base lr {driver.rates.largest_base:.3g}"]
-    parts += [f"{name} {value}" for name, value in words.items() if name not in ("lr", "scheduler settings")]
-    if any(timeline.follows_progress for timeline in driver.plan.timelines):
+    parts += [f"{name} {value}" for name, value in words.items() if name not in _UNSPOKEN]
+    if any(timeline.follows_progress for timeline in driver.plan.timelines.values()):
         parts.append("follows the run's progress, because optimization is manual")
     return ", ".join(parts)
 
@@ -54,6 +58,11 @@ def _is_from_a_library(factory: Any) -> bool:
     """A plot needs a second scheduler, and a user's own factory may not expect a second call."""
     module = getattr(getattr(factory, "func", factory), "__module__", "")
     return module.partition(".")[0] in ("torch", "transformers", "diffusers", "timm")
+
+
+def is_due(trainer: Trainer) -> bool:
+    """Whether this batch's values are to be logged."""
+    return bool(trainer.loggers) and (logs_this_batch(trainer) or bool(getattr(trainer, "fast_dev_run", False)))
 
 
 def values_in_use(driver: Driver, prefix: str) -> dict[str, float]:

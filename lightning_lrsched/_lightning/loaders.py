@@ -28,9 +28,8 @@ def batches_fetched(trainer: Trainer) -> int:
 
 
 def live_iterators(loaders: CombinedLoader) -> list[Iterator[Any]]:
-    """The list from which the fit loop draws: one iterator for each loader."""
-    assert loaders._iterator is not None
-    return loaders._iterator.iterators
+    """The list from which the fit loop draws: one iterator for each loader, or none outside a fit."""
+    return [] if loaders._iterator is None else loaders._iterator.iterators
 
 
 def prepare_loaders(trainer: Trainer, given: Any) -> CombinedLoader:

@@ -1,6 +1,7 @@
 """Keeping the processes of one run in agreement, also when only one of them fails."""
 
 import math
+import traceback
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torchmetrics import MeanMetric
 
 
@@ -26,8 +28,9 @@ _PATIENCE = {Status.DIVERGED: timedelta(seconds=60), Status.FAILED: timedelta(se
 class PeerError(RuntimeError):
     """Another rank raised."""
 
-    def __init__(self, status: Status = Status.FAILED) -> None:
-        super().__init__("The range test failed on another rank, whose error gives the cause. The state is restored.")
+    def __init__(self, status: Status = Status.FAILED, cause: str | None = None) -> None:
+        # With its text, since a launcher shows only the error of the rank that ends first.
+        super().__init__(f"The range test failed on another rank. The state is restored. {cause or ''}".strip())
         self.status = status
 
 
@@ -37,26 +40,31 @@ class Ranks:
     def __init__(self, world_size: int) -> None:
         self._group: Any = dist.new_group(backend="gloo") if world_size > 1 else None
         self._has_failed = False
+        self._cause: str | None = None
         self._mean = MeanMetric(process_group=self._group, sync_on_compute=world_size > 1).set_dtype(torch.float64)
 
-    def _worst(self, status: Status) -> Status:
+    def _worst(self, status: Status, cause: str | None = None) -> Status:
         if self._group is None or self._has_failed:
             return status
         flag = torch.tensor([int(status)], device="cpu")
         self._has_failed = True
         all_reduce_max(flag, self._group, _PATIENCE.get(status))
         self._has_failed = flag.item() == Status.FAILED
+        if self._has_failed:
+            self._cause = self.first(cause if status is Status.FAILED else None)
         return Status(int(flag))
 
     def check(self) -> None:
         """Raise if another rank has. Call this before each collective that the other rank would now never reach."""
         if worst := self._worst(Status.FINE):
-            raise PeerError(worst)
+            raise PeerError(worst, self._cause)
 
-    def tell(self, status: Status) -> Status:
+    def tell(self, status: Status, error: BaseException) -> Status:
         """Meet the other ranks' next `check` with our own failure. Returns the worst status."""
+        if self._group is None:
+            return status
         with suppress(RuntimeError):
-            return self._worst(status)
+            return self._worst(status, f"On rank {dist.get_rank()}:\n{''.join(traceback.format_exception(error))}")
         return Status.FAILED
 
     def first(self, value: Any) -> Any:
@@ -89,3 +97,9 @@ def all_reduce_max(tensor: torch.Tensor, group: Any, timeout: timedelta | None) 
     if timeout is not None:
         options.timeout = timeout
     group.allreduce([tensor], options).wait()
+
+
+def gather(trainer: Trainer, numbers: list[float]) -> list[list[float]]:
+    """For each of the numbers, its value on every rank. One small collective on the strategy's own group."""
+    own = torch.tensor(numbers, dtype=torch.float32, device=trainer.strategy.root_device)
+    return trainer.strategy.all_gather(own).reshape(-1, len(numbers)).T.tolist()

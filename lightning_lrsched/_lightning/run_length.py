@@ -4,7 +4,7 @@ import math
 import warnings
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging, Timer
 from lightning.pytorch.loops.utilities import _parse_loop_limits
 
 from lightning_lrsched._lightning.trainer import callbacks_of
@@ -45,3 +45,39 @@ def batches_done(trainer: Trainer) -> int:
 def batches_done_in_epoch(trainer: Trainer) -> int:
     """The same for this epoch alone."""
     return int(vars(trainer.fit_loop.epoch_loop.batch_progress.current)["processed"])
+
+
+def place_in_run(trainer: Trainer) -> tuple[int, int, int]:
+    """(epoch, its batches that are done, the epochs that count against `max_epochs` beyond the finished ones).
+
+    A resume under `max_steps` may replay the end of an epoch, and then counts that epoch twice.
+    """
+    epochs = vars(trainer.fit_loop.epoch_progress.current)
+    is_inside = epochs["started"] > epochs["completed"]
+    return (
+        epochs["completed"],
+        batches_done_in_epoch(trainer) if is_inside else 0,
+        epochs["processed"] - epochs["completed"],
+    )
+
+
+def epoch_has_finished(trainer: Trainer) -> bool:
+    """False if `max_steps` or a stop cut it short. A loader may run dry without a batch being marked as its last."""
+    fetcher = trainer.fit_loop._data_fetcher
+    has_run_dry = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", None)
+    return trainer.is_last_batch or has_run_dry or batches_done_in_epoch(trainer) >= trainer.num_training_batches
+
+
+def observe_epoch(trainer: Trainer) -> int:
+    """The batches of the epoch that has ended, without a last window that Lightning dropped for not knowing of it."""
+    progress, window = trainer.fit_loop.epoch_loop.batch_progress.current, trainer.accumulate_grad_batches
+    was_announced = trainer.is_last_batch or progress.completed >= trainer.num_training_batches
+    if was_announced and progress.completed == progress.ready:
+        return progress.completed
+    return max(progress.completed // window * window, 1)
+
+
+def ran_out_of_time(trainer: Trainer) -> bool:
+    """Whether `max_time` has stopped the run."""
+    left = [timer.time_remaining() for timer in callbacks_of(trainer, Timer)]
+    return trainer.should_stop and any(seconds is not None and seconds <= 0 for seconds in left)

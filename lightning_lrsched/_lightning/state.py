@@ -8,7 +8,7 @@ from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 
-from lightning_lrsched._restore.walk import Data, Machinery, State
+from lightning_lrsched._restore.kinds import Data, Machinery, State
 
 State.register(Callback)
 Data.register(LightningDataModule)

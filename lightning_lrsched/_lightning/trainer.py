@@ -31,6 +31,12 @@ def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
     return [callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)]
 
 
+def has_our_schedule(trainer: Trainer, optimizer_idx: int) -> bool:
+    """Whether an `LRScheduleCallback` moves that optimizer."""
+    schedules = callbacks_of(trainer, _DrivesSchedulers)  # type: ignore[type-abstract]
+    return any(callback.optimizer_idx == optimizer_idx for callback in schedules)
+
+
 def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:
     """(scheduler, its interval) for those from `configure_optimizers` and those that a callback drives."""
     found = [(config.scheduler, config.interval) for config in trainer.lr_scheduler_configs]

@@ -8,23 +8,18 @@ import array
 import operator
 import random
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
+from lightning_lrsched._restore.kinds import CONTAINERS, attributes, is_stream, slot_values, slots_of
 from lightning_lrsched._restore.storage import MemoryStore
-from lightning_lrsched._restore.torch_private import gradient_hooks, local_shard
-from lightning_lrsched._restore.walk import attributes, is_opaque, slot_values, slots_of, walk
-
-Undo = Callable[[], Any]
-_LAZY = (UninitializedParameter, UninitializedBuffer)
-
-# Arrays inside a data source are taken to be the data, and read-only, unless they are small.
-LARGEST_IN_DATA, MOST_IN_DATA = 2**20, 2**24
+from lightning_lrsched._restore.tensors import LARGEST_IN_DATA, Allowance, Tensors, Undo
+from lightning_lrsched._restore.unsaved import Unsaved, name_of
+from lightning_lrsched._restore.walk import walk
 
 
 class Snapshot:
@@ -35,7 +30,7 @@ class Snapshot:
         data: Data sources: the same, but for their large arrays.
         alone: Only their own attributes are saved.
         skip: The ids of objects to leave out.
-        store: Keeps the contents of tensors. With None, only their place, shape and flags are saved.
+        store, frees_gradients: See `Tensors`.
     """
 
     def __init__(
@@ -46,39 +41,54 @@ class Snapshot:
         alone: Iterable[Any] = (),
         skip: Iterable[int] = (),
         store: MemoryStore | None,
+        frees_gradients: bool = False,
     ) -> None:
         self.objects: list[Any] = []
-        self._store, self._data_bytes = store, 0
-        self._stored: set[Any] = set()
-        self._devices: set[torch.device] = set()
-        self._undo = [undo for obj in alone for undo in _save_attributes(obj)]
-        for obj, in_data in walk(state, data, skip):
-            if not is_opaque(obj):
-                self.objects.append(obj)
-                self._undo += self._save(obj, in_data)
-        self._undo += _save_global_generators(self._devices)
+        self._copies_arrays, self._allowance, skipped = store is not None, Allowance(), set(skip)
+        self._left_out: list[tuple[Any, bool]] = []
+        tensors = Tensors(store, self._allowance, frees_gradients)
+        undo = [step for obj in alone for step in _save_attributes(obj)]
+        for obj, in_data, is_saved, is_entered in walk(state, data, skipped):
+            # A data source's clients and connections change as it is read, and that is no state of the run.
+            if is_stream(obj) or not (is_entered or (in_data and not issubclass(type(obj), CONTAINERS))):
+                self._left_out.append((obj, in_data))
+            if not is_saved:
+                continue
+            self.objects.append(obj)
+            if isinstance(obj, torch.Tensor):
+                undo.append(_save_mapping(attributes(obj)))
+                if not tensors.save(obj, in_data):
+                    self._left_out.append((obj, True))
+            else:
+                undo += self._save(obj, in_data)
+        self._undo = [*tensors.places, *undo, *tensors.undo, *_save_global_generators(tensors.devices)]
+        self._unsaved = Unsaved(self._left_out, skipped.union(map(id, self.objects)))
 
     def restore(self) -> None:
-        """Put everything back. This can be done any number of times."""
+        """Put everything back, any number of times. A part that fails does not keep the others from it."""
+        errors = []
         for undo in self._undo:
-            undo()
+            try:
+                undo()
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def not_restored(self) -> list[str]:
+        """After `restore`, the names of the first few objects that could not be saved and have changed."""
+        return [name_of(obj, self.objects) for obj in self._unsaved.changed()[:3]]
 
     def _save(self, obj: Any, in_data: bool) -> Iterator[Undo]:
-        if isinstance(obj, torch.Tensor):
-            yield _save_mapping(attributes(obj))
-            yield from self._save_tensor(obj, in_data)
-            return
         yield from _save_attributes(obj)
         if isinstance(obj, dict):
             yield _save_mapping(obj)
         elif isinstance(obj, (list, set, deque)):
             yield partial(_refill, obj, list(obj))
         elif isinstance(obj, np.ndarray):
-            is_state = obj.flags.writeable and not isinstance(obj, np.memmap) and self._store is not None
-            if is_state and self._affords(obj.nbytes, in_data):
-                yield partial(np.copyto, obj, obj.copy())
+            yield from self._save_array(obj, in_data)
         elif isinstance(obj, (bytearray, array.array)):
-            if self._affords(len(obj), in_data):
+            if self._allowance.affords(len(obj), in_data):
                 yield partial(operator.setitem, obj, slice(None), obj[:])
         elif isinstance(obj, (np.random.Generator, np.random.BitGenerator)):
             bits: Any = getattr(obj, "bit_generator", obj)
@@ -91,75 +101,20 @@ class Snapshot:
         elif isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
             yield partial(obj.setstate, obj.getstate())
 
-    def _affords(self, size: int, in_data: bool) -> bool:
-        if in_data:
-            if size > LARGEST_IN_DATA or self._data_bytes + size > MOST_IN_DATA:
-                return False
-            self._data_bytes += size
-        return True
-
-    def _save_tensor(self, tensor: torch.Tensor, in_data: bool) -> Iterator[Undo]:
-        self._devices.add(tensor.device)
-        local = local_shard(tensor)
-        # `.data` is a view that autograd does not watch, and it outlives an assignment to `tensor.data`.
-        contents = local.data
-        is_dense = type(contents) is torch.Tensor and contents.layout == torch.strided and not contents.is_nested
-        if local is tensor and (is_dense or isinstance(tensor, _LAZY)):
-            yield partial(_point_back, tensor, type(tensor), contents)
-        if isinstance(tensor, _LAZY):
-            yield partial(setattr, tensor, "grad", None)
+    def _save_array(self, values: Any, in_data: bool) -> Iterator[Undo]:
+        if not (values.flags.writeable and self._copies_arrays):
             return
-        if tensor.is_leaf and not tensor.is_inference():
-            hooks = [set(table or ()) for table in gradient_hooks(tensor)]
-            yield partial(_reset_autograd, tensor, tensor.requires_grad, tensor.grad, hooks)
-        if self._store is None or contents.is_meta or not self._affords(contents.numel() * contents.itemsize, in_data):
-            return
-        if is_dense:
-            place = (contents.device, contents.data_ptr(), contents.dtype, contents.shape, contents.stride())
-            if place in self._stored:
-                return
-            self._stored.add(place)
-            contents = contents[tuple(slice(None if stride else 1) for stride in contents.stride())]  # undo `expand`
-        elif contents.layout != torch.strided:
-            contents = tensor  # a sparse tensor's `.data` would get new indices and leave the tensor's as they are
-        yield torch.inference_mode(tensor.is_inference())(torch.no_grad()(self._store.save(contents)))
-        if local is not tensor:
-            yield partial(_follow_shard, tensor, contents)
+        is_a_large_map = isinstance(values, np.memmap) and values.mode != "c" and values.nbytes > LARGEST_IN_DATA
+        borrowed_at = None if values.flags.owndata else values.ctypes.data
+        if not is_a_large_map and self._allowance.affords(values.nbytes, in_data, borrowed_at):
+            yield partial(_refill_array, values, np.array(values, subok=True))
+        else:
+            self._left_out.append((values, True))
 
 
-def _follow_shard(tensor: torch.Tensor, contents: torch.Tensor) -> None:
-    """FSDP2 may move a shard into padded or pinned memory in its first forward pass."""
-    shard = local_shard(tensor).data
-    if shard.data_ptr() != contents.data_ptr():
-        shard.copy_(contents)
-
-
-def _point_back(tensor: torch.Tensor, kind: type, contents: torch.Tensor) -> None:
-    """Undo a move, a cast, a resize, or the birth of a lazy parameter."""
-
-    def place(of: torch.Tensor) -> tuple[Any, ...]:
-        return of.device, of.dtype, of.data_ptr(), of.shape, of.stride()
-
-    if issubclass(kind, _LAZY):
-        if type(tensor) is not kind:
-            tensor.grad = None
-            tensor.data, tensor.__class__ = contents, kind
-    elif place(tensor.data) != place(contents):
-        tensor.data = contents
-
-
-def _reset_autograd(
-    tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None, hooks: list[set[int]]
-) -> None:
-    if not tensor.is_leaf:  # a buffer that was updated in place from a value with a graph
-        tensor.detach_()
-    if tensor.requires_grad != requires_grad:
-        tensor.requires_grad_(requires_grad)
-    if tensor.grad is not grad:
-        tensor.grad = grad
-    for table, kept in zip(gradient_hooks(tensor), hooks, strict=True):
-        for key in set(table or ()) - kept:
-            (table or {}).pop(key)
+def _refill_array(values: Any, saved: Any) -> None:
+    if values.flags.owndata or values.tobytes() != saved.tobytes():  # other memory may be a file's
+        np.copyto(values, saved)
 
 
 def _is_same(now: Any, saved: list[Any]) -> bool:

@@ -7,15 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from typing_extensions import override
+
+# Writes what was saved into a tensor. Unless told that it has changed, it leaves equal host memory untouched.
+Loader = Callable[[torch.Tensor, bool], None]
+
+_CHUNK = 2**22  # bytes read from the file at a time
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class MemoryStore:
     """One copy of each tensor in host memory."""
 
-    def save(self, tensor: torch.Tensor) -> Callable[[], Any]:
-        """Keep the tensor's contents. Returns the function that writes them back into it."""
+    def save(self, tensor: torch.Tensor) -> Loader:
+        """Keep the tensor's contents, and no reference to the tensor."""
         copy = tensor.to("cpu", copy=True)
-        return lambda: tensor.copy_(copy)
+        return lambda target, has_changed: _put(target, copy, has_changed)
 
     def close(self) -> None:
         """Give up what is kept."""
@@ -39,9 +46,9 @@ class FolderStore(MemoryStore):
             " Name another folder, or leave it out to use host memory",
         )
 
-    def save(self, tensor: torch.Tensor) -> Callable[[], Any]:
-        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-        if not is_plain or tensor.is_quantized or tensor.is_conj() or tensor.numel() < 2:
+    @override
+    def save(self, tensor: torch.Tensor) -> Loader:
+        if not _is_plain(tensor) or tensor.numel() < 2:
             return super().save(tensor)
         try:
             offset = self._file.seek(0, os.SEEK_END)
@@ -50,18 +57,41 @@ class FolderStore(MemoryStore):
         except OSError as error:
             raise self._explained(error) from error
 
-        def load() -> None:
-            is_direct = tensor.is_cpu and tensor.is_contiguous()
-            host = tensor if is_direct else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        def load(target: torch.Tensor, has_changed: bool) -> None:
             self._file.seek(offset)
-            self._file.readinto(_bytes_of(host))
-            if not is_direct:
-                tensor.copy_(host)
+            for part in torch.split(target.view(-1), _CHUNK // target.itemsize) if target.is_contiguous() else [target]:
+                host = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+                self._file.readinto(_bytes_of(host))
+                _put(part, host, has_changed)
 
         return load
 
+    @override
     def close(self) -> None:
         self._file.raw.close()  # below the buffer, whose flush would fail again on a full disk
+
+
+def _put(target: torch.Tensor, saved: torch.Tensor, has_changed: bool) -> None:
+    """Host memory may be a file's, or read-only. A device's is neither, and comparing would cost as much as writing."""
+    if not has_changed and target.is_cpu:
+        if _is_plain(target):
+            has_changed = not torch.equal(_bits_of(target), _bits_of(saved))
+        else:  # a sparse or quantized tensor changes only through operations that say so
+            has_changed = target.layout == torch.strided and not target.is_quantized
+        if not has_changed:
+            return
+    target.copy_(saved)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def _bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers, for which NaN equals itself and -0.0 does not equal 0.0."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.itemsize])
 
 
 def _bytes_of(tensor: torch.Tensor) -> Any:

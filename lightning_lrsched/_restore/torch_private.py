@@ -30,3 +30,20 @@ def detach_workers(patches: Patches, loader: DataLoader[Any]) -> None:
     """Make `iter(loader)` start workers of its own, and leave the persistent ones where they are."""
     patches.set(vars(loader), "persistent_workers", False)
     patches.set(vars(loader), "_iterator", None)
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """The count of writes in place. Those through `.data` or numpy are not in it."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def batches_yielded(iterator: LoaderIterator) -> int:
+    """How far a loader's iterator has come in this pass."""
+    return iterator._num_yielded
+
+
+def hook_tables(obj: Any) -> list[Any]:
+    """The tables of a module's forward hooks, or of a tensor's backward hooks."""
+    if isinstance(obj, torch.Tensor):
+        return [table for table in gradient_hooks(obj) if table]
+    return [obj._forward_pre_hooks, obj._forward_hooks] if isinstance(obj, torch.nn.Module) else []

@@ -1,157 +1,82 @@
 """A bounded walk over the objects that hold a training run's state."""
 
-import io
-import queue
-import socket
-import threading
-from abc import ABC
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from enum import Enum
-from functools import lru_cache, partial
-from multiprocessing.process import BaseProcess
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from functools import partial
+from types import MethodType
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader
 
-from lightning_lrsched._restore.torch_private import LoaderIterator
+from lightning_lrsched._restore.kinds import CONTAINERS, VALUES, Data, attributes, is_opaque, role_of, slot_values
 
 # The walk looks inside containers up to these sizes, and saves the list of items up to 500 times that.
 WIDEST, WIDEST_IN_DATA = 10_000, 256
-MOST_OBJECTS = 200_000
-MOST_ITEMS = 10_000_000
-
-CONTAINERS = (dict, list, set, deque, tuple, frozenset)
-HANDLES = (io.IOBase, socket.socket, threading.Thread, queue.Queue, BaseProcess)
-_VALUES = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
-_CODE = (type, ModuleType, FunctionType, Enum)
-# Objects from these mirror something outside the process, so that putting their attributes back would corrupt them.
-_OUTSIDE = (
-    *("asyncio", "concurrent", "logging", "multiprocessing", "pathlib", "sqlite3", "subprocess"),
-    *("tempfile", "threading", "unittest", "weakref", "comet_ml", "fsspec", "h5py", "jsonargparse"),
-    *("matplotlib", "mlflow", "pandas", "pyarrow", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"),
-    *("torch._dynamo", "torch.cuda.streams", "torch.distributed", "torch.fx", "torch.utils.tensorboard"),
-)
+_WIDEST_FIRST = 256  # the items of a wider container are records, which wait until all else has been saved
+# For the state, and again for the data sources: a few seconds' work.
+MOST_OBJECTS, MOST_ITEMS = 500_000, 10_000_000
 
 
-class State(ABC):  # noqa: B024
-    """Register a class here to have it always saved, whatever it holds and however large the walk has grown."""
+class Found(NamedTuple):
+    """An object that the walk has come to.
+
+    Attributes:
+        in_data: Whether it is only reached through a data source.
+        is_saved: False for an opaque object, and for one past the limits.
+        is_entered: False for those too, and for a container whose items are too many to look into.
+    """
+
+    obj: Any
+    in_data: bool
+    is_saved: bool
+    is_entered: bool
 
 
-class Data(State):
-    """Register a source of batches here. Its large arrays are taken to be read-only."""
-
-
-class Machinery(ABC):  # noqa: B024
-    """Register a class here to have it left alone."""
-
-
-for _role, _kinds in {
-    State: (nn.Module, Optimizer, torch.Tensor, Sampler),
-    Data: (DataLoader, Dataset),
-    Machinery: (DistributedDataParallel, LoaderIterator, *_CODE, *HANDLES),
-}.items():
-    for _kind in _kinds:
-        _role.register(_kind)
-
-
-@lru_cache(maxsize=4096)
-def _holds_no_state(kind: type) -> bool:
-    if issubclass(kind, Machinery):
-        return True
-    if issubclass(kind, State) or kind.__module__.startswith("torch.distributed.algorithms"):  # DDP hooks' state
-        return False
-    prefixes = tuple(f"{package}." for package in _OUTSIDE)
-    return any(f"{base.__module__}.".startswith(prefixes) for base in kind.__mro__)
-
-
-@lru_cache(maxsize=4096)
-def slots_of(kind: type) -> list[Any]:
-    """The descriptors of the `__slots__` that Python code has declared on a class."""
-    declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [slot for base in declaring for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]
-
-
-def attributes(obj: Any) -> dict[str, Any]:
-    """An object's own `__dict__`, found without running its `__getattr__`."""
-    try:
-        found = object.__getattribute__(obj, "__dict__")
-    except AttributeError:
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def slot_values(obj: Any) -> dict[Any, Any]:
-    """The value in each slot that is filled."""
-    values = {}
-    kind: type = type(obj)
-    for slot in slots_of(kind):
-        with suppress(AttributeError):
-            values[slot] = slot.__get__(obj)
-    return values
-
-
-def is_opaque(obj: Any) -> bool:
-    """Whether an object is left as it is: code, Lightning's machinery, or a client of the outside world."""
-    kind: Any = type(obj)
-    if _holds_no_state(kind):
-        return True
-    return not issubclass(kind, State) and any(issubclass(type(v), HANDLES) for v in attributes(obj).values())
-
-
-def _children(obj: Any, widest: float) -> Iterable[Any]:
-    if isinstance(obj, torch.Tensor):
-        return [obj.grad if obj.is_leaf else None, *attributes(obj).values()]
+def parts_of(obj: Any, widest: float) -> list[Any]:
+    """What an object holds directly."""
     if isinstance(obj, MethodType):
         return [obj.__self__]
-    children = [*attributes(obj).values(), *slot_values(obj).values()]
-    if isinstance(obj, partial):
-        children += [obj.func, obj.args, obj.keywords]
+    parts = [*attributes(obj).values(), *slot_values(obj).values()]
     if isinstance(obj, CONTAINERS) and len(obj) <= widest:
-        children += dict.values(obj) if isinstance(obj, dict) else obj
+        parts += dict.values(obj) if isinstance(obj, dict) else obj
+    if isinstance(obj, partial):
+        parts += [obj.func, obj.args, obj.keywords]
     if isinstance(obj, nn.Module):
-        children += [*obj.children(), *obj.parameters(recurse=False), *obj.buffers(recurse=False)]
+        parts += [*obj.children(), *obj.parameters(recurse=False), *obj.buffers(recurse=False)]
     if isinstance(obj, Optimizer):
-        children += [value for state in obj.state.values() for value in [state, *_children(state, WIDEST)]]
-    return children
+        parts += [value for state in obj.state.values() for value in [state, *parts_of(state, WIDEST)]]
+    return parts
 
 
-def walk(state: Iterable[Any], data: Iterable[Any] = (), skip: Iterable[int] = ()) -> Iterator[tuple[Any, bool]]:
-    """Yield (object, whether it is only reached through a data source), nearest first, once each.
-
-    Opaque objects are yielded but not entered. Modules, optimizers and tensors are exempt from the limits.
-    """
-    seen, objects, items = set(skip), 0, 0
-    queues = deque(state), deque(data)
+def walk(state: Iterable[Any], data: Iterable[Any] = (), skip: Iterable[int] = ()) -> Iterator[Found]:
+    """Each object once: the state, nearest first, then the data sources, and last the records of wide containers."""
+    seen, objects, items = set(skip), Counter[bool](), Counter[bool]()
+    near, sources, records = deque(state), deque(data), deque[Any]()
     datasets: set[int] = set()
-    while queues[0] or queues[1]:
-        in_data = not queues[0]
-        obj = queues[in_data].popleft()
-        if type(obj) in _VALUES or id(obj) in seen:
+    while queue := near or sources or records:
+        obj, in_data = queue.popleft(), queue is sources
+        kind: Any = type(obj)
+        if kind in VALUES or id(obj) in seen:
             continue
-        if not in_data and (id(obj) in datasets or (issubclass(type(obj), Data) and not isinstance(obj, nn.Module))):
-            queues[1].append(obj)
+        role = role_of(kind)
+        if not in_data and (role is Data or id(obj) in datasets):
+            sources.append(obj)
             continue
         seen.add(id(obj))
-        widest = WIDEST_IN_DATA if in_data else WIDEST
-        if not issubclass(type(obj), State):
-            size = len(obj) if issubclass(type(obj), CONTAINERS) else 0
-            if size > 500 * widest or items + size > MOST_ITEMS:
-                continue
-            # Each module has a dozen empty tables of hooks, which cost nothing to save.
-            costs = size > 0 or not issubclass(type(obj), CONTAINERS)
-            if costs and objects >= MOST_OBJECTS:
-                continue
-            objects, items = objects + costs, items + size
-        yield obj, in_data
+        widest, is_container = WIDEST_IN_DATA if in_data else WIDEST, role is None and issubclass(kind, CONTAINERS)
+        size = len(obj) if is_container else 0
+        # Each module has a dozen empty tables of hooks, which cost nothing to save.
+        costs = role is None and (size > 0 or not is_container)
+        is_too_much = size > 500 * widest or items[in_data] + size > MOST_ITEMS or objects[in_data] >= MOST_OBJECTS
+        if (costs and is_too_much) or is_opaque(obj):
+            yield Found(obj, in_data, False, False)
+            continue
+        objects[in_data] += costs
+        items[in_data] += size
+        yield Found(obj, in_data, True, size <= widest)
         if isinstance(obj, DataLoader):  # a sampler's indices are state however many there are
             datasets.add(id(obj.dataset))
-            queues[0].extend([obj.sampler, obj.batch_sampler])
-        if not is_opaque(obj):
-            queues[in_data].extend(_children(obj, widest))
+            near.extend([obj.sampler, obj.batch_sampler])
+        (sources if in_data else records if size > _WIDEST_FIRST else near).extend(parts_of(obj, widest))

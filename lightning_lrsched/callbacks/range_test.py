@@ -2,25 +2,31 @@
 
 from typing import Any
 
+from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_lrsched._arguments import check_version, signature_of
-from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._arguments import check_fields, check_version, signature_of
+from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._lightning import courier
 from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
-from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer
+from lightning_lrsched._lightning.trainer import callbacks_of, has_our_schedule, require_lightning_trainer
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.range_test import report
+from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first_open_epoch, tell_of_a_miss
 from lightning_lrsched.range_test.apply import apply_suggestion, set_module_rates
+from lightning_lrsched.range_test.execution.data import batches_owed_by_resumable_streams
 from lightning_lrsched.range_test.execution.procedure import run_test
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from lightning_lrsched.range_test.override import repeat_hint
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.range_test.upkeep import Upkeep
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+_FIELDS: dict[int, dict[str, Any]] = {1: {"results": list, "module_rates": dict}}
+_FIELDS[2] = _FIELDS[1] | {"applied": (list, type(None))}
 
 
 class _StopFit(BaseException):
@@ -66,6 +72,9 @@ class LRRangeTestCallback(Callback):
         checkpoint_dir: A local folder for the checkpoint, in place of host memory.
     """
 
+    _upkeep: Upkeep | None = None
+    _has_told_of_a_miss = False
+
     @signature_of(Settings)
     def __init__(self, *args: Any, **options: Any) -> None:
         self._settings = Settings(*args, **options)
@@ -98,11 +107,15 @@ class LRRangeTestCallback(Callback):
         if not self.results:
             return {}
         results = [result.to_json() for result in self.results]
-        return {"version": STATE_VERSION, "results": results, "module_rates": self._module_rates}
+        applied = {"module_rates": self._module_rates, "applied": self._upkeep and list(self._upkeep.bases)}
+        return {"version": STATE_VERSION, "results": results, **applied}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version("The checkpoint's `LRRangeTestCallback` state", state_dict, STATE_VERSION)
+        what = "The checkpoint's `LRRangeTestCallback` state"
+        check_version(what, state_dict, STATE_VERSION)
+        check_fields(what, state_dict, _FIELDS[state_dict["version"]])
+        self._upkeep = Upkeep(state_dict["applied"]) if state_dict.get("applied") else None
         self._results = [RangeTestResult.from_json(text) for text in state_dict["results"]]
         self._module_rates = state_dict["module_rates"]
 
@@ -112,7 +125,28 @@ class LRRangeTestCallback(Callback):
         if stage == "fit" and not getattr(trainer, "fast_dev_run", False):
             require_restorable(trainer)
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
-                self._results, self._module_rates = [], {}
+                self._forget()
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":  # whether or not it holds a state of ours
+            self._forget()
+
+    def _forget(self) -> None:
+        self._mailbox.collect()
+        self._results, self._module_rates, self._upkeep = [], {}, None
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if (
+            self._results
+            and trainer.train_dataloader is not None
+            and (owed := batches_owed_by_resumable_streams(trainer))
+        ):
+            rank_zero_warn(
+                f"A resume from this checkpoint skips {owed} batches: the range test has borrowed them from a stream"
+                " whose `state_dict` counts them as used. Give the test a `dataloader=` of its own."
+            )
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -127,17 +161,14 @@ class LRRangeTestCallback(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        Rates.of(trainer.optimizers, self.optimizer_idx)
-        run = measure_run(trainer)
+        rates, run = Rates.of(trainer.optimizers, self.optimizer_idx), measure_run(trainer)
         self._settings.points(run)
-        first = max(trainer.current_epoch, trainer.global_step > 0)
-        is_ahead = any(first <= epoch < (run.max_epochs or epoch + 1) for epoch in self._settings.epochs)
-        if self._settings.stop_after and not is_ahead:
-            rank_zero_warn(
-                "`stop_after=True` has no effect, and this run trains on: it was resumed after the test, or it ends"
-                " before the epochs in `at_epochs`."
-            )
-        self._epoch_has_started = False
+        self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
+        self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
+        if trainer.ckpt_path is not None and self._upkeep is not None:
+            self._upkeep.start_on(trainer, rates, self._module_knows)
+        elif trainer.ckpt_path is None and self._settings.apply and not has_our_schedule(trainer, self.optimizer_idx):
+            leftovers.forget_earlier_fits(rates)
         set_module_rates(pl_module, self._module_rates)
         if self._results:
             self._mailbox.send(trainer, self.state_dict())
@@ -148,16 +179,32 @@ class LRRangeTestCallback(Callback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._upkeep is not None and self.optimizer_idx < len(trainer.optimizers):
+            self._upkeep.before_batch(trainer, Rates(trainer.optimizers[self.optimizer_idx]), self._module_knows)
         # Not sooner: the step may need what the module's start hooks make, and the accumulation scheduler's factor.
         is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
         if not (is_first and self._is_due(trainer)):
             return
-        self._test(trainer)
+        self._test(trainer, batch)
         if self._settings.stop_after:
             for other in self._all_tests(trainer):
                 if other._is_due(trainer):
-                    other._test(trainer)
+                    other._test(trainer, batch)
             raise _StopFit
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._upkeep is not None:
+            self._upkeep.before_update(trainer, Rates(optimizer))
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._has_told_of_a_miss:
+            tell_of_a_miss(epochs_left(trainer, self._settings, self._results), "did not run", "the run ended sooner")
+
+    @property
+    def _module_knows(self) -> bool:
+        return any(self._module_rates.values())
 
     @staticmethod
     def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:
@@ -165,12 +212,10 @@ class LRRangeTestCallback(Callback):
 
     def _is_due(self, trainer: Trainer) -> bool:
         epoch = trainer.current_epoch
-        is_resumed = epoch == 0 and trainer.global_step > 0
-        has_run = any(result.epoch == epoch for result in self._results)
-        return epoch in self._settings.epochs and not (has_run or is_resumed or vars(trainer)["fast_dev_run"])
+        return epoch >= first_open_epoch(trainer) and epoch in epochs_left(trainer, self._settings, self._results)
 
-    def _test(self, trainer: Trainer) -> None:
-        result = run_test(trainer, self._settings, self._trainable)
+    def _test(self, trainer: Trainer, batch: Any) -> None:
+        result = run_test(trainer, self._settings, self._trainable, batch)
         suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{self.optimizer_idx}"
         if result.epoch != self._settings.epochs[0]:
             suffix += f"_epoch{result.epoch}"
@@ -196,7 +241,10 @@ class LRRangeTestCallback(Callback):
         rates = Rates.of(trainer.optimizers, self.optimizer_idx)
         # One `lr` attribute cannot follow two optimizers.
         is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
+        before = self._upkeep.bases[0] if self._upkeep else max(rates.bases())
         factor, self._module_rates, peaks = apply_suggestion(trainer, rates, suggestion, scales_module=is_first)
+        self._upkeep = Upkeep([before, max(rates.bases())])
+        self._upkeep.start_on(trainer, rates, self._module_knows)
         text = f"; applied, peak rate{'s' if len(peaks) > 1 else ''} {', '.join(f'{peak:.3g}' for peak in peaks)}"
         hint = trainer.current_epoch == 0 and repeat_hint(trainer, self, factor, max(rates.bases()))
         return f"{text}\nTo repeat this run without the test, add: {hint}" if hint else text

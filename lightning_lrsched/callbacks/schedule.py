@@ -1,15 +1,17 @@
 """`LRScheduleCallback`: its arguments, and the hooks that hand the Trainer's events on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
-from lightning_lrsched._arguments import check_version, flag, level, positive, whole
+from lightning_lrsched._arguments import Count, flag, level, positive, text, whole
 from lightning_lrsched._core.factories import read_factories
-from lightning_lrsched._core.rates import MOMENTUM, RATE, Rates
+from lightning_lrsched._core.rates import MOMENTUM, RATE
 from lightning_lrsched._core.settings import (
     Settings,
     Timing,
@@ -19,13 +21,15 @@ from lightning_lrsched._core.settings import (
     read_weight_decay,
 )
 from lightning_lrsched._fit import report
-from lightning_lrsched._fit.fit import STATE_VERSION, Fit
-from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer
-from lightning_lrsched._lightning.logged import logging_step, logs_this_batch
+from lightning_lrsched._fit.fit import Fit
+from lightning_lrsched._fit.state import check_state
+from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
+from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer
 from lightning_lrsched._reporting.preview import Preview, simulate
 from lightning_lrsched.schedules import Constant, Schedule
 from lightning_lrsched.schedules.clocks import CLOCKS, STEP
+from lightning_lrsched.schedules.doubts import doubt_about
 from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
 from lightning_lrsched.schedules.easing import easing
 from lightning_lrsched.schedules.names import as_schedule
@@ -35,6 +39,7 @@ from lightning_lrsched.schedules.run import Run
 # With `str`, so that the command line leaves spelling to us, and its errors name the nearest choice.
 Interval = Literal["step", "batch", "epoch", "manual"] | str
 SchedulerFactory = str | Callable[[Optimizer], LRScheduler]
+_USUAL_POINTS = 100_000
 
 
 class LRScheduleCallback(Callback):
@@ -74,6 +79,14 @@ class LRScheduleCallback(Callback):
         restart: On resuming a checkpoint of another plan, start the new curve from its beginning.
     """
 
+    _fit: Fit | None = None
+    _trainer: Trainer | None = None  # the one that `_fit` and `_loaded` belong to
+    _loaded: Mapping[str, Any] = MappingProxyType({})
+    _to_log: Mapping[str, float] = MappingProxyType({})
+    _stage: str | None = None
+    _is_running = _has_announced = False
+    _early_ticks = 0
+
     def __init__(
         self,
         schedule: Schedule | str | Callable[[float], float] | None = None,
@@ -83,13 +96,13 @@ class LRScheduleCallback(Callback):
         end: float | str | None = None,
         total: DurationLike | None = None,
         interval: Interval = "step",
-        frequency: int = 1,
-        momentum: float | tuple[float, float] | Schedule | None = None,
+        frequency: Count = 1,
+        momentum: float | tuple[float, float] | Schedule | str | None = None,
         weight_decay: Schedule | str | None = None,
         plateau: Plateau | None = None,
         lr_scheduler: SchedulerFactory | Sequence[SchedulerFactory] | None = None,
         lr_scheduler_kwargs: dict[str, Any] | None = None,
-        optimizer_idx: int = 0,
+        optimizer_idx: Count = 0,
         warmup_start: float | str = 0.0,
         warmup_shape: Literal["linear", "cosine"] | str = "linear",
         momentum_interval: Interval | None = None,
@@ -132,16 +145,9 @@ class LRScheduleCallback(Callback):
             restart=flag("restart", restart),
         )
         self.optimizer_idx = whole("optimizer_idx", optimizer_idx, low=0)
-        self._monitor = self._settings.plateau.monitor if self._settings.plateau else monitor
+        self._monitor = self._settings.plateau.monitor if self._settings.plateau else text("monitor", monitor)
         self._prefix = f"lr_schedule_{self.optimizer_idx}" if self.optimizer_idx else "lr_schedule"
         self._state_key = f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
-        self._fit: Fit | None = None
-        self._is_running = self._has_announced = False
-        self._loaded: dict[str, Any] = {}
-        self._previous_fit: dict[str, Any] = {}
-        self._stage: str | None = None
-        self._early_ticks = 0
-        self._to_log: dict[str, float] = {}
 
     @property
     def interval(self) -> str:
@@ -167,7 +173,7 @@ class LRScheduleCallback(Callback):
         """Make one tick of the `"manual"` clock."""
         if "manual" not in (self.interval, self._settings.momentum_timing.interval):
             raise RuntimeError(f"This callback ticks by itself, once a {self.interval}. Pass `interval='manual'`.")
-        if self._fit is None:
+        if self._fit is None or self._loaded:
             self._early_ticks += 1
         else:
             self._fit.step()
@@ -179,7 +185,7 @@ class LRScheduleCallback(Callback):
         epochs: int | None = None,
         batches_per_epoch: int | None = None,
         accumulate_grad_batches: int = 1,
-        points: int = 100_000,
+        points: int = _USUAL_POINTS,
     ) -> Preview:
         """The values that a run of this size would use, with `lr` or else 1 as the base. No Trainer is needed.
 
@@ -195,7 +201,7 @@ class LRScheduleCallback(Callback):
             epochs: The run's `max_epochs`.
             batches_per_epoch: The length of the loader.
             accumulate_grad_batches: The batches in one update.
-            points: The most updates to list. A longer run is sampled evenly.
+            points: The most updates to list. A longer run is sampled evenly, with a warning unless this is given.
         """
         sizes = {"batches_per_epoch": batches_per_epoch, "epochs": epochs, "steps": steps}
         per_epoch, epochs, steps = (None if size is None else whole(name, size) for name, size in sizes.items())
@@ -204,6 +210,13 @@ class LRScheduleCallback(Callback):
         if updates is None or (self.interval == "epoch" and per_epoch is None):
             raise ValueError("Give `preview` the run's size: `steps`, or `epochs` with `batches_per_epoch`.")
         origin = dict.fromkeys(CLOCKS, 0)
+        if doubt := doubt_about(self._settings.schedule, self._settings.lr or 1.0):
+            rank_zero_warn(doubt)
+        if updates > whole("points", points) == _USUAL_POINTS:
+            rank_zero_warn(
+                f"The preview lists {points:,} of the {updates:,} updates, evenly spaced, so `lr[i]` is the rate of"
+                f" update `steps[i]`. Pass `points={updates}` for all of them, or a smaller number to silence this."
+            )
         return simulate(self._settings, run, origin, self._settings.lr or 1.0, updates, whole("points", points))
 
     @property
@@ -213,11 +226,13 @@ class LRScheduleCallback(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._loaded or (self._fit.state() if self._fit else {})
+        return dict(self._loaded) or (self._fit.state() if self._fit else {})
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version("The checkpoint's `LRScheduleCallback` state", state_dict, STATE_VERSION)
+        check_state(state_dict)
+        if self._stage is None:  # by hand, for whichever Trainer comes next
+            self._trainer = self._fit = None
         if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too, but nothing goes on from it
             self._loaded = state_dict
 
@@ -228,6 +243,11 @@ class LRScheduleCallback(Callback):
             state["watch"]["carried"] = self._fit.watch.peek(trainer)
 
     @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._stage == "fit":  # whether or not it holds a state of ours
+            self._fit, self._loaded = None, {}
+
+    @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning_trainer(trainer)
         self._stage = stage
@@ -236,26 +256,20 @@ class LRScheduleCallback(Callback):
                 f"Two schedule callbacks would write the rate of optimizer {self.optimizer_idx}."
                 " Keep one, or give each its own `optimizer_idx`."
             )
-        if stage == "fit" and self._fit is not None:
-            self._previous_fit = self._fit.state() if self._fit.trainer is trainer else {}
-            self._fit = None
+        if stage == "fit":
+            if self._trainer not in (None, trainer):
+                self._fit, self._loaded, self._early_ticks = None, {}, 0
+            # Taken now, before the module builds its optimizer again or a checkpoint is loaded into it.
+            self._trainer, self._loaded = trainer, self.state_dict()
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not sooner: on a resume, the optimizer and the counters are only restored by now.
-        rates = Rates.of(trainer.optimizers, self.optimizer_idx)
-        for config in trainer.lr_scheduler_configs:
-            if config.scheduler.optimizer is rates.optimizer:
-                raise ValueError(
-                    f"Both `LRScheduleCallback` and the {type(config.scheduler).__name__} from `configure_optimizers`"
-                    " would write the rate. Return only the optimizer there; the scheduler can go in `lr_scheduler=`."
-                )
-        saved, self._loaded, self._previous_fit = self._loaded or self._previous_fit, {}, {}
-        self._fit = Fit(trainer, rates, self._settings, self._monitor, saved or None)
-        self._is_running, self._has_announced = True, False
-        for _ in range(self._early_ticks):
+        self._fit = Fit(trainer, self._settings, self.optimizer_idx, self._monitor, self._loaded or None)
+        self._loaded, self._to_log, self._is_running, self._has_announced = {}, {}, True, False
+        ticks, self._early_ticks = self._early_ticks, 0
+        for _ in range(ticks):
             self._fit.step()
-        self._early_ticks = 0
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -265,14 +279,17 @@ class LRScheduleCallback(Callback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit:
-            self._fit.before_batch(batch_idx)
+            self._fit.before_batch()
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._fit:
+            self._fit.position.updates.note_backward()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._fit and optimizer is self._fit.driver.rates.optimizer:
-            self._fit.updates.note_attempt(optimizer, trainer.global_step)
-            if trainer.loggers and (logs_this_batch(trainer) or getattr(trainer, "fast_dev_run", False)):
-                self._to_log = report.values_in_use(self._fit.driver, self._prefix)
+        if self._fit and self._fit.before_update(optimizer) and report.is_due(trainer):
+            self._to_log = report.values_in_use(self._fit.driver, self._prefix)
 
     @override
     def on_train_batch_end(
@@ -283,9 +300,11 @@ class LRScheduleCallback(Callback):
         if not self._has_announced:  # only now, because a range test in the first batch may have moved the peak
             self._has_announced = True
             report.announce(trainer, self._fit.driver, self._prefix)
+        if self._fit.position.updates.took_a_detour and report.is_due(trainer):  # which no hook has announced
+            self._to_log = report.values_in_use(self._fit.driver, self._prefix)
         if self._to_log:
             for logger in trainer.loggers:
-                logger.log_metrics(self._to_log, step=logging_step(trainer))
+                logger.log_metrics(dict(self._to_log), step=logging_step(trainer))
             self._to_log = {}
         self._fit.after_batch()
 
@@ -302,7 +321,7 @@ class LRScheduleCallback(Callback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
-            self._fit.read_epoch_metric()
+            self._fit.after_training()
         self._stop()
 
     @override
@@ -312,9 +331,10 @@ class LRScheduleCallback(Callback):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stage = None
         self._stop()
 
     def _stop(self) -> None:
+        if self._fit and self._is_running:
+            self._fit.close()
         self._is_running = False
-        if self._fit:
-            self._fit.updates.close()

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from lightning_lrsched._core.rates import RATE, Rates
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import initial_hparams, schedulers_of
-from lightning_lrsched.range_test.peaks import schedule_peaks
+from lightning_lrsched.range_test.peaks import look_ahead
 
 RATE_NAMES = ("lr", "learning_rate")
+_SAME_SHAPE = 0.01  # rounding may move the step at which a look ahead stops
 
 
 class Applied(NamedTuple):
@@ -25,26 +26,29 @@ class Applied(NamedTuple):
 def apply_suggestion(trainer: Trainer, rates: Rates, suggestion: float, scales_module: bool) -> Applied:
     """Rescale the groups, their schedulers and, if asked, the module's own `lr` or `learning_rate`."""
     schedulers = [scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)]
-    peak = max(schedule_peaks(trainer, rates))
-    if peak == 0:
+    before = look_ahead(trainer, rates)
+    if (peak := max(before.peaks)) == 0:
         raise ValueError("`apply=True` rescales the optimizer's rates, and they are all 0. Give it any rate above 0.")
     rates.rescale(schedulers, peak, suggestion)
     factor = suggestion / peak * rates.pop_override()
     module_rates = _scaled_module_rates(trainer.lightning_module, factor) if scales_module else {}
-    peaks = schedule_peaks(trainer, rates)
+    after = look_ahead(trainer, rates)
     set_module_rates(trainer.lightning_module, module_rates)
-    if any(module_rates.values()) and schedule_peaks(trainer, rates) != peaks:
+    if any(module_rates.values()) and look_ahead(trainer, rates).peaks != after.peaks:
         # The scheduler reads the module's rate, which now carries the factor. Only the present rates still need it.
         present = rates.read(RATE)
         rates.rescale(schedulers, suggestion, peak)
         rates.write(RATE, present)
-        peaks = schedule_peaks(trainer, rates)
-    if not math.isclose(max(peaks), suggestion, rel_tol=1e-3):
+        after = look_ahead(trainer, rates)
+    keeps_its_shape = math.isclose(after.area, before.area * suggestion / peak, rel_tol=_SAME_SHAPE)
+    has_its_peak = math.isclose(max(after.peaks), suggestion, rel_tol=1e-3)
+    if not (keeps_its_shape and has_its_peak):
+        effect = "change its shape" if has_its_peak else f"peak at {max(after.peaks):.3g}, not {suggestion:.3g}"
         rank_zero_warn(
-            f"The scheduler keeps rates of its own that `apply=True` cannot rescale: it will peak at {max(peaks):.3g},"
-            f" not {suggestion:.3g}. Build it with the suggested rate, or use `LRScheduleCallback`."
+            f"The scheduler keeps rates of its own that `apply=True` cannot rescale: it will {effect}."
+            " Build it with the suggested rate, or use one of `LRScheduleCallback`'s curves."
         )
-    return Applied(factor, module_rates, peaks)
+    return Applied(factor, module_rates, after.peaks)
 
 
 def _holders(module: LightningModule) -> dict[str, MutableMapping[str, Any]]:

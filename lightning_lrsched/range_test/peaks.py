@@ -1,7 +1,7 @@
 """The highest rate that each group's schedule will reach, whoever schedules it."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -17,8 +17,15 @@ _STEPS_PAST_A_PEAK = 10_000  # a schedule that has not risen for this long is ta
 _MOST_STEPS = 1_000_000
 
 
-def schedule_peaks(trainer: Trainer, rates: Rates) -> list[float]:
-    """One for each group."""
+class Outlook(NamedTuple):
+    """Each group's highest rate, and the sum of all rates to come, which tells whether the shape has stayed."""
+
+    peaks: list[float]
+    area: float = 0.0
+
+
+def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
+    """What the schedule is going to do."""
     steppable = {
         scheduler: CLOCKS[interval]
         for scheduler, interval in schedulers_of(trainer, rates.optimizer)
@@ -26,19 +33,19 @@ def schedule_peaks(trainer: Trainer, rates: Rates) -> list[float]:
     }
     bases = rates.bases()
     if not steppable or rates.is_one_cycle:
-        return [base * rates.peak for base in bases]
+        return Outlook([base * rates.peak for base in bases])
     run = measure_run(trainer)
     length = max(clock.length(run) or _MOST_STEPS for clock in steppable.values())
-    peaks = _look_ahead(trainer, rates, list(steppable), min(length, _MOST_STEPS))
+    peaks, area = _step_through(trainer, rates, list(steppable), min(length, _MOST_STEPS))
     # Later in a run, the peak may be behind us.
-    return list(map(max, peaks, bases)) if trainer.global_step else peaks
+    return Outlook(list(map(max, peaks, bases)) if trainer.global_step else peaks, area)
 
 
-def _look_ahead(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> list[float]:
+def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> Outlook:
     """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
     untouched = [rates.optimizer, trainer.lightning_module, *rates.parameter_lists()]
     snapshot = Snapshot([rates.for_a_snapshot(), *schedulers], skip=map(id, untouched), store=MemoryStore())
-    peaks, last_rise = rates.bases(), 0
+    peaks, last_rise, area = rates.bases(), 0, 0.0
     try:
         with warnings.catch_warnings(), Loan(rates, rates.count).stepping():
             warnings.simplefilter("ignore")
@@ -46,7 +53,8 @@ def _look_ahead(trainer: Trainer, rates: Rates, schedulers: list[Any], length: i
             for step in range(1, length):
                 for scheduler in schedulers:
                     scheduler.step()
-                higher = list(map(max, peaks, rates.read(RATE)))
+                present = rates.read(RATE)
+                higher, area = list(map(max, peaks, present)), area + sum(present)
                 if higher != peaks:
                     peaks, last_rise = higher, step
                 if step > 2 * last_rise + _STEPS_PAST_A_PEAK:
@@ -55,4 +63,4 @@ def _look_ahead(trainer: Trainer, rates: Rates, schedulers: list[Any], length: i
         peaks = list(map(max, peaks, rates.bases()))
     finally:
         snapshot.restore()
-    return peaks
+    return Outlook(peaks, area)

@@ -3,12 +3,15 @@
 import json
 import math
 import os
+import reprlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import fsspec
 
-from lightning_lrsched._arguments import check_version
+from lightning_lrsched._arguments import check_version, optional, positive, text, whole
 from lightning_lrsched._reporting.figures import Picture
 from lightning_lrsched.range_test.figure import draw
 
@@ -90,16 +93,15 @@ class RangeTestResult:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"The range test result is not valid JSON; it may be truncated: {error}.") from error
         check_version("The range test result", record, FORMAT_VERSION)
-        try:
-            values = {name: record[name] for name in cls.__dataclass_fields__}
-            values |= {name: [float(item) for item in record[name]] for name in ("lrs", "losses", "smoothed")}
-            if not len(values["lrs"]) == len(values["losses"]) == len(values["smoothed"]):
-                raise ValueError("`lrs`, `losses` and `smoothed` differ in length")
-            values["suggestion"] = record["suggestion"] and float(record["suggestion"])
-            values["good_range"] = record["good_range"] and tuple(map(float, record["good_range"]))
-            values["trials"] = [Trial(float(t["lr"]), float(t["loss"]), int(t["updates"])) for t in record["trials"]]
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"The range test result is damaged or incomplete: {error!r}.") from error
+        values = {}
+        for name, read in _READERS.items():
+            try:
+                values[name] = read(name, record[name])
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                found = f"its `{name}` is {reprlib.repr(record[name])}" if name in record else f"it has no `{name}`"
+                raise ValueError(f"The range test result is damaged or incomplete: {found}.") from error
+        if not len(values["lrs"]) == len(values["losses"]) == len(values["smoothed"]):
+            raise ValueError("The range test result is damaged: `lrs`, `losses` and `smoothed` differ in length.")
         return cls(**values)
 
     @classmethod
@@ -111,3 +113,26 @@ class RangeTestResult:
 
 def _strict(value: float) -> Any:
     return value if math.isfinite(value) else str(value)
+
+
+def _range(name: str, value: Any) -> tuple[float, float]:
+    low, high = value
+    return positive(name, low, high=positive(name, high)), float(high)
+
+
+_count = partial(whole, low=0)
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "suggestion": optional(positive),
+    "good_range": optional(_range),
+    "stop_reason": text,
+    "error": optional(text),
+    "warning": optional(text),
+    "method": text,
+    "lrs": lambda name, rates: [positive(name, rate) for rate in rates],
+    **dict.fromkeys(("losses", "smoothed"), lambda name, losses: [float(loss) for loss in losses]),
+    "rules": lambda name, rules: {rule: optional(positive)(name, rate) for rule, rate in rules.items()},
+    "trials": lambda name, trials: [
+        Trial(positive(name, trial["lr"]), float(trial["loss"]), _count(name, trial["updates"])) for trial in trials
+    ],
+    **dict.fromkeys(("updates", "epoch", "optimizer_idx"), _count),
+}

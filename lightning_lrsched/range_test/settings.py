@@ -6,7 +6,20 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
 
-from lightning_lrsched._arguments import choice, flag, listed, number, positive, whole
+from lightning_lrsched._arguments import (
+    Count,
+    choice,
+    flag,
+    imported,
+    is_path,
+    listed,
+    number,
+    optional,
+    plain,
+    positive,
+    text,
+    whole,
+)
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.schedules import Span
@@ -19,23 +32,22 @@ MOST_TRIALS = 100
 _USUAL_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
 
 
-def _optional(read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
-    return lambda name, value: None if value is None else read(name, value)
-
-
 def _one_of(*choices: str, **aliases: str) -> Callable[[str, Any], str]:
     return partial(choice, choices=choices, aliases=aliases)
 
 
 def _method(name: str, value: Any) -> Any:
+    value = imported(name, value) if is_path(value) else value
     return value if callable(value) else choice(name, value, ["auto", *RULES], {"steepest": "steep", "min": "minimum"})
 
 
 def _threshold(name: str, value: Any) -> float | str | None:
-    word = str(value).strip().lower()
+    word = str(plain(value)).strip().lower()
     if word in ("none", "off", "false"):  # YAML reads `off` as False
         return None
-    return choice(name, value, ["auto"]) if word.isalpha() else number(name, value, low=1)
+    return (
+        choice(name, word, ["auto"], {"on": "auto", "true": "auto"}) if word.isalpha() else number(name, value, low=1)
+    )
 
 
 def _epochs(name: str, value: Any) -> list[int]:
@@ -61,30 +73,30 @@ class Settings:
         "exponential", _one_of("exponential", "linear", "power", exp="exponential")
     )
     method: str | Callable[..., float | None] = _option("auto", _method)
-    trials: int = _option(5, partial(whole, low=0, high=MOST_TRIALS))
+    trials: Count = _option(5, partial(whole, low=0, high=MOST_TRIALS))
     apply: bool = _option(False, flag)
     stop_after: bool = _option(False, flag)
     on_failure: Literal["warn", "error"] | str = _option(
         "warn", _one_of("warn", "error", warning="warn", **{"raise": "error"})
     )
-    monitor: str | None = None
-    optimizer_idx: int = _option(0, _count)
+    monitor: str | None = _option(None, optional(text))
+    optimizer_idx: Count = _option(0, _count)
     power: float = _option(5.0, positive)
-    updates_per_point: int = _option(1, partial(whole, high=MOST_POINTS))
-    trial_steps: int | None = _option(None, _optional(partial(whole, low=4, high=MOST_POINTS)))
+    updates_per_point: Count = _option(1, partial(whole, high=MOST_POINTS))
+    trial_steps: Count | None = _option(None, optional(partial(whole, low=4, high=MOST_POINTS)))
     dataloader: Any = None
-    momentum: float | None = _option(None, _optional(partial(number, high=1)))
+    momentum: float | None = _option(None, optional(partial(number, high=1)))
     loss_source: Literal["training", "validation"] | str = _option(
         "training", _one_of("training", "validation", train="training", val="validation")
     )
-    val_batches: int = _option(8, whole)
+    val_batches: Count = _option(8, whole)
     smoothing: Literal["debiased", "plain"] | str = _option("debiased", _one_of("debiased", "plain"))
-    smoothing_weight: float | None = _option(None, _optional(partial(positive, high=1)))
-    early_stop_threshold: float | str | None = _option("auto", _threshold)
-    min_points: int = _option(5, _count)
-    skip_start: int = _option(0, _count)
-    skip_end: int = _option(0, _count)
-    at_epochs: int | Sequence[int] = _option(0, _epochs)
+    smoothing_weight: float | None = _option(None, optional(partial(positive, high=1)))
+    early_stop_threshold: float | bool | str | None = _option("auto", _threshold)
+    min_points: Count = _option(5, _count)
+    skip_start: Count = _option(0, _count)
+    skip_end: Count = _option(0, _count)
+    at_epochs: Count | Sequence[Count] = _option(0, _epochs)
     checkpoint_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:

@@ -98,6 +98,10 @@ class Schedule(ABC):
         values = [self.value(tick, span) for tick in {last * i // 256 for i in range(257)}]
         return min(values), max(values)
 
+    def _try_out(self, span: Span) -> None:
+        """Raise `UnknownLengthError` if any part of the curve needs more than `span` tells."""
+        self._factor(1.0, 0, span)
+
     def _check(self, span: Span) -> None:  # noqa: B027
         """Raise if the curve's own durations do not fit into `span`."""
 

@@ -38,6 +38,10 @@ class Clock:
         exact = None if amount is None else self.convert(Fraction(amount), source, run)
         return None if exact is None else math.ceil(exact)
 
+    def count_at(self, amount: int, source: "Clock", run: Run) -> int:
+        """The ticks that it has finished when `source` is at `amount`, or 0 if that cannot be told."""
+        return math.floor(self.convert(Fraction(amount), source, run) or 0)
+
     def extra(self, run: Run) -> int:
         """How many more ticks it has made than epochs of the present size would explain."""
         return 0
@@ -95,7 +99,7 @@ class _LoaderClock(Clock, ABC):
         return None if theirs is None or ours is None else amount * theirs / ours
 
     def foresee(self, updates: int, run: Run) -> int:
-        return math.floor(self.convert(Fraction(updates - run.extra_steps), STEP, run) or 0) + self.extra(run)
+        return self.count_at(updates - run.extra_steps, STEP, run) + self.extra(run)
 
 
 class _Steps(_LoaderClock):

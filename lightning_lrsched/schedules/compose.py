@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from lightning_lrsched._arguments import listed, share, whole
+from lightning_lrsched._arguments import Count, listed, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.durations import DurationLike, duration, parse_duration, positive_duration
 from lightning_lrsched.schedules.names import as_schedule
@@ -43,6 +43,10 @@ class Chain(_Composed):
     >>> from lightning_lrsched.schedules import Linear
     >>> Chain(["constant", Linear(start=0.5)], lengths=["50%"]).values(4)
     [1.0, 1.0, 0.5, 0.25, 0.0]
+
+    Args:
+        phases: The curves, or their names.
+        lengths: The duration of each.
     """
 
     phases: Sequence[Schedule | str]
@@ -90,9 +94,13 @@ class Chain(_Composed):
         lows, highs = zip(*(curve._bounds(part) for curve, _, part in self._layout(span)), strict=True)
         return min(lows), max(highs)
 
+    def _try_out(self, span: Span) -> None:
+        for curve, _, part in self._layout(span):
+            curve.value(0, part)
+            curve._try_out(part)
+
     def _check(self, span: Span) -> None:
         for curve, first, part in self._layout(span):
-            curve.value(0, part)
             curve._check(part)
             if span.length is not None and first + (part.length or 0) > span.length:
                 raise ValueError(
@@ -107,10 +115,16 @@ class Repeat(_Composed):
 
     >>> Repeat("linear", every=2, decay=0.5).values(4)
     [1.0, 0.5, 0.5, 0.25, 0.0]
+
+    Args:
+        schedule: The curve, or its name.
+        times: The number of rounds.
+        every: The duration of one round, in place of `times`.
+        decay: The values of a round over those of the one before.
     """
 
     schedule: Schedule | str
-    times: int | None = None
+    times: Count | None = None
     every: DurationLike | None = None
     decay: float = 1.0
 
@@ -144,6 +158,10 @@ class Repeat(_Composed):
     def _bounds(self, span: Span) -> tuple[float, float]:
         low, high = self._parts[0]._bounds(span.part(self._round(0, span)[2]))
         return low * self.decay ** self._round(span.length or 0, span)[0], high
+
+    def _try_out(self, span: Span) -> None:
+        self.value(0, span)
+        self._parts[0]._try_out(span.part(self._round(0, span)[2]))
 
     def _check(self, span: Span) -> None:
         self._parts[0]._check(span.part(self._round(0, span)[2]))

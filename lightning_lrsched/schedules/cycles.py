@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import lru_cache, partial
 from typing import Literal
 
-from lightning_lrsched._arguments import choice, flag, level, number, positive, share, whole
+from lightning_lrsched._arguments import Count, choice, flag, level, number, positive, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH
 from lightning_lrsched.schedules.easing import FALLS, easing, mix
@@ -33,6 +33,10 @@ class Triangular(_ThereAndBack):
 
     >>> Triangular(end=0).values(4)
     [0.0, 0.5, 1.0, 0.5, 0.0]
+
+    Args:
+        end: The value at both ends.
+        peak: The highest value.
     """
 
     def value(self, tick: float, span: Span) -> float:
@@ -46,6 +50,12 @@ class Trapezoid(_ThereAndBack):
 
     >>> Trapezoid(end=0, rise_until=0.25, hold_until=0.5).values(4)
     [0.0, 1.0, 1.0, 0.5, 0.0]
+
+    Args:
+        end: The value at both ends.
+        peak: The highest value.
+        rise_until: The share of the curve at which the rise ends.
+        hold_until: The share at which the fall begins.
     """
 
     rise_until: float | str = 0.1
@@ -71,6 +81,17 @@ class OneCycle(Schedule):
 
     >>> OneCycle(start=0.5, peak_at=0.25, fall="linear").values(4)
     [0.5, 1.0, 0.5, 0.25, 0.0]
+
+    Args:
+        start: The value at the first tick.
+        end: The value after the last tick.
+        peak: The highest value.
+        peak_at: The share of the curve at which it peaks.
+        rise: The shape of the rise: linear or cosine.
+        fall: The shape of the fall: linear, cosine or half_cosine.
+        rise_exponent: The exponent e of the rise.
+        fall_exponent: The exponent e of the fall.
+        three_phase: Whether a last fall goes from `start` to `end`.
     """
 
     start: float = 0.04
@@ -137,9 +158,16 @@ class CosineRestarts(Schedule):
 
     >>> CosineRestarts(cycles=2).values(4)
     [1.0, 0.5, 1.0, 0.5, 0.0]
+
+    Args:
+        cycles: The number of falls, or auto.
+        start: The value at which the first fall starts.
+        end: The value at which each fall ends.
+        growth: The length of a cycle over that of the one before.
+        decay: The height of a cycle over that of the one before.
     """
 
-    cycles: int | Literal["auto"] | str = "auto"
+    cycles: Count | Literal["auto"] | str = "auto"
     start: float = 1.0
     end: float = 0.0
     growth: float = 1.0

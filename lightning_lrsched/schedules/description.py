@@ -22,7 +22,10 @@ def as_data(value: Any) -> Any:
         return as_data(value.func)
     if callable(value) or isinstance(value, Schedule):
         return {"name": str(getattr(value, "__name__", type(value).__name__))}
-    return value if value is None or type(value) in (bool, int, float, str) else {"name": repr(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    has_no_repr = repr(value) == object.__repr__(value)  # which holds its address
+    return {"name": type(value).__name__ if has_no_repr else repr(value)}
 
 
 def in_words(data: Any) -> str:

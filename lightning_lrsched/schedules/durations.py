@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from lightning_lrsched._arguments import choice
+from lightning_lrsched._arguments import choice, plain
 from lightning_lrsched.schedules.clocks import CLOCKS
 
 # In this order, so that jsonargparse keeps 5 an integer and 0.1 a float.
@@ -30,7 +30,7 @@ def parse_duration(value: DurationLike, name: str = "duration") -> Duration:
     >>> parse_duration("7 %")
     Duration(amount=Fraction(7, 100), unit='share')
     """
-    return _parse(" ".join(str(value).lower().split()), name)
+    return _parse(" ".join(str(plain(value)).lower().split()), name)
 
 
 @lru_cache(maxsize=4096)
@@ -60,11 +60,12 @@ def _parse(text: str, name: str) -> Duration:
 def duration(name: str, value: DurationLike) -> DurationLike:
     """Check an argument that is a duration, and keep it as it was written."""
     parse_duration(value, name)
-    return value
+    written: DurationLike = plain(value)
+    return written
 
 
 def positive_duration(name: str, value: DurationLike) -> DurationLike:
     """Check an argument that is a duration of some length."""
     if parse_duration(value, name).amount == 0:
         raise ValueError(f"`{name}` must be above 0, got {value!r}. Write a length, such as '100 steps'.")
-    return value
+    return duration(name, value)

@@ -4,10 +4,11 @@ import warnings
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from lightning_lrsched._arguments import choice, level
+from lightning_lrsched._arguments import choice, imported, is_path, level
 from lightning_lrsched.schedules import cycles, shapes
 from lightning_lrsched.schedules.base import Schedule
 from lightning_lrsched.schedules.description import describe
+from lightning_lrsched.schedules.doubts import first_parameter
 
 CURVES: dict[str, type[Schedule]] = {
     "constant": shapes.Constant,
@@ -50,6 +51,7 @@ _NEED_OPTIONS = {
 def as_schedule(given: Any, end: float | str | None = None, name: str = "schedule") -> Schedule:
     """The curve for a name, a curve or a function of the progress, ending at `end` if that is given."""
     end = None if end is None else level("end", end)
+    given = imported(name, given) if is_path(given) else given
     if isinstance(given, str):
         key = choice(name, given, CURVES, _SPELLINGS | {word: word for word in _NEED_OPTIONS})
         if key in _NEED_OPTIONS:
@@ -63,11 +65,12 @@ def as_schedule(given: Any, end: float | str | None = None, name: str = "schedul
         given = given()
     if isinstance(given, Schedule):
         return given if end is None else _ending_at(given, end)
-    if callable(given) and not isinstance(given, type):
+    builds_a_scheduler = callable(given) and first_parameter(given) in ("optimizer", "optim", "opt")
+    if callable(given) and not isinstance(given, type) and not builds_a_scheduler:
         return as_schedule(shapes.Function(given), end)
     raise ValueError(
         f"`{name}` takes a name such as 'cosine', a curve from `lightning_lrsched.schedules` or a function of the"
-        f" progress, got {given!r}. A torch scheduler goes in `lr_scheduler=`."
+        f" progress, got {given!r}. A scheduler, or a function of the optimizer, goes in `lr_scheduler=`."
     )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from lightning_lrsched._arguments import choice, number, whole
+from lightning_lrsched._arguments import Count, choice, number, text, whole
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Plateau:
 
     monitor: str
     mode: Literal["min", "max"] | str = "min"
-    patience: int = 10
+    patience: Count = 10
     factor: float = 0.1
     threshold: float = 1e-4
     threshold_mode: Literal["rel", "abs"] | str = "rel"
-    cooldown: int = 0
+    cooldown: Count = 0
     min_lr: float = 0.0
 
     def __post_init__(self) -> None:
         count, modes = partial(whole, low=0), partial(choice, choices=["min", "max"])
         readers = {"mode": modes, "patience": count, "factor": number, "threshold": number, "cooldown": count}
-        readers |= {"threshold_mode": partial(choice, choices=["rel", "abs"]), "min_lr": number}
+        readers |= {"threshold_mode": partial(choice, choices=["rel", "abs"]), "min_lr": number, "monitor": text}
         for name, read in readers.items():
             object.__setattr__(self, name, read(f"Plateau.{name}", getattr(self, name)))  # type: ignore[operator]
         if not 0 < self.factor < 1:

@@ -26,6 +26,11 @@ class Run:
     extra_steps: int = 0
     extra_batches: int = 0
 
+    @property
+    def epoch_size(self) -> tuple[int | None, tuple[tuple[int, int], ...]]:
+        """What the updates in an epoch depend on."""
+        return self.batches_per_epoch, self.accumulation
+
     def as_automatic(self) -> "Run":
         """Under manual optimization, an update a batch is the best guess."""
         return self if self.accumulation else replace(self, accumulation=((0, 1),))

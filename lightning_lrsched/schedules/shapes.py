@@ -22,6 +22,9 @@ class Constant(Schedule):
 
     >>> Constant().values(2)
     [1.0, 1.0, 1.0]
+
+    Args:
+        level: The value.
     """
 
     level: float = 1.0
@@ -48,6 +51,10 @@ class Linear(_Between):
 
     >>> Linear().values(4)
     [1.0, 0.75, 0.5, 0.25, 0.0]
+
+    Args:
+        start: The value at the first tick.
+        end: The value after the last tick.
     """
 
     def value(self, tick: float, span: Span) -> float:
@@ -60,6 +67,10 @@ class Cosine(_Between):
 
     >>> Cosine().values(2)
     [1.0, 0.5, 0.0]
+
+    Args:
+        start: The value at the first tick.
+        end: The value after the last tick.
     """
 
     def value(self, tick: float, span: Span) -> float:
@@ -72,6 +83,10 @@ class HalfCosine(_Between):
 
     >>> [round(value, 2) for value in HalfCosine().values(3)]
     [1.0, 0.5, 0.13, 0.0]
+
+    Args:
+        start: The value at the first tick.
+        end: The value after the last tick.
     """
 
     def value(self, tick: float, span: Span) -> float:
@@ -84,6 +99,11 @@ class Polynomial(_Between):
 
     >>> Polynomial(power=2).values(2)
     [1.0, 0.25, 0.0]
+
+    Args:
+        start: The value at the first tick.
+        end: The value after the last tick.
+        power: Above 1 it falls fastest at first, below 1 at the end.
     """
 
     power: float = 1.0
@@ -105,6 +125,10 @@ class Exponential(Schedule):
 
     >>> Exponential(end=0.25).values(2)
     [1.0, 0.5, 0.25]
+
+    Args:
+        start: The value at the first tick.
+        end: The value after the last tick.
     """
 
     start: float = 1.0
@@ -126,6 +150,9 @@ class ExponentialGrowth(Schedule):
     >>> from lightning_lrsched import LRScheduleCallback
     >>> LRScheduleCallback(ExponentialGrowth(end_lr=1), lr=0.25).preview(2).lr
     [0.25, 0.5]
+
+    Args:
+        end_lr: The rate after the last tick.
     """
 
     end_lr: float
@@ -153,6 +180,12 @@ class WarmupStableDecay(_Between):
 
     >>> WarmupStableDecay(cooldown="50%").values(4)
     [1.0, 1.0, 1.0, 0.5, 0.0]
+
+    Args:
+        start: The value that is held.
+        end: The value after the last tick.
+        cooldown: How long the fall takes. A share is one of the run, warmup included.
+        fall: Its shape: linear, cosine or sqrt.
     """
 
     cooldown: DurationLike = "20%"
@@ -179,6 +212,9 @@ class InverseSqrt(Schedule):
 
     >>> InverseSqrt(timescale=1).values(3)[-1]
     0.5
+
+    Args:
+        timescale: The duration after which the value is down to 1 / sqrt(2).
     """
 
     timescale: DurationLike | None = None
@@ -198,6 +234,10 @@ class StepDecay(Schedule):
 
     >>> StepDecay(every=2, factor=0.5).values(4)
     [1.0, 1.0, 0.5, 0.5, 0.25]
+
+    Args:
+        every: The duration between two drops.
+        factor: What each drop multiplies the value by.
     """
 
     every: DurationLike
@@ -221,6 +261,10 @@ class Milestones(Schedule):
 
     >>> Milestones(at=[1, "75%"], factor=0.5).values(4)
     [1.0, 0.5, 0.5, 0.25, 0.25]
+
+    Args:
+        at: The places, as durations.
+        factor: What each of them multiplies the value by.
     """
 
     at: Sequence[DurationLike]
@@ -241,6 +285,11 @@ class Piecewise(Schedule):
     [1.0, 1.0, 0.5, 0.5]
     >>> Piecewise(at=[0, 2], levels=[1, 0.5], linear=True).values(3)
     [1.0, 0.75, 0.5, 0.5]
+
+    Args:
+        at: The places, as durations from the start of the run, in rising order.
+        levels: The value at each place.
+        linear: Whether straight lines join the points, in place of steps.
     """
 
     at: Sequence[DurationLike]
@@ -262,6 +311,10 @@ class Piecewise(Schedule):
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.levels), max(self.levels)
 
+    def _try_out(self, span: Span) -> None:
+        for place in self.at:
+            span.place(place)
+
     def _check(self, span: Span) -> None:
         if any(before > after for before, after in pairwise(map(span.place, self.at))):
             raise ValueError(f"`Piecewise.at` must be in rising order, got {list(self.at)}.")
@@ -273,10 +326,20 @@ class Function(Schedule):
 
     >>> Function(lambda p: 1 - p * p).values(2)
     [1.0, 0.75, 0.0]
+
+    Args:
+        function: Takes the progress, from 0 to 1, and returns the value.
     """
 
     function: Callable[[float], float]
 
     def value(self, tick: float, span: Span) -> float:
         progress = span.progress(tick)
-        return number(f"{describe(self.function)}({progress:g})", self.function(progress))
+        try:
+            value = self.function(progress)
+        except Exception as error:
+            raise ValueError(
+                f"The curve `{describe(self.function)}` failed at {progress:g} with {error!r}. It gets the run's"
+                " progress, from 0 to 1. A function that builds a scheduler from the optimizer goes in `lr_scheduler=`."
+            ) from error
+        return number(f"{describe(self.function)}({progress:g})", value)

@@ -154,3 +154,28 @@ def test_a_full_folder_fails_before_the_first_update():
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not CALLS and os.listdir("scratch") == []
+
+
+def test_the_other_ranks_show_the_real_error():
+    first, _ = on_ranks(2, _struck_on_two_ranks, "sweep", ZeroDivisionError)
+    assert first[1] == "PeerError" and "On rank 1" in first[2] and "ZeroDivisionError: injected" in first[2]
+
+
+def test_under_ddp_fork_the_real_error_shows_whichever_rank_ends_first():
+    script = """
+import time
+from lightning_lrsched import LRRangeTestCallback
+from tests.helpers import Model, fit
+
+class Breaks(Model):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (1 / (batch_idx - 2) if self.global_rank else 1)
+
+class LingersOnRankOne(LRRangeTestCallback):
+    def on_exception(self, trainer, *_):
+        time.sleep(60 * trainer.global_rank)
+
+fit(Breaks(), LingersOnRankOne(), strategy="ddp_fork", devices=2)
+"""
+    output = python("-c", script, check=False)
+    assert "Process 0 terminated" in output and "ZeroDivisionError" in output

@@ -254,7 +254,7 @@ def test_a_loader_reloaded_at_another_length_gets_one_warning():
     trainer = Trainer(**QUIET, max_epochs=3, reload_dataloaders_every_n_epochs=1, callbacks=[LRScheduleCallback()])
     with our_warnings() as caught:
         trainer.fit(Grows())
-    assert len(caught) == 1 and "planned for 2 batches an epoch, but the reloaded loader has 3" in caught[0]
+    assert len(caught) == 1 and "an epoch had 2 updates and now has 3" in caught[0]
 
 
 @pytest.mark.parametrize(

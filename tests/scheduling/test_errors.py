@@ -12,7 +12,7 @@ from tests.helpers import QUIET, Model, Unsized, fit, loader
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"interval": "steps"}, "Did you mean 'step'.*'step', 'batch', 'epoch', 'manual'"),
+        ({"interval": "stpe"}, "Did you mean 'step'.*'step', 'batch', 'epoch', 'manual'"),
         ({"schedule": "cosnie"}, "Did you mean 'cosine'.*'one_cycle'"),
         ({"schedule": "step"}, "StepDecay"),
         ({"schedule": StepLR}, "goes in `lr_scheduler=`"),

@@ -130,11 +130,11 @@ def test_restart_begins_the_new_curve_once():
     assert rates(callback(), model=Model(torch.optim.Adam), max_steps=20, ckpt_path="second/step=14.ckpt") == used[4:]
 
 
-def test_a_resume_with_shorter_epochs_still_ends_with_the_run():
+def test_a_resume_with_shorter_epochs_keeps_its_progress_and_ends_with_the_run():
     fit(Model(), [LRScheduleCallback("linear"), ModelCheckpoint("ckpt", "{epoch}", save_top_k=-1)], max_epochs=3)
     with pytest.warns(UserWarning, match="total was 30 steps, is 20 steps"):
         used = rates(LRScheduleCallback("linear"), loader(5), max_epochs=3, ckpt_path="ckpt/epoch=0.ckpt")
-    assert used == pytest.approx([1 - t / 20 for t in range(10, 20)])
+    assert used == pytest.approx([2 / 3 * (1 - t / 10) for t in range(10)])
 
 
 def test_a_checkpoint_made_without_the_callback_gives_the_position():

@@ -39,14 +39,17 @@ class Loan:
             for group, base in zip(groups, bases, strict=True):
                 group[BASE] = base
                 RATE.put(group, base)
+            self.rates.align_default()
             yield
-            for group in groups:
+            for group, found in zip(groups, self._found, strict=True):
+                if MOMENTUM.read(group) != found.get("momentum"):
+                    group.setdefault(MOMENTUM.given, found.get("momentum"))
                 group.setdefault(RAW, float(group["lr"]))
 
     def clear(self) -> None:
         """Remove what the schedulers of an earlier run have left."""
         for group in self._optimizer.param_groups:
-            for key in SCHEDULERS_KEYS - self._optimizer.defaults.keys():
+            for key in SCHEDULERS_KEYS - self.rates.defaults.keys():
                 group.pop(key, None)
 
     @property

@@ -1,16 +1,26 @@
 """An optimizer's rates, and the bases that they are multiples of."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lrsched._core.rates.keys import BASE, BASE_DECAY, DECAY, MOMENTUM, OVERRIDE, PEAK, RAW, Group, Knob
+from lightning_lrsched._core.rates.keys import BASE, DECAY, KNOBS, MOMENTUM, OVERRIDE, PEAK, RATE, RAW, Group, Knob
 from lightning_lrsched._core.rates.schedulers import rate_attributes
 
-_RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", BASE, RAW)
+_RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", BASE, RAW, RATE.written)
+
+
+class ForeignWrite(NamedTuple):
+    """A value of ours that something else has changed."""
+
+    group: str
+    key: str
+    ours: float
+    theirs: float
 
 
 class Rates:
@@ -18,6 +28,8 @@ class Rates:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self._given_default: Any = None
+        self._has_lr = False
 
     @classmethod
     def of(cls, optimizers: Sequence[Optimizer], index: int) -> "Rates":
@@ -40,6 +52,11 @@ class Rates:
         return self.optimizer.param_groups  # never cached: loading a checkpoint replaces them
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        """What a new group gets. Some wrappers have none."""
+        return getattr(self.optimizer, "defaults", {})
+
+    @property
     def count(self) -> int:
         """The number of groups."""
         return len(self.optimizer.param_groups)
@@ -60,6 +77,14 @@ class Rates:
         """Each group's parameters."""
         return [group["params"] for group in self._groups]
 
+    def has_gradient(self) -> bool:
+        """Whether any parameter has one."""
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    return True
+        return False
+
     def for_a_snapshot(self) -> object:
         """What has to be saved to undo any write."""
         return self._groups
@@ -78,6 +103,39 @@ class Rates:
         for group, value in zip(self.optimizer.param_groups, values, strict=False):
             if value is not None:
                 knob.put(group, value)
+                if knob.written in group:
+                    group[knob.written] = value
+
+    def claim(self, knob: Knob) -> None:
+        """Keep the values that the groups were given, and watch them for other writers from now on."""
+        for group in self._groups:
+            value = knob.read(group)
+            if value is not None and (knob is not RATE or group[BASE] is not None):
+                group.setdefault(knob.given, value)
+                group[knob.written] = value
+
+    def stop_moving(self, knob: Knob) -> None:
+        """Give back a value that the curve of an earlier run has moved."""
+        for group in self._groups:
+            is_moved = group.pop(knob.written, None) is not None or knob is DECAY  # version 1 marked no writes
+            if is_moved and (given := group.pop(knob.given, None)) is not None and knob.held(group) is not None:
+                knob.put(group, given)
+
+    def foreign_write(self) -> ForeignWrite | None:
+        """The first claimed value that is not the one that was written last."""
+        groups = self.optimizer.param_groups
+        for knob in KNOBS:
+            if knob.written in groups[0] and (found := self.differs([g.get(knob.written) for g in groups], knob)):
+                return found
+        return None
+
+    def differs(self, expected: Iterable[float | None], knob: Knob = RATE) -> ForeignWrite | None:
+        """The first group whose value is not the expected one. None expects nothing."""
+        for index, (group, value) in enumerate(zip(self._groups, expected, strict=False)):
+            if value is not None and value is not group.get(knob.key) and not knob.holds(group, value):
+                name = f"group {index} ({group['name']!r})" if "name" in group else f"group {index}"
+                return ForeignWrite(name, knob.key, value, knob.read(group) or 0.0)
+        return None
 
     def require_momentum(self) -> None:
         """Raise unless every group has a momentum."""
@@ -106,8 +164,12 @@ class Rates:
         return self._base_of_newcomer(group)
 
     def _base_of_newcomer(self, group: Group) -> float:
-        """A group that no schedule knows keeps its ratio to the first group's present rate."""
+        """A group that no schedule knows keeps its ratio to the first group's present rate, if it was given a rate."""
         first = self._groups[0]
+        if group["lr"] is first["lr"]:
+            return self._base_of(first)
+        if not isinstance(group["lr"], Tensor) and group["lr"] is self.defaults.get("lr", ...):
+            return float(group["lr"])
         rate, first_rate, first_base = float(group["lr"]), float(first["lr"]), self._base_of(first)
         return rate if first_rate in (0, first_base) else rate / first_rate * first_base
 
@@ -125,12 +187,40 @@ class Rates:
         """Whether the groups have the bases of a schedule of ours."""
         return BASE in self._groups[0]
 
-    def take_over(self) -> None:
-        """Give every group a base."""
+    def set_bases_to_present_rates(self) -> None:
+        """For a run that starts here. A rate of 0 is what a scheduler has left, if the group knows of another."""
+        for group in self._groups:
+            group[BASE] = float(group["lr"] or group.get("initial_lr", 0))
+
+    def take_over(self, has_lr: bool) -> None:
+        """Give every group a base, and claim its rate."""
+        self._given_default, self._has_lr = self.defaults.get("lr"), has_lr
         if not self.is_scheduled:
             for group, base in zip(self._groups, self.bases(), strict=True):
                 group[BASE] = base
+        for group in self._groups:
+            if group.get(BASE) is not None:
+                group.setdefault(RATE.given, group[BASE] / self._groups[0].get(OVERRIDE, 1.0))
+        self.align_default()
         self.adopt_new_groups()
+
+    def align_default(self) -> None:
+        """Let the optimizer's default rate follow the bases. Schedulers read it, and a new group gets it."""
+        default, first = self._given_default, self._groups[0]
+        if default is None or any(group["lr"] is default and isinstance(default, Tensor) for group in self._groups):
+            return
+        given = [float(group.get(RATE.given) or 0) for group in self._groups]
+        if not given[0] or (self._has_lr and not any(math.isclose(rate, default, rel_tol=1e-6) for rate in given)):
+            aligned = max(group.get(BASE) or 0.0 for group in self._groups)
+        else:
+            aligned = float(default) * (first[BASE] / given[0])
+        # Always a new object, by which a group that was added without a rate is known.
+        self.defaults["lr"] = aligned * 1.0
+
+    def give_back_default(self) -> None:
+        """Undo `align_default`."""
+        if self._given_default is not None:
+            self.defaults["lr"] = self._given_default
 
     def adopt_new_groups(self, left_alone: Collection[int] = ()) -> None:
         """Give a base to groups that were added in mid-run, unless they hold a parameter whose id is `left_alone`."""
@@ -138,6 +228,10 @@ class Rates:
             if BASE not in group:
                 is_ours = not any(id(parameter) in left_alone for parameter in group["params"])
                 group[BASE] = self._base_of_newcomer(group) if is_ours else None
+                group[RATE.given] = group[BASE] and group[BASE] / self._groups[0].get(OVERRIDE, 1.0)
+        for knob in KNOBS:
+            if knob is RATE or knob.written in self._groups[0]:
+                self.claim(knob)
 
     def set_largest_base(self, lr: float, schedulers: Iterable[Any]) -> None:
         """Take `lr=`."""
@@ -148,6 +242,11 @@ class Rates:
         else:
             ours[0][OVERRIDE] = ours[0].get(OVERRIDE, 1.0) * lr / old
             self.rescale(schedulers, old, lr, ours)
+
+    @property
+    def is_overridden(self) -> bool:
+        """Whether `lr=` has set the bases, and no suggestion has been applied since."""
+        return OVERRIDE in self._groups[0]
 
     def pop_override(self) -> float:
         """What `lr=` has multiplied the module's rate by. An applied suggestion takes its place."""
@@ -164,27 +263,23 @@ class Rates:
 
     def base_decays(self) -> list[float]:
         """The weight decay that each group had before a curve moved it."""
-        return [group.setdefault(BASE_DECAY, DECAY.read(group) or 0.0) for group in self._groups]
-
-    def stop_moving_decay(self) -> None:
-        """Give back the decay that the curve of an earlier run has moved."""
-        self.write(DECAY, [group.pop(BASE_DECAY, 0) or None for group in self._groups])
+        return [group.get(DECAY.given, 0.0) for group in self._groups]
 
     def rescale(self, schedulers: Iterable[Any], old: float, new: float, groups: Iterable[Group] | None = None) -> None:
         """Multiply every rate by `new / old`: in the groups, and in the copies that schedulers keep."""
-        filled: set[int] = set()
+        done: dict[int, tuple[Any, Any]] = {}  # groups often share one tensor, or the default rate
 
         def scaled(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                if id(value) not in filled:  # groups often share one tensor
-                    filled.add(id(value))
-                    value.fill_(float(value) / old * new)
-                return value
             if type(value) in (list, tuple):
                 return type(value)(map(scaled, value))
-            return float(value) / old * new if isinstance(value, Real) and not isinstance(value, bool) else value
+            if id(value) not in done and isinstance(value, (Real, Tensor)) and not isinstance(value, bool):
+                product = float(value) / old * new
+                done[id(value)] = value, value.fill_(product) if isinstance(value, Tensor) else product
+            return done.get(id(value), (None, value))[1]
 
         for group in self._groups if groups is None else groups:
             group.update({key: scaled(group[key]) for key in _RATE_KEYS if key in group})
+        if groups is None and "lr" in self.defaults:
+            self.defaults["lr"] = scaled(self.defaults["lr"])
         for scheduler, name in rate_attributes(schedulers):
             setattr(scheduler, name, scaled(getattr(scheduler, name)))

@@ -7,6 +7,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 _RATE_NAME = re.compile(r"(.*_)?(lrs?|learning_rates?)|eta_min|lr_(min|max|start|end)|base_values|warmup_lr_init")
+# Words that make a name a count or a factor, as in `steps_per_lr` and `scale_lr`.
+_NO_RATE = {"per", "n", "num", "count", "step", "steps", "epoch", "epochs", "iters", "every", "factor", "ratio", "mult"}
+_NO_RATE |= {"multiplier", "scale", "gamma", "decay", "power", "patience", "relative", "rel"}
 
 
 def rate_attributes(schedulers: Iterable[Any]) -> Iterator[tuple[Any, str]]:
@@ -14,7 +17,9 @@ def rate_attributes(schedulers: Iterable[Any]) -> Iterator[tuple[Any, str]]:
     for scheduler in with_nested(schedulers):
         for name, value in vars(scheduler).items():
             # timm keeps its warmup's increments of the rate as a list under `warmup_steps`.
-            if _RATE_NAME.fullmatch(name) or (name == "warmup_steps" and isinstance(value, list)):
+            is_timms = name == "warmup_steps" and isinstance(value, list)
+            is_a_count = type(value) is int and value > 1 and value not in getattr(scheduler, "base_lrs", ())
+            if is_timms or (_RATE_NAME.fullmatch(name) and _NO_RATE.isdisjoint(name.split("_")) and not is_a_count):
                 yield scheduler, name
 
 

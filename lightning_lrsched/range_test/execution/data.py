@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import random
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
@@ -22,8 +23,9 @@ from lightning_lrsched._lightning.loaders import (
     with_sources,
 )
 from lightning_lrsched._lightning.run_length import batches_per_epoch
-from lightning_lrsched._restore.torch_private import LoaderIterator, worker_iterator
-from lightning_lrsched._restore.walk import HANDLES, attributes, walk
+from lightning_lrsched._restore.kinds import attributes, is_stream
+from lightning_lrsched._restore.torch_private import worker_iterator
+from lightning_lrsched._restore.walk import walk
 
 MOST_BORROWED = 256
 
@@ -32,10 +34,10 @@ def _can_rewind(loader: Any) -> bool:
     """Whether a snapshot can undo a pass over the loader: no generator, file or queue feeds it."""
     sources = [loader]
     if isinstance(loader, DataLoader):
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        sources = [loader.dataset] if is_stream else [loader.sampler, loader.batch_sampler]
+        is_iterable = isinstance(loader.dataset, IterableDataset)
+        sources = [loader.dataset] if is_iterable else [loader.sampler, loader.batch_sampler]
         # A subclass may keep one iterator for all epochs, as timm's does.
-        sources += [value for value in vars(loader).values() if _is_stream(value)]
+        sources += [value for value in vars(loader).values() if is_stream(value)]
     if isinstance(loader, Iterator):
         return False
     for source in list(sources):
@@ -43,14 +45,9 @@ def _can_rewind(loader: Any) -> bool:
             if inspect.isfunction(method):
                 used = inspect.getclosurevars(method)
                 sources += [*used.nonlocals.values(), *used.globals.values()]
-    reached = [obj for obj, _ in walk([], sources)]
+    reached = [obj for obj, *_ in walk([], sources)]
     own_workers = {id(worker_iterator(obj)) for obj in [loader, *reached] if isinstance(obj, DataLoader)}
-    return not any(_is_stream(obj) for obj in reached if id(obj) not in own_workers)
-
-
-def _is_stream(obj: Any) -> bool:
-    kind = type(obj)
-    return issubclass(kind, (*HANDLES, LoaderIterator)) or (issubclass(kind, Iterator) and not attributes(obj))
+    return not any(is_stream(obj) for obj in reached if id(obj) not in own_workers)
 
 
 class _Loan:
@@ -59,22 +56,39 @@ class _Loan:
     def __init__(self, source: Iterator[Any], most: int) -> None:
         self.source, self._most = source, most
         self.batches: deque[Any] = deque()
+        self.draws_globally = False
 
     def __iter__(self) -> Iterator[Any]:
         yield from list(self.batches)
+        generators = _global_generators()
         for batch in itertools.islice(self.source, self._most - len(self.batches)):
-            self.batches.append(batch)
-            yield batch
+            self.draws_globally = self.draws_globally or generators != _global_generators()
+            self.batches.append(_copied(batch))  # the source may fill the same buffer again
+            yield self.batches[-1]
+            generators = _global_generators()
+
+
+def _global_generators() -> tuple[Any, ...]:
+    _, keys, place, *_ = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), np.asarray(keys).tobytes(), place, random.getstate()
 
 
 class _Repayment(Iterator[Any]):
     """The borrowed batches, each let go once it is used, and then the rest of their source."""
 
     def __init__(self, loan: _Loan) -> None:
-        self._loan = loan
+        self.loan = loan
 
     def __next__(self) -> Any:
-        return self._loan.batches.popleft() if self._loan.batches else next(self._loan.source)
+        return self.loan.batches.popleft() if self.loan.batches else next(self.loan.source)
+
+
+def batches_owed_by_resumable_streams(trainer: Trainer) -> int:
+    """The borrowed batches that are still to be trained on, though their loader's `state_dict` has passed them."""
+    loaders = training_loaders(trainer)
+    pairs = zip(loaders.flattened, live_iterators(loaders), strict=False)
+    owed = [len(live.loan.batches) for of, live in pairs if isinstance(live, _Repayment) and hasattr(of, "state_dict")]
+    return max(owed, default=0)
 
 
 class Feed:
@@ -108,7 +122,8 @@ class Feed:
             id(vars(trainer).get("datamodule")),
             *map(id, trainer.lightning_module.modules()),
         ]
-        self.borrowed = {id(obj) for obj, _ in walk([], lent, skip=protected)}
+        self.borrowed = {id(obj) for obj, *_ in walk([], lent, skip=protected)}
+        self.borrowed |= {id(self._live), *map(id, self._live or ())}
         stand_ins = [self._loans.get(index, loader) for index, loader in enumerate(loaders.flattened)]
         self._loaders = with_sources(loaders, stand_ins)
 
@@ -122,6 +137,11 @@ class Feed:
                     yield _copied(batch)
             if not count:
                 raise ValueError("The loader has no batches for the range test. Pass it one with `dataloader=`.")
+
+    @property
+    def has_changed_the_draws(self) -> bool:
+        """Whether batches of the real run were made with global random numbers, out of their turn."""
+        return self._live is not None and any(loan.draws_globally for loan in self._loans.values())
 
     def hand_back(self) -> None:
         """Return what was borrowed to the front of the fit loop's iterators."""

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
+from torch.optim import Rprop
 
 from lightning_lrsched._core.rates import Rates
-from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.ranks import Ranks, Status
 from lightning_lrsched._lightning.run_length import measure_run
 from lightning_lrsched._reporting.progress import progress
 from lightning_lrsched.range_test.execution.runner import Outcome, Runner
 from lightning_lrsched.range_test.execution.sandbox import sandboxed
-from lightning_lrsched.range_test.peaks import schedule_peaks
+from lightning_lrsched.range_test.peaks import look_ahead
 from lightning_lrsched.range_test.result import RangeTestResult, Trial
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.settings import Settings
@@ -27,7 +29,7 @@ from lightning_lrsched.schedules.description import describe
 _CLEARLY_HIGHER = 1.5  # nearly the quarter decade between two trials
 
 
-def run_test(trainer: Trainer, settings: Settings, trainable: set[int]) -> RangeTestResult:
+def run_test(trainer: Trainer, settings: Settings, trainable: set[int], batch: Any) -> RangeTestResult:
     """Returns the same result on every rank, with the Trainer as it was."""
     rates = Rates.of(trainer.optimizers, settings.optimizer_idx)
     if settings.momentum is not None:
@@ -35,18 +37,22 @@ def run_test(trainer: Trainer, settings: Settings, trainable: set[int]) -> Range
     run = measure_run(trainer)
     lrs = sweep_rates(settings.min_lr, settings.max_lr, settings.points(run), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
-    peaks = schedule_peaks(trainer, rates) if rates.count > 1 else [1.0]
+    peaks = look_ahead(trainer, rates).peaks if rates.count > 1 else [1.0]
     with closing(Ranks(trainer.world_size)) as ranks:
         try:
-            with sandboxed(trainer, settings.dataloader, settings.checkpoint_dir, trainable) as sandbox:
+            with sandboxed(trainer, settings.dataloader, settings.checkpoint_dir, trainable, batch) as sandbox:
                 ranks.check()
+                lrs, run_length = ranks.first((lrs, run_length))  # the ranks' loaders may differ in length
                 test = _Test(Runner(sandbox, ranks, settings, rates, peaks), lrs)
                 result = test.run(run_length and run_length - trainer.global_step)
             ranks.check()
-        except BaseException:
-            ranks.tell(Status.FAILED)
+        except BaseException as error:
+            ranks.tell(Status.FAILED, error)
             raise
         agreed: RangeTestResult = ranks.first(result)  # a user's rule may answer differently on each rank
+        traces = ranks.first(sandbox.traces() or None)
+    for text in traces or ():
+        rank_zero_warn(text)
     return agreed
 
 
@@ -97,6 +103,8 @@ class _Test:
         if suggestion is None:
             why = f"`{name}` has no answer on this curve. Try `method='auto'`." if answer else reading.problem
             return f"The range test has no suggestion: {why}"
+        if isinstance(self.runner.rates.optimizer, Rprop):
+            return "Rprop reads the rate at its first update only, so the sweep says nothing of it. Keep its default."
         if reading.never_rose and not any(trial.lr > suggestion * _CLEARLY_HIGHER for trial in self.trials):
             return (
                 f"The loss never turned upward, so `max_lr={self.settings.max_lr:g}` was too low and the best rate may"

@@ -48,6 +48,7 @@ class _Listener(Callback):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         self.runner.ranks.check()
+        self.runner.counter.note_backward()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -60,7 +61,7 @@ class _Listener(Callback):
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self.validation.append((loss.detach().reshape(()), batch_size(batch)))
+            self.validation.append((loss.detach().reshape(()).clone(), batch_size(batch)))
 
 
 class Runner:
@@ -133,6 +134,7 @@ class Runner:
         for _ in range(self._most_idle * updates):
             made, attempts = self.counter.count, trainer.global_step
             loss, weight = self._one_batch(iterator)
+            self.counter.end_batch()
             if loss is not None:
                 losses.append(loss)
                 weights.append(weight)
@@ -209,7 +211,7 @@ class Runner:
         if isinstance(error, PeerError):
             status, text = error.status, None
         else:
-            status = self.ranks.tell(Status.DIVERGED if self._is_divergence(error, watch) else Status.FAILED)
+            status = self.ranks.tell(Status.DIVERGED if self._is_divergence(error, watch) else Status.FAILED, error)
             text = f"{type(error).__name__}: {error}"
         if status is not Status.DIVERGED:
             if isinstance(error, StopIteration):  # Lightning would take it for the end of the epoch

@@ -20,6 +20,7 @@ from lightning_lrsched._lightning.wrappers import reducer_resetter, reset_if_roo
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import FolderStore, MemoryStore
+from lightning_lrsched._restore.walk import walk
 from lightning_lrsched.range_test.execution.data import Feed
 from lightning_lrsched.range_test.execution.silence import silence
 
@@ -40,7 +41,7 @@ def require_restorable(trainer: Trainer) -> None:
 class Sandbox:
     """Holds the checkpoint. Between `rewind` and the next restore, callbacks, loggers and schedulers are silent."""
 
-    def __init__(self, trainer: Trainer, feed: Feed, store: MemoryStore, trainable: set[int]) -> None:
+    def __init__(self, trainer: Trainer, feed: Feed, store: MemoryStore, trainable: set[int], batch: Any) -> None:
         self.trainer, self.feed = trainer, feed
         self._reset_reducer = reducer_resetter(trainer, trainable)
         self.patches = Patches()
@@ -49,12 +50,14 @@ class Sandbox:
         self._reshard()
         in_loops, alone = loop_state(trainer)
         state = [trainer.lightning_module, *trainer.optimizers, *in_loops, *trainer.lr_scheduler_configs]
+        in_hand = {id(obj) for obj, *_ in walk([batch])}  # its loader may fill the same buffer again
         self._snapshot = Snapshot(
-            [*state, *callbacks_of(trainer, Callback)],
+            [*state, *callbacks_of(trainer, Callback), batch],
             data=[*feed.sources, vars(trainer).get("datamodule"), *validation_sources(trainer)],
             alone=alone,
-            skip=[*feed.borrowed, *map(id, sharding_hook_tables(trainer.lightning_module))],
+            skip=[*feed.borrowed - in_hand, *map(id, sharding_hook_tables(trainer.lightning_module))],
             store=store,
+            frees_gradients=True,
         )
 
     def _reshard(self) -> None:
@@ -87,10 +90,27 @@ class Sandbox:
             self._reset_reducer()
         self._was_cut_short = self._is_dirty = False
 
+    def traces(self) -> list[str]:
+        """After the last restore, a warning for each thing that is not as it was."""
+        texts = []
+        if names := self._snapshot.not_restored():
+            texts.append(
+                f"The range test could not restore {', '.join(names)}, so the run starts from what the test has left"
+                " there. It cannot rewind an iterator or a file, and does not copy very large containers, a dataset's"
+                " large arrays, or objects that hold a file or thread. If that matters, find the rate in a run of its"
+                " own, with `stop_after=True`."
+            )
+        if self.feed.has_changed_the_draws:
+            texts.append(
+                "The range test has borrowed batches from a stream that draws from the global random generator, so a"
+                " seeded run differs from one without the test. Give the stream a generator of its own."
+            )
+        return texts
+
 
 @contextmanager
 def sandboxed(
-    trainer: Trainer, other_loader: Any, folder: str | os.PathLike[str] | None, trainable: set[int]
+    trainer: Trainer, other_loader: Any, folder: str | os.PathLike[str] | None, trainable: set[int], batch: Any
 ) -> Iterator[Sandbox]:
     """Take the checkpoint, and restore it on the way out, whatever happens."""
     with ExitStack() as cleanup:
@@ -98,7 +118,7 @@ def sandboxed(
         cleanup.callback(store.close)
         feed = Feed(trainer, other_loader)
         cleanup.callback(feed.hand_back)
-        sandbox = Sandbox(trainer, feed, store, trainable)
+        sandbox = Sandbox(trainer, feed, store, trainable, batch)
         cleanup.callback(sandbox.restore, is_final=True)  # finishes the job if Ctrl-C lands inside the restore below
         cleanup.callback(sandbox.restore, is_final=True)
         yield sandbox

@@ -8,10 +8,11 @@ from torch.utils.data import DataLoader
 from lightning_lrsched._lightning.flavour import Callback, DummyLogger, Logger, PassThroughProfiler, Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of, schedulers_of
 from lightning_lrsched._restore.patches import Patches, do_nothing
-from lightning_lrsched._restore.torch_private import detach_workers
+from lightning_lrsched._restore.torch_private import detach_workers, hook_tables
 
 # Lightning skips a hook that is None. It calls the checkpoint hooks without asking.
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name]
+_WATCHERS = ("wandb.", "comet_ml.")  # they hook the model, and log past the Trainer's loggers
 
 
 class _SilentLogger:
@@ -46,5 +47,9 @@ def silence(patches: Patches, trainer: Trainer, reached: list[Any], listener: Ca
             detach_workers(patches, obj)
         elif isinstance(obj, LRScheduler):
             patches.set(vars(obj), "step", do_nothing)
+        for table in hook_tables(obj):
+            for key, hook in table.items():
+                if str(getattr(hook, "__module__", "")).startswith(_WATCHERS):
+                    patches.set(table, key, do_nothing)
     for scheduler, _ in schedulers_of(trainer):
         patches.set(vars(scheduler), "step", do_nothing)

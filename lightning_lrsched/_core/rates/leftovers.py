@@ -1,0 +1,82 @@
+"""What passes from one fit or optimizer to the next: nothing by accident, and the bases where a run goes on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_lrsched._core.rates.keys import BASE, KNOBS, MOMENTUM, OUR_PREFIX, RATE, RAW, SCHEDULERS_KEYS, Group
+from lightning_lrsched._core.rates.owner import Rates
+
+# (given, left) of each tensor that a fit has filled. A user's tensor outlives its optimizer, and so our keys.
+_LEFT_IN_TENSORS: Any = WeakIdKeyDictionary()
+_GIVEN_KEYS = {knob.given for knob in KNOBS}
+_WRITTEN_KEYS = {knob.written for knob in KNOBS}
+
+
+def release(rates: Rates) -> None:
+    """The fit is over. The groups keep their last values, for checkpoints and for anyone who looks."""
+    rates.give_back_default()
+    for group in rates.optimizer.param_groups:
+        for knob in KNOBS:
+            if knob.given in group and isinstance(held := knob.held(group), Tensor):
+                _LEFT_IN_TENSORS[held] = group[knob.given], group.get(knob.written, float(held))
+
+
+def forget_earlier_fits(rates: Rates) -> None:
+    """Put back what an earlier fit was given, wherever the user has not set another value since."""
+    for group in rates.optimizer.param_groups:
+        if group.get(BASE) is not None:
+            group.setdefault(RATE.given, group[BASE])  # version 1 stored no more
+        for knob in KNOBS:
+            held, given, left = knob.held(group), group.get(knob.given), group.get(knob.written)
+            if isinstance(held, Tensor):
+                given, left = _LEFT_IN_TENSORS.pop(held, (given, left))
+            if given is not None and held is not None and (left is None or knob.holds(group, left)):
+                knob.put(group, given)
+        stale = SCHEDULERS_KEYS - rates.defaults.keys() if RAW in group else set()
+        for key in [key for key in group if key in stale or key.startswith(OUR_PREFIX)]:
+            del group[key]
+
+
+def records(rates: Rates) -> list[Group]:
+    """Each group's bases as plain data, for an optimizer that comes without them."""
+    return [_record(group, rates.defaults) for group in rates.optimizer.param_groups]
+
+
+def _record(group: Group, defaults: Mapping[str, Any]) -> Group:
+    keys = [key for key in group if key.startswith(OUR_PREFIX) or (key in SCHEDULERS_KEYS and key not in defaults)]
+    record = {key: None if group[key] is None else float(group[key]) for key in keys if key not in _WRITTEN_KEYS}
+    if MOMENTUM.given in group and MOMENTUM.written not in group:  # a wrapped scheduler moves it
+        record["momentum"] = MOMENTUM.read(group)
+    return record
+
+
+def inherit(rates: Rates, earlier: Sequence[Group], is_restored: bool) -> bool:
+    """Take the earlier bases if this is that optimizer, restored or built again alike. Returns whether it is.
+
+    Any other optimizer keeps its own rates as its bases, and takes only what wrapped schedulers have made of them.
+    """
+    pairs = list(zip(rates.optimizer.param_groups, earlier, strict=False))
+    is_same = bool(pairs) and (is_restored or all(_is_built_like(*pair) for pair in pairs))
+    for group, record in pairs:
+        if not is_same:
+            if RAW in record and record[BASE]:
+                group[RAW] = float(group["lr"]) * record[RAW] / record[BASE]
+            continue
+        group.update(
+            {key: record[key] for key in record.keys() - {"momentum"} if is_restored or key not in _GIVEN_KEYS}
+        )
+        group.setdefault(RATE.given, RATE.read(group))
+        if "momentum" in record and MOMENTUM.held(group) is not None:
+            group.setdefault(MOMENTUM.given, MOMENTUM.read(group))
+            MOMENTUM.put(group, record["momentum"])
+    return is_same
+
+
+def _is_built_like(group: Group, record: Group) -> bool:
+    """At the same rate, or at the applied one, which `apply` has handed to the module."""
+    known = [record[key] for key in (RATE.given, BASE) if record.get(key) is not None]
+    return any(math.isclose(float(group["lr"]), rate, rel_tol=1e-6) for rate in known)

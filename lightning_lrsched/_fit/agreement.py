@@ -1,0 +1,52 @@
+"""All ranks have the same rate at every update, or the run is refused."""
+
+from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.ranks import gather
+from lightning_lrsched.schedules.clocks import MANUAL
+
+
+def require_one_plan(trainer: Trainer, driver: Driver, watches_a_metric: bool) -> None:
+    """Raise on every rank unless all have planned the same values."""
+    plan = driver.plan
+    numbers = [plan.expected.batches_per_epoch or 0, driver.rates.largest_base]
+    for timeline in plan.timelines.values():
+        numbers += [timeline.total or 0 if timeline.has_end else 0, timeline.warmup.ticks]
+        numbers += timeline.bounds() if timeline.has_end else [0, 0]
+    lengths, bases, *others = gather(trainer, numbers)
+    is_planned_alike = all(len(set(values)) == 1 for values in others)
+    by_epoch = any(timeline.uses_epochs for timeline in plan.timelines.values())
+    by_epoch = by_epoch or (watches_a_metric and trainer.check_val_every_n_epoch is not None)
+    if len(set(lengths)) > 1 and (by_epoch or not is_planned_alike):
+        raise ValueError(
+            f"The ranks' loaders have {', '.join(f'{length:.0f}' for length in lengths)} batches, so a schedule that"
+            " depends on epochs would give them different rates. Give them equal lengths, for example with"
+            " `limit_train_batches`, or set `max_steps` and count the schedule in steps alone."
+        )
+    if len(set(bases)) > 1 or not is_planned_alike:
+        raise ValueError(
+            f"The ranks have planned different schedules, with the base rates {_listed(bases)}. Build the optimizer"
+            " and `LRScheduleCallback` with the same arguments on every rank."
+        )
+
+
+def may_drift_apart(driver: Driver) -> bool:
+    """Whether a clock is in each rank's own hands. Without `max_steps`, uneven epochs stop Lightning itself."""
+    timelines = driver.plan.timelines.values()
+    by_epoch = driver.plan.run.max_steps is not None and any(timeline.uses_epochs for timeline in timelines)
+    return by_epoch or any(timeline.clock is MANUAL for timeline in timelines)
+
+
+def require_one_position(trainer: Trainer, driver: Driver) -> None:
+    """Raise on every rank unless all are about to use the same values."""
+    positions = [value for line in driver.plan.timelines.values() for value in (line.position, line.risen)]
+    rates, *others = gather(trainer, [driver.rate.highest, *positions])
+    if any(len(set(values)) > 1 for values in (rates, *others)):
+        raise RuntimeError(
+            f"The ranks have come to different places in the schedule, with the rates {_listed(rates)}, and their"
+            " replicas would drift apart. Call `step()` on every rank alike, and give their epochs equal lengths."
+        )
+
+
+def _listed(rates: list[float]) -> str:
+    return ", ".join(f"{rate:.3g}" for rate in rates)

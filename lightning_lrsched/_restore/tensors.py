@@ -1,0 +1,174 @@
+"""Saving a tensor: its place, its flags, its gradient and its contents."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+
+from lightning_lrsched._restore.storage import MemoryStore
+from lightning_lrsched._restore.torch_private import gradient_hooks, local_shard, version_of
+
+Undo = Callable[[], Any]
+_LAZY = (UninitializedParameter, UninitializedBuffer)
+
+# Arrays inside a data source, or in a file, are taken to be the data, and read-only, unless they are small.
+LARGEST_IN_DATA, MOST_IN_DATA = 2**20, 2**24
+
+
+class Allowance:
+    """Decides which arrays are copied."""
+
+    def __init__(self) -> None:
+        self._data_bytes = 0
+
+    def affords(self, size: int, in_data: bool, borrowed_at: int | None = None) -> bool:
+        """`borrowed_at` is the address of memory that the array does not own, and that may be a file's."""
+        if size > LARGEST_IN_DATA and borrowed_at and any(borrowed_at in place for place in self._files):
+            return False
+        if in_data:
+            if size > LARGEST_IN_DATA or self._data_bytes + size > MOST_IN_DATA:
+                return False
+            self._data_bytes += size
+        return True
+
+    @cached_property
+    def _files(self) -> list[range]:
+        """The addresses of mapped files. Only Linux tells them; elsewhere their arrays are copied like any other."""
+        places = []
+        with suppress(OSError):
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                addresses, rights, *_, path = line.split(maxsplit=5)
+                is_shared_memory = path.startswith(b"/dev/shm/torch_") or path.endswith(b"(deleted)")
+                if path.startswith(b"/") and not is_shared_memory and not rights.startswith(b"rw-p"):
+                    places.append(range(*(int(address, 16) for address in addresses.split(b"-"))))
+        return places
+
+
+class Tensors:
+    """The tensors of one snapshot.
+
+    Args:
+        store: Keeps their contents. With None, only their place, shape and flags are saved.
+        frees_gradients: Keep no gradient alive, but make it again from the store. That spares the device a second set.
+    """
+
+    def __init__(self, store: MemoryStore | None, allowance: Allowance, frees_gradients: bool) -> None:
+        self._store, self._allowance, self._frees_gradients = store, allowance, frees_gradients
+        self._stored: set[Any] = set()
+        # All are put back in their place first, since a gradient is only accepted once both have their old type.
+        self.places: list[Undo] = []
+        self.undo: list[Undo] = []
+        self.devices: set[torch.device] = set()
+
+    def save(self, tensor: torch.Tensor, in_data: bool) -> bool:
+        """Returns False if its contents are too large to copy."""
+        self.devices.add(tensor.device)
+        local = local_shard(tensor)
+        # `.data` is a view that autograd does not watch, and it outlives an assignment to `tensor.data`.
+        contents = local.data
+        if local is tensor and (_is_dense(contents) or isinstance(tensor, _LAZY)):
+            self.places.append(partial(_point_back, tensor, type(tensor), contents))
+        if isinstance(tensor, _LAZY):
+            self.undo.append(partial(setattr, tensor, "grad", None))
+            return True
+        if tensor.is_leaf and not tensor.is_inference():
+            hooks = [set(table or ()) for table in gradient_hooks(tensor)]
+            self.undo.append(partial(_reset_autograd, tensor, tensor.requires_grad, hooks))
+            self._save_gradient(tensor, in_data)
+        if self._store is None or contents.is_meta:
+            return True
+        may_be_a_file = _is_borrowed(contents) and not tensor.requires_grad
+        size = contents.numel() * contents.itemsize
+        if not self._allowance.affords(size, in_data, contents.data_ptr() if may_be_a_file else None):
+            return False
+        self._save_contents(self._store, tensor, contents)
+        return True
+
+    def _save_contents(self, store: MemoryStore, tensor: torch.Tensor, contents: torch.Tensor) -> None:
+        if _is_dense(contents):
+            if _place(contents) in self._stored:
+                return
+            self._stored.add(_place(contents))
+            contents = contents[tuple(slice(None if stride else 1) for stride in contents.stride())]  # undo `expand`
+        elif contents.layout != torch.strided:
+            contents = tensor  # a sparse tensor's `.data` would get new indices and leave the tensor's as they are
+        load, version, is_inference = store.save(contents), version_of(tensor), tensor.is_inference()
+        # A new version spares the comparison, but may stem from other memory that the tensor pointed at meanwhile.
+        is_borrowed = _is_borrowed(contents)
+
+        def undo() -> None:
+            with torch.inference_mode(is_inference), torch.no_grad():
+                load(contents, not is_borrowed and version_of(tensor) != version)
+                # FSDP2 may move a shard into padded or pinned memory in its first forward pass.
+                if (shard := local_shard(tensor)) is not tensor and shard.data_ptr() != contents.data_ptr():
+                    shard.data.copy_(contents)
+
+        self.undo.append(undo)
+
+    def _save_gradient(self, tensor: torch.Tensor, in_data: bool) -> None:
+        grad = tensor.grad
+        can_be_made_again = grad is not None and _is_dense(local_shard(grad)) and _is_like(grad, tensor)
+        if grad is None or self._store is None or not (self._frees_gradients and can_be_made_again):
+            if grad is not None:
+                self.save(grad, in_data)
+            self.undo.append(partial(_set_gradient, tensor, grad))
+            return
+        original, load = weakref.ref(grad), self._store.save(local_shard(grad).data)
+
+        def undo() -> None:
+            kept = original()
+            if kept is None or not _is_like(kept, tensor):
+                tensor.grad = None
+                kept = torch.empty_like(tensor)
+            load(local_shard(kept).data, True)
+            _set_gradient(tensor, kept)
+
+        self.undo.append(undo)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether its memory is numpy's, a buffer's or a file's."""
+    return _is_dense(tensor) and not tensor.untyped_storage().resizable()
+
+
+def _is_like(grad: torch.Tensor, tensor: torch.Tensor) -> bool:
+    same = (grad.shape, grad.dtype, grad.device) == (tensor.shape, tensor.dtype, tensor.device)
+    return same and not grad.requires_grad and getattr(grad, "placements", None) == getattr(tensor, "placements", None)
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.dtype, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _point_back(tensor: torch.Tensor, kind: type, contents: torch.Tensor) -> None:
+    """Undo a move, a cast, a resize, or the birth of a lazy parameter."""
+    if issubclass(kind, _LAZY):
+        if type(tensor) is not kind:
+            tensor.grad = None
+            tensor.data, tensor.__class__ = contents, kind
+    elif _place(tensor.data) != _place(contents):
+        tensor.data = contents
+
+
+def _set_gradient(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+    if tensor.grad is not grad:
+        tensor.grad = grad
+
+
+def _reset_autograd(tensor: torch.Tensor, requires_grad: bool, hooks: list[set[int]]) -> None:
+    if not tensor.is_leaf:  # a buffer that was updated in place from a value with a graph
+        tensor.detach_()
+    if tensor.requires_grad != requires_grad:
+        tensor.requires_grad_(requires_grad)
+    for table, kept in zip(gradient_hooks(tensor), hooks, strict=True):
+        for key in set(table or ()) - kept:
+            (table or {}).pop(key)

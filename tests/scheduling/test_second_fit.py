@@ -1,0 +1,175 @@
+"""Each fit starts from what it was given, and one that goes on loses nothing."""
+
+from contextlib import suppress
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from torch.optim import lr_scheduler as sched
+
+from lightning_lrsched import LRScheduleCallback
+from tests.helpers import QUIET, Model, cosine, every_step, fit, loader, rates, told, untold
+from tests.range_test.test_apply import FOUND, finder
+from tests.scheduling.test_plateau import Stuck, halving
+
+LINE = [1 - t / 4 for t in range(4)]
+
+
+def go_on(trainer, model, epochs, data, val=None):
+    trainer.fit_loop.max_epochs = epochs
+    trainer.fit(model, data, val)
+
+
+def wrapped_halving(**options):
+    return LRScheduleCallback(lr_scheduler=partial(sched.ReduceLROnPlateau, patience=0, factor=0.5), **options)
+
+
+@pytest.mark.parametrize("first_fold", ["finished", "resumed", "failed"])
+def test_one_callback_for_several_folds(first_fold):
+    fit(Model(), [LRScheduleCallback("linear"), every_step()], loader(4), max_steps=4)
+    callback = LRScheduleCallback("linear")
+    with suppress(ValueError):
+        step = 4 if first_fold == "finished" else 2
+        limit = {"max_epochs": -1} if first_fold == "failed" else {"max_steps": 4}
+        fit(Model(), callback, loader(4), ckpt_path=f"ckpt/step={step}.ckpt", **limit)
+    with untold():
+        assert rates(callback, loader(4)) == LINE
+
+
+@pytest.mark.parametrize("make", [halving, wrapped_halving, lambda: [finder(), wrapped_halving(lr=0.7)]])
+@pytest.mark.parametrize("way", ["second fit", "idle fit, then a second", "idle fit, then a checkpoint"])
+def test_a_fit_that_goes_on_keeps_the_drops_and_an_applied_rate(make, way):
+    whole, model = rates(make(), loader(1), Stuck(), val=loader(1), max_epochs=6), Stuck()
+    assert whole[-1] == whole[0] / 16
+    with untold():
+        trainer = fit(model, make(), loader(1), loader(1), max_epochs=3)
+        if "idle" in way:
+            go_on(trainer, model, 3, loader(1), loader(1))
+        if "checkpoint" in way:
+            trainer.save_checkpoint("last.ckpt")
+            fit(model, make(), loader(1), loader(1), max_epochs=6, ckpt_path="last.ckpt")
+        else:
+            go_on(trainer, model, 6, loader(1), loader(1))
+    assert model.lrs == pytest.approx(whole)
+
+
+class HasARate(Model):
+    def __init__(self):
+        super().__init__()
+        self.lr = 1.0
+
+    def configure_optimizers(self):
+        return self.watched(torch.optim.SGD(self.parameters(), self.lr))
+
+
+@pytest.mark.parametrize("model", [Model, HasARate])
+@pytest.mark.parametrize(
+    "others",
+    [list, *(lambda lr=lr: [LRScheduleCallback("constant", lr=lr)] for lr in (None, 0.7)), lambda: [wrapped_halving()]],
+)
+def test_a_second_fit_keeps_an_applied_rate(model, others):
+    model = model()
+    model.validation_step = lambda *_: model.log("val_loss", -model.global_step)
+    with untold():
+        go_on(fit(model, [finder(), *others()], loader(2), loader(1)), model, 2, loader(2), loader(1))
+    assert model.lrs == pytest.approx([FOUND] * 4)
+
+
+@pytest.mark.parametrize(("lr", "expected"), [(None, 0.01), (0.7, 0.7)])
+def test_a_second_fit_takes_a_rate_that_the_module_was_given_meanwhile_unless_lr_is_set(lr, expected):
+    model = HasARate()
+    trainer = fit(model, LRScheduleCallback("constant", lr=lr), loader(1))
+    model.lr = 0.01
+    go_on(trainer, model, 2, loader(1))
+    assert model.lrs[1] == pytest.approx(expected)
+
+
+def test_a_second_fit_goes_on_with_a_wrapped_schedulers_momentum():
+    whole, model = Model(), Model()
+    fit(whole, LRScheduleCallback(lr_scheduler=sched.OneCycleLR, total=10), loader(5), max_epochs=2)
+    go_on(fit(model, LRScheduleCallback(lr_scheduler=sched.OneCycleLR, total=10), loader(5)), model, 2, loader(5))
+    assert (model.lrs, model.values("momentum")) == (whole.lrs, whole.values("momentum"))
+
+
+def test_a_checkpoint_without_our_state_does_not_get_that_of_the_last_fit():
+    fit(Model(), every_step(), loader(4))
+    model = Model()
+    trainer = fit(model, LRScheduleCallback("linear"), loader(4))
+    trainer.fit(model, loader(4), ckpt_path="ckpt/step=2.ckpt")
+    assert model.lrs[4:] == LINE[2:]
+
+
+class Keeps(Model):
+    def __init__(self, lr=0.1):
+        super().__init__()
+        self.kept = self.watched(torch.optim.SGD(self.parameters(), lr, momentum=0.5, weight_decay=0.25))
+
+    def configure_optimizers(self):
+        return self.kept
+
+
+EARLIER_FITS = [
+    lambda: LRScheduleCallback(),
+    lambda: LRScheduleCallback(lr=0.7, momentum=(0.9, 0.8), weight_decay="linear"),
+    lambda: LRScheduleCallback(lr_scheduler=sched.OneCycleLR),
+    lambda: [finder(), LRScheduleCallback(warmup=2)],
+]
+
+
+@pytest.mark.parametrize("earlier", EARLIER_FITS)
+@pytest.mark.parametrize("lr", [None, 0.001])
+def test_an_optimizer_that_the_module_keeps_starts_from_what_it_was_given(earlier, lr):
+    model = Keeps()
+    fit(model, earlier())
+    model.used.clear()
+    if lr:
+        model.kept.param_groups[0]["lr"] = lr
+    with untold():
+        fit(model, LRScheduleCallback("linear"), loader(4))
+    assert model.lrs == pytest.approx([(lr or 0.1) * share for share in LINE])
+    assert (model.values("momentum"), model.values("weight_decay")) == ([0.5] * 4, [0.25] * 4)
+
+
+@pytest.mark.parametrize("earlier", EARLIER_FITS)
+def test_apply_finds_a_kept_optimizer_as_it_was_given(earlier):
+    model = Keeps()
+    fit(model, earlier())
+    assert rates(finder(), loader(2), model)[-2:] == pytest.approx([FOUND] * 2)
+
+
+def test_a_kept_optimizer_is_not_ruled_by_what_a_torch_scheduler_has_left():
+    model = Keeps()
+    sched.StepLR(model.kept, 1)
+    model.kept.param_groups[0]["lr"] = 0.001
+    assert rates(LRScheduleCallback("constant"), loader(1), model) == [0.001]
+
+
+@pytest.mark.parametrize("earlier", EARLIER_FITS)
+@pytest.mark.parametrize("lr", [None, 0.25])
+def test_a_users_tensor_starts_from_what_it_was_given(earlier, lr):
+    rate = torch.tensor(0.5)
+
+    class Shares(Model):
+        def configure_optimizers(self):
+            return self.watched(torch.optim.SGD(self.parameters(), rate))
+
+    fit(Shares(), earlier())
+    if lr:
+        rate.fill_(lr)
+    with untold():
+        assert rates(LRScheduleCallback("linear"), loader(4), Shares()) == [(lr or 0.5) * share for share in LINE]
+
+
+def test_manual_ticks_of_one_fold_do_not_reach_the_next():
+    callback = LRScheduleCallback("linear", interval="manual", total=4)
+    callback.step()
+    fit(Model(), callback, max_epochs=0)
+    Trainer(**QUIET, max_epochs=1, callbacks=[callback], enable_checkpointing=False).fit(Model(), loader(1))
+    assert callback.last_lr == [1]
+
+
+def test_another_function_of_the_same_name_is_a_changed_plan():
+    fit(Model(), [LRScheduleCallback(lambda p: cosine(p, 1)), every_step()])
+    with told("curve values was"):
+        fit(Model(), LRScheduleCallback(lambda p: 1 - p), ckpt_path="ckpt/step=4.ckpt")
