@@ -96,7 +96,7 @@ CHAIN = """schedule:
         ("schedule: constant\nwarmup: 0\nmomentum: [0.95, 0.85]\nweight_decay: cosine", [1] * 10),
         ("schedule: constant\nmomentum: {class_path: Linear, init_args: {start: 0.9}}", [1] * 10),
         ("schedule: {class_path: Function, init_args: {function: math.cos}}", [math.cos(t / 10) for t in range(10)]),
-        ("schedule: math.cos\nmomentum: math.cos", [math.cos(t / 10) for t in range(10)]),
+        ("schedule: math.cos\nmomentum: math.sin", [math.cos(t / 10) for t in range(10)]),
         ("schedule: linear\nfrequency: 5e0\ninterval: Steps\noptimizer_idx: 0.0", [1] * 5 + [0.5] * 5),
         ("schedule: constant\nplateau: {monitor: val_loss, patience: 1e1}", [1] * 10),
         ("lr_scheduler: torch.optim.lr_scheduler.CosineAnnealingLR", [cosine(t, 10) for t in range(10)]),

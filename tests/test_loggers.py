@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import zipfile
 from pathlib import Path
 
@@ -120,7 +121,7 @@ def test_wandb_watch_hears_nothing_of_the_test(tmp_path):
         trainer = fit(model, callbacks, loader(7), logger=logger, log_every_n_steps=1)
         wandb.finish()
         record = next(tmp_path.glob(f"{folder}/wandb/offline-run-*/*.wandb")).read_bytes()
-        return trainer.global_step, record.count(b"gradients/net.0.weight")
+        return trainer.global_step, len(re.findall(rb"gradients/\w*net.0.weight", record))
 
     for folder in ("plain", "tested"):
         (tmp_path / folder).mkdir()

@@ -140,7 +140,7 @@ class ManyRecords(Net):
 
 @pytest.mark.parametrize("limit", [None, 1000])
 def test_many_records_do_not_crowd_out_the_loaders_generator(limit, monkeypatch):
-    scenario = Scenario(ManyRecords, lambda: loader(8, shuffle=True, generator=torch.Generator()), test={"trials": 0})
+    scenario = Scenario(ManyRecords, lambda: loader(8, shuffle=True, generator=torch.Generator()), test={"max_lr": 1e4})
     if limit:
         monkeypatch.setattr("lightning_lrsched._restore.walk.MOST_OBJECTS", limit)
     with told("could not restore a nested dict") if limit else untold():

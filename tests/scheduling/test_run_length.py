@@ -81,7 +81,7 @@ def test_a_short_epoch_is_told_although_it_is_the_only_one():
 )
 def test_a_plan_that_does_not_rest_on_len_is_left_alone(arguments, options):
     with untold():
-        used = rates(LRScheduleCallback("linear", **arguments), overstated(8, 4), **options)
+        used = rates(LRScheduleCallback("linear", **arguments), overstated(5, 4), **options)
     assert used == pytest.approx([1 - (t // 4 * 4 if "interval" in arguments else t) / 12 for t in range(12)])
 
 
