@@ -54,7 +54,8 @@ class Driver:
         """Move to the position that `counts` gives."""
         for timeline in self.plan.timelines.values():
             timeline.move_to(counts)
-        self.rate.step_schedulers(self.plan.rate)
+        if self.wrapped is not None:
+            self.wrapped.move_to(self.rate.scheduler_steps(self.plan.rate))
 
     def write(self) -> None:
         """Put the present values in force."""

@@ -37,7 +37,7 @@ class Rate(Target):
         self.rates, self.wrapped, self.plateau = rates, wrapped, PlateauState()
         self._settings, self._stops_at_total = plan.settings, bool(plan.lengths) or plan.rate.timing.total is not None
         self._low, self._high = plan.rate.bounds()
-        self.highest = 0.0  # the largest rate of the last write
+        self.highest = self._factor = 0.0  # the largest rate of the last write, and the first group's factor
         rates.peak = self._high
 
     def check(self, metric: float) -> None:
@@ -47,31 +47,31 @@ class Rate(Target):
         if self.wrapped is not None:
             self.wrapped.check(metric, self._settings.timing.frequency)
 
-    def step_schedulers(self, timeline: Timeline) -> None:
-        """Bring the wrapped schedulers to the timeline's position."""
-        if self.wrapped is not None:
-            tick, length = timeline.curve_tick, timeline.span.length
-            if self._stops_at_total and length is not None:
-                tick = min(tick, length)
-            self.wrapped.move_to(math.ceil(int(tick) / timeline.timing.frequency))
+    def scheduler_steps(self, timeline: Timeline) -> int:
+        """How often wrapped schedulers have been stepped at the timeline's position."""
+        tick, length = timeline.curve_tick, timeline.span.length
+        if self._stops_at_total and length is not None:
+            tick = min(tick, length)
+        return math.ceil(int(tick) / timeline.timing.frequency)
 
     @override
     def write(self, timeline: Timeline) -> None:
+        depends_on_base = timeline.schedule._depends_on_base
+        self._factor = factor = timeline.factor((self.rates.own_bases()[0] or 0) if depends_on_base else 1.0)
+        if self.wrapped is None and self.plateau.scale == 1 and not depends_on_base:
+            self.highest = self.rates.write_multiples(factor)
+            return
         bases = self.rates.own_bases() if self.wrapped is None else self.wrapped.loan.output()
-        if timeline.schedule._depends_on_base:
-            values = [base and base * timeline.factor(base) for base in bases]
-        else:
-            factor = timeline.factor()
-            values = [base and base * factor for base in bases]
+        values = [base and base * (timeline.factor(base) if depends_on_base else factor) for base in bases]
         if self.plateau.scale != 1 and self._settings.plateau is not None:
             floor = self._settings.plateau.min_lr
             values = [rate and max(rate * self.plateau.scale, min(rate, floor)) for rate in values]
         self.rates.write(RATE, values)
         self.highest = max(filter(None, values), default=0.0)
 
-    def height(self, timeline: Timeline) -> float:
-        """Where the rate stands between its lowest value, 0, and its peak, 1."""
-        low, factor = self._low, timeline.factor(self.rates.own_bases()[0] or 0)
+    def height(self) -> float:
+        """Where the last write stands between the lowest rate, 0, and the peak, 1."""
+        low, factor = self._low, self._factor
         if self.wrapped is not None:  # its lowest rate is unknown, and taken as 0
             low, factor = 0.0, factor * (self.wrapped.loan.output()[0] or 0) / (self.rates.bases()[0] or 1)
         return min(max((factor - low) / (self._high - low), 0.0), 1.0) if self._high > low else 1.0
@@ -92,7 +92,7 @@ class Momentum(Target):
 
     @override
     def write(self, timeline: Timeline) -> None:
-        value = timeline.value() if self._pair is None else mix(*self._pair, self._rate.height(timeline))
+        value = timeline.value() if self._pair is None else mix(*self._pair, self._rate.height())
         self._rate.rates.write(MOMENTUM, repeat(value))
 
 

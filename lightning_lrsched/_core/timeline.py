@@ -195,7 +195,7 @@ class Timeline:
     @property
     def curve_tick(self) -> float:
         """The ticks that the curve itself has made."""
-        return max(self.position - self.span.lead, 0) if self.warm else 0
+        return self.position - self.span.lead if self.warm and self.position > self.span.lead else 0
 
     def factor(self, base: float = 1.0) -> float:
         """What a base is multiplied by now."""

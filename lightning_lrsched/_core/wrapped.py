@@ -5,8 +5,7 @@ import inspect
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -78,7 +77,16 @@ class WrappedSchedulers:
         """Step until the schedulers have made this many steps."""
         if moves <= self.moves:
             return
-        with self._stepping():
+        if self.moves:
+            self._step_until(moves)
+            return
+        with warnings.catch_warnings():
+            # torch's check of the call order misreads a catch-up, and a first update that a scaler skipped.
+            warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+            self._step_until(moves)
+
+    def _step_until(self, moves: int) -> None:
+        with self.loan.stepping():
             while self.moves < moves:
                 self.moves += 1
                 for scheduler, method, takes_position in self._clocked:
@@ -91,7 +99,7 @@ class WrappedSchedulers:
         """Hand every `frequency`-th value of the metric to the schedulers that want one."""
         self.checks += 1
         if self.checks % frequency == 0:
-            with self._stepping():
+            with self.loan.stepping():
                 for scheduler in filter(_needs_metric, self.schedulers):
                     if hasattr(scheduler, "step_update"):  # timm's
                         scheduler.step(self.checks, metric)
@@ -103,15 +111,6 @@ class WrappedSchedulers:
         states = [_storable_state(scheduler) for scheduler in self.schedulers]
         counts = {"moves": self.moves, "checks": self.checks}
         return {"built_at": list(self._built_at), "fingerprint": self.fingerprint, "states": states, **counts}
-
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        with self.loan.stepping(), ExitStack() as stack:
-            if not self.moves:
-                stack.enter_context(warnings.catch_warnings())
-                # torch's check of the call order misreads a catch-up, and a first update that a scaler skipped.
-                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
-            yield
 
 
 def _needs_metric(scheduler: Any) -> bool:

@@ -5,7 +5,7 @@ import warnings
 from torch.optim import Rprop
 
 from lightning_lrsched._core.driver import Driver
-from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._core.rates import ForeignWrite
 from lightning_lrsched._core.timeline import Counts, Timeline
 from lightning_lrsched._fit.metric import MetricWatch
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
@@ -35,9 +35,9 @@ class Checks:
             self._told.add(cause)
             rank_zero_warn(text)
 
-    def look_for_foreign_writes(self, rates: Rates) -> None:
-        """Call before anything of ours is written."""
-        if "foreign" not in self._told and (found := rates.foreign_write()):
+    def tell_of_a_foreign_write(self, found: ForeignWrite) -> None:
+        """Warn of the first one."""
+        if "foreign" not in self._told:
             self._told.add("foreign")
             warnings.warn(  # on any rank, since only that one may have been written to
                 f"Something else has set `{found.key}` of {found.group} to {found.theirs:.6g}, where the schedule had"

@@ -33,6 +33,7 @@ class Fit:
         self, trainer: Trainer, settings: Settings, optimizer_idx: int, monitor: str, saved: Mapping[str, Any] | None
     ) -> None:
         self.trainer, self._settings, self._optimizer_idx = trainer, settings, optimizer_idx
+        self._strategy = trainer.strategy
         self._first_batch, self._is_epoch_start = batches_done(trainer), True
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
         rates = self._find_rates()
@@ -70,8 +71,8 @@ class Fit:
         counts, is_restored = self.position.counts, self.trainer.ckpt_path is not None
         self._checks = Checks(self.trainer, counts)
         self._length = RunLength(self.trainer, *(saved["epoch_length"] if saved else ()))
-        if saved and is_restored and not self._has_handed_over:
-            self._checks.look_for_foreign_writes(rates)
+        if saved and is_restored and not self._has_handed_over and (found := rates.foreign_write()):
+            self._checks.tell_of_a_foreign_write(found)
         run = self._length.at_start(self.position.as_of_now())
         self._changes: list[str] = []
         if saved:
@@ -97,7 +98,8 @@ class Fit:
         if self._is_stale or self._has_handed_over:
             return
         driver = self.driver
-        self._checks.look_for_foreign_writes(driver.rates)
+        if found := driver.rates.foreign_write():
+            self._checks.tell_of_a_foreign_write(found)
         if driver.rates.count != self._groups_seen:
             self._adopt_new_groups()
         driver.follow(self.position.read())
@@ -174,8 +176,8 @@ class Fit:
 
     def before_batch(self) -> None:
         """Write what is still unwritten, and take in a new optimizer, new groups and another size of the run."""
-        optimizers, position = self.trainer.optimizers, self.position
-        if len(optimizers) <= self._optimizer_idx or optimizers[self._optimizer_idx] is not position.updates.optimizer:
+        position, index = self.position, self._optimizer_idx
+        if position.updates.optimizer not in self._strategy.optimizers[index : index + 1]:
             self._follow_new_optimizer()
         if self._is_epoch_start:
             self.before_epoch()  # a resume may have skipped that hook
@@ -197,7 +199,7 @@ class Fit:
             if optimizer not in self.trainer.optimizers[self._optimizer_idx :][:1]:
                 return False
             self._follow_new_optimizer()  # it was put in after our hook at the batch's start
-        self.position.updates.note_attempt(optimizer, self.trainer.global_step)
+        self.position.updates.note_attempt(optimizer)
         return True
 
     def after_batch(self) -> None:

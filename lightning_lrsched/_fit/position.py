@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.run_length import batches_done
+from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
 from lightning_lrsched._lightning.updates import UpdateCounter
 from lightning_lrsched.schedules.clocks import CLOCKS
 
@@ -20,6 +20,7 @@ class Position:
 
     def __init__(self, trainer: Trainer, optimizer: Optimizer, saved: Mapping[str, Any] | None) -> None:
         self._trainer, self._is_automatic = trainer, trainer.lightning_module.automatic_optimization
+        self._batches, self._steps = batch_tracker(trainer), step_tracker(trainer)
         self.counts = dict.fromkeys(CLOCKS, 0) | (saved["counts"] if saved else {})
         self.manual_ticks = saved["manual_ticks"] if saved else 0
         self.updates = UpdateCounter(trainer, optimizer, saved["updates"] if saved else trainer.global_step)
@@ -28,7 +29,7 @@ class Position:
 
     def after_batch(self) -> None:
         """Take in the batch that has ended."""
-        counts, batches, global_step = self.counts, batches_done(self._trainer), self._trainer.global_step
+        counts, batches, global_step = self.counts, self._batches.processed, self._steps.completed
         counts["step"] = self.updates.end_batch()
         if global_step != counts["global_step"] or not self._is_automatic:
             counts["batch"], counts["global_step"] = batches, global_step
@@ -36,7 +37,7 @@ class Position:
 
     def reach_epoch(self, epoch: int) -> None:
         """An epoch's end closes the window, also where Lightning has dropped it without an update."""
-        self.counts["epoch"], self.counts["batch"] = max(self.counts["epoch"], epoch), batches_done(self._trainer)
+        self.counts["epoch"], self.counts["batch"] = max(self.counts["epoch"], epoch), self._batches.processed
         self.window_is_open = False
 
     def read(self) -> dict[str, int]:
@@ -46,7 +47,7 @@ class Position:
 
     def as_of_now(self) -> dict[str, int]:
         """The counts with the batches of an open window."""
-        return self.counts | {"batch": batches_done(self._trainer)}
+        return self.counts | {"batch": self._batches.processed}
 
     def count_updates_of(self, optimizer: Optimizer) -> None:
         """Go on counting on another optimizer."""

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging, Timer
@@ -37,9 +38,22 @@ def max_epochs_is_stand_in(trainer: Trainer) -> bool:
         return trainer.max_epochs is _parse_loop_limits(None, -1, None, None, trainer)[1]
 
 
+def batch_tracker(trainer: Trainer) -> Any:
+    """Its `processed` is `batches_done`, for as long as the Trainer lives."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total
+
+
+def step_tracker(trainer: Trainer) -> Any:
+    """Its `completed` is `global_step`, which takes seven calls to read through the Trainer."""
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        return loop.automatic_optimization.optim_progress.optimizer.step.total
+    return loop.manual_optimization.optim_step_progress.total
+
+
 def batches_done(trainer: Trainer) -> int:
     """The batches of all epochs whose training step has run."""
-    return int(vars(trainer.fit_loop.epoch_loop.batch_progress.total)["processed"])
+    return int(batch_tracker(trainer).processed)
 
 
 def batches_done_in_epoch(trainer: Trainer) -> int:

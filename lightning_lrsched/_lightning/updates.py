@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.run_length import step_tracker
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.torch_private import version_of
 
@@ -32,7 +33,7 @@ class UpdateCounter:
         self.optimizer, self._rates = optimizer, Rates(optimizer)
         self._count = self._count_before_batch = count
         self._in_step = self._has_material = self._shows_gradients = self._ran_backward = False
-        self._last_attempt = -1
+        self._steps, self._last_attempt = step_tracker(trainer), -1
         self._hooks = Patches()
         module = trainer.lightning_module
         self._is_automatic, self._is_alone = module.automatic_optimization, len(trainer.optimizers) == 1
@@ -60,10 +61,10 @@ class UpdateCounter:
         if self._detours is not None:
             self._detours.note_backward()
 
-    def note_attempt(self, optimizer: Optimizer, global_step: int) -> None:
+    def note_attempt(self, optimizer: Optimizer) -> None:
         """Call from `on_before_optimizer_step`, which LBFGS runs several times in one `global_step`."""
         if optimizer is self.optimizer:
-            self._has_material = self._look_for_material()
+            self._has_material, global_step = self._look_for_material(), self._steps.completed
             if self._has_material and not self._is_hooked and global_step != self._last_attempt:
                 self._count, self._last_attempt = self._count + 1, global_step
 

@@ -1,5 +1,6 @@
 """`LRRangeTestCallback`: its arguments, when it runs, and what becomes of its result."""
 
+from functools import cached_property
 from typing import Any
 
 from torch.optim import Optimizer
@@ -97,7 +98,7 @@ class LRRangeTestCallback(Callback):
             self.load_state_dict(delivered)
         return self._results
 
-    @property
+    @cached_property  # Lightning asks for it on every hook
     @override
     def state_key(self) -> str:
         return f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"

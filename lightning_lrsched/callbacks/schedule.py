@@ -1,6 +1,7 @@
 """`LRScheduleCallback`: its arguments, and the hooks that hand the Trainer's events on."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -147,7 +148,6 @@ class LRScheduleCallback(Callback):
         self.optimizer_idx = whole("optimizer_idx", optimizer_idx, low=0)
         self._monitor = self._settings.plateau.monitor if self._settings.plateau else text("monitor", monitor)
         self._prefix = f"lr_schedule_{self.optimizer_idx}" if self.optimizer_idx else "lr_schedule"
-        self._state_key = f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
 
     @property
     def interval(self) -> str:
@@ -219,10 +219,10 @@ class LRScheduleCallback(Callback):
             )
         return simulate(self._settings, run, origin, self._settings.lr or 1.0, updates, whole("points", points))
 
-    @property
+    @cached_property  # Lightning asks for it on every hook
     @override
     def state_key(self) -> str:
-        return self._state_key  # Lightning asks for it on every hook
+        return f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
 
     @override
     def state_dict(self) -> dict[str, Any]:

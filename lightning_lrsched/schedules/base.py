@@ -37,7 +37,7 @@ class Span:
 
     def progress(self, tick: float) -> float:
         """How far `tick` is through the span, from 0 to 1."""
-        ticks = self.ticks
+        ticks = self.length or self.ticks  # spares a call at each tick
         return tick / ticks if tick < ticks else 1.0
 
     def count(self, duration: DurationLike) -> int:

@@ -3,6 +3,6 @@
 from lightning_lrsched._core.rates import leftovers
 from lightning_lrsched._core.rates.keys import DECAY, MOMENTUM, RATE
 from lightning_lrsched._core.rates.loan import Loan
-from lightning_lrsched._core.rates.owner import Rates
+from lightning_lrsched._core.rates.owner import ForeignWrite, Rates
 
-__all__ = ["DECAY", "MOMENTUM", "RATE", "Loan", "Rates", "leftovers"]
+__all__ = ["DECAY", "MOMENTUM", "RATE", "ForeignWrite", "Loan", "Rates", "leftovers"]

@@ -71,17 +71,17 @@ class _Momentum(Knob):
 
     @override
     def held(self, group: Group) -> Any:
-        return group["betas"][0] if group.get("betas") else group.get("momentum")
+        return betas[0] if (betas := group.get("betas")) else group.get("momentum")
 
     @override
     def put(self, group: Group, value: float) -> None:
-        if not group.get("betas"):
+        if not (betas := group.get("betas")):
             # RMSprop ("centered" is its key) only makes a momentum buffer if its first update has a momentum above 0.
             super().put(group, max(value, _ALMOST_ZERO) if "centered" in group else value)
-        elif isinstance(group["betas"][0], Tensor):
-            _fill(group["betas"][0], value)
+        elif type(betas[0]) is not float and isinstance(betas[0], Tensor):
+            _fill(betas[0], value)
         else:
-            group["betas"] = (value, *group["betas"][1:])
+            group["betas"] = (value, *betas[1:])
 
 
 RATE = Knob("lr", given="lrsched_given_lr")

@@ -1,7 +1,7 @@
 """The groups as other people's schedulers see them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from lightning_lrsched._core.rates.keys import BASE, MOMENTUM, RATE, RAW, SCHEDULERS_KEYS, Group
@@ -76,7 +76,8 @@ class Loan:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """The groups with the schedulers' last output as their rate."""
-        with self._lent() as groups:
+        groups = self._optimizer.param_groups
+        with self._lent() if len(groups) > self._count else nullcontext():
             for group in groups:
                 RATE.put(group, group.get(RAW, group["lr"]))
             yield

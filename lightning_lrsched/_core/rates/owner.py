@@ -106,6 +106,20 @@ class Rates:
                 if knob.written in group:
                     group[knob.written] = value
 
+    def write_multiples(self, factor: float) -> float:
+        """Give each of our groups its base times `factor`, and return the highest. The usual tick, in one loop."""
+        highest, written = 0.0, RATE.written
+        for group in self.optimizer.param_groups:
+            if (base := group[BASE]) is not None:
+                group[written] = rate = base * factor
+                if type(group["lr"]) is float:
+                    group["lr"] = rate
+                else:
+                    RATE.put(group, rate)
+                if rate > highest:
+                    highest = rate
+        return highest
+
     def claim(self, knob: Knob) -> None:
         """Keep the values that the groups were given, and watch them for other writers from now on."""
         for group in self._groups:
@@ -122,10 +136,18 @@ class Rates:
                 knob.put(group, given)
 
     def foreign_write(self) -> ForeignWrite | None:
-        """The first claimed value that is not the one that was written last."""
+        """The first claimed value that is not the one that was written last. Call it before writing."""
         groups = self.optimizer.param_groups
         for knob in KNOBS:
-            if knob.written in groups[0] and (found := self.differs([g.get(knob.written) for g in groups], knob)):
+            key, written = knob.key, knob.written
+            if written not in groups[0]:
+                continue
+            for group in groups:
+                if written in group and group[written] is not (group[key] if key in group else knob.held(group)):
+                    break
+            else:  # each group still holds the very float that it was given
+                continue
+            if found := self.differs([group.get(written) for group in groups], knob):
                 return found
         return None
 

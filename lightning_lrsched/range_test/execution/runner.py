@@ -53,7 +53,7 @@ class _Listener(Callback):
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self.runner.write_rates()  # again, in case the step has written its own
-        self.runner.counter.note_attempt(optimizer, trainer.global_step)
+        self.runner.counter.note_attempt(optimizer)
 
     @override
     def on_validation_batch_end(
