@@ -69,7 +69,7 @@ def test_only_the_owner_of_rates_touches_an_optimizers_groups():
 def test_every_hook_is_marked_as_an_override():
     for callback in (lightning_lrsched.LRScheduleCallback, lightning_lrsched.LRRangeTestCallback):
         hooks = [hook for name, hook in vars(callback).items() if name in vars(callback.__base__) and name[0] != "_"]
-        assert hooks and all(getattr(hook, "fget", hook).__override__ for hook in hooks)
+        assert hooks and all(getattr(hook, "func", hook).__override__ for hook in hooks)
 
 
 def test_importing_loads_no_more_than_lightning_has():

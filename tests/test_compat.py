@@ -7,10 +7,14 @@ import torch
 from lightning.pytorch import Callback
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
 from tests.helpers import Model, fit, loader
+from tests.scheduling.test_clocks import ByHand
+from tests.scheduling.test_run_length import every_epoch
 
 ON_THE_TRAINER = [
-    *(f"fit_loop.{name}" for name in ("_combined_loader._iterator.iterators", "_data_fetcher.fetched")),
+    *(f"fit_loop.{name}" for name in ("_combined_loader._iterator.iterators", "epoch_progress.current.processed")),
+    *(f"fit_loop._data_fetcher.{name}" for name in ("fetched", "done", "batches")),
     *(
         f"fit_loop.epoch_loop.{name}"
         for name in (
@@ -53,6 +57,23 @@ def test_the_trainers_attributes():
     assert missing == []
 
 
+@pytest.mark.parametrize("model", [Model, ByHand])
+def test_the_trackers_follow_the_trainer_through_epochs_and_a_resume(model):
+    seen = []
+
+    class Compares(Callback):
+        def on_fit_start(self, trainer, module):
+            self.steps, self.batches = step_tracker(trainer), batch_tracker(trainer)
+
+        def on_train_batch_end(self, trainer, *_):
+            seen.append(self.batches.processed)
+            assert self.steps.completed == trainer.global_step > 0
+
+    fit(model(), [Compares(), every_epoch()], loader(2), max_epochs=2)
+    fit(model(), Compares(), loader(2), max_epochs=2, ckpt_path="ckpt/epoch=0.ckpt")
+    assert seen == [1, 2, 3, 4, 3, 4]
+
+
 @pytest.mark.parametrize(
     ("holder", "name"),
     [
@@ -64,6 +85,10 @@ def test_the_trainers_attributes():
         (torch.distributed, "_register_comm_hook"),
         (torch.Tensor, "_backward_hooks"),
         (torch.Tensor, "_post_accumulate_grad_hooks"),
+        (torch.Tensor, "_version"),
+        (iter(loader(1)), "_num_yielded"),
+        (torch.nn.Identity(), "_forward_hooks"),
+        (torch.nn.Identity(), "_forward_pre_hooks"),
         (torch.nn.Identity(), "_state_dict_pre_hooks"),
         (torch.optim.SGD([torch.zeros(1)]), "_optimizer_step_post_hooks"),
         (torch.optim.SGD.step, "hooked"),
