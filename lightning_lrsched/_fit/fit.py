@@ -119,6 +119,10 @@ class Fit:
         self._checks.of_new_groups(self.driver, self._groups_seen)
         self._groups_seen = self.driver.rates.count
 
+    def _is_in_our_place(self, optimizer: Optimizer) -> bool:
+        optimizers = self._strategy.optimizers
+        return len(optimizers) > self._optimizer_idx and optimizers[self._optimizer_idx] is optimizer
+
     def _follow_new_optimizer(self) -> None:
         if self._has_handed_over:
             return
@@ -176,8 +180,8 @@ class Fit:
 
     def before_batch(self) -> None:
         """Write what is still unwritten, and take in a new optimizer, new groups and another size of the run."""
-        position, index = self.position, self._optimizer_idx
-        if position.updates.optimizer not in self._strategy.optimizers[index : index + 1]:
+        position = self.position
+        if not self._is_in_our_place(position.updates.optimizer):
             self._follow_new_optimizer()
         if self._is_epoch_start:
             self.before_epoch()  # a resume may have skipped that hook
@@ -196,7 +200,7 @@ class Fit:
     def before_update(self, optimizer: Optimizer) -> bool:
         """Count the attempt. Returns whether it is our optimizer's."""
         if optimizer is not self.position.updates.optimizer:
-            if optimizer not in self.trainer.optimizers[self._optimizer_idx :][:1]:
+            if not self._is_in_our_place(optimizer):
                 return False
             self._follow_new_optimizer()  # it was put in after our hook at the batch's start
         self.position.updates.note_attempt(optimizer)

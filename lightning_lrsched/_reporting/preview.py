@@ -10,13 +10,17 @@ from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._core.timeline import Counts
+from lightning_lrsched._lightning.flavour import rank_zero_warn
 from lightning_lrsched._reporting import figures
 from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched.schedules.doubts import doubt_about
 from lightning_lrsched.schedules.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+USUAL_POINTS = 100_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +71,19 @@ def _spread(count: int, most: int) -> list[int]:
     """At most `most` of the indices below `count`, evenly spaced, with both ends."""
     most = min(count, most)
     return [index * (count - 1) // max(most - 1, 1) for index in range(most)]
+
+
+def preview_from_the_start(settings: Settings, run: Run, updates: int, points: int) -> Preview:
+    """What `LRScheduleCallback.preview` returns, with the warnings that go with it."""
+    base = settings.lr or 1.0
+    if doubt := doubt_about(settings.schedule, base):
+        rank_zero_warn(doubt)
+    if updates > points == USUAL_POINTS:
+        rank_zero_warn(
+            f"The preview lists {points:,} of the {updates:,} updates, evenly spaced, so `lr[i]` is the rate of"
+            f" update `steps[i]`. Pass `points={updates}` for all of them, or a smaller number to silence this."
+        )
+    return simulate(settings, run, dict.fromkeys(CLOCKS, 0), base, updates, points)
 
 
 def simulate(settings: Settings, run: Run, origin: Counts, base: float, updates: int, points: int) -> Preview:

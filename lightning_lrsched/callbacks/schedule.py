@@ -24,13 +24,12 @@ from lightning_lrsched._core.settings import (
 from lightning_lrsched._fit import report
 from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.state import check_state
-from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer
 from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer
-from lightning_lrsched._reporting.preview import Preview, simulate
+from lightning_lrsched._reporting.preview import USUAL_POINTS, Preview, preview_from_the_start
 from lightning_lrsched.schedules import Constant, Schedule
-from lightning_lrsched.schedules.clocks import CLOCKS, STEP
-from lightning_lrsched.schedules.doubts import doubt_about
+from lightning_lrsched.schedules.clocks import STEP
 from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
 from lightning_lrsched.schedules.easing import easing
 from lightning_lrsched.schedules.names import as_schedule
@@ -40,7 +39,6 @@ from lightning_lrsched.schedules.run import Run
 # With `str`, so that the command line leaves spelling to us, and its errors name the nearest choice.
 Interval = Literal["step", "batch", "epoch", "manual"] | str
 SchedulerFactory = str | Callable[[Optimizer], LRScheduler]
-_USUAL_POINTS = 100_000
 
 
 class LRScheduleCallback(Callback):
@@ -185,7 +183,7 @@ class LRScheduleCallback(Callback):
         epochs: int | None = None,
         batches_per_epoch: int | None = None,
         accumulate_grad_batches: int = 1,
-        points: int = _USUAL_POINTS,
+        points: int = USUAL_POINTS,
     ) -> Preview:
         """The values that a run of this size would use, with `lr` or else 1 as the base. No Trainer is needed.
 
@@ -209,15 +207,7 @@ class LRScheduleCallback(Callback):
         updates = STEP.length(run)
         if updates is None or (self.interval == "epoch" and per_epoch is None):
             raise ValueError("Give `preview` the run's size: `steps`, or `epochs` with `batches_per_epoch`.")
-        origin = dict.fromkeys(CLOCKS, 0)
-        if doubt := doubt_about(self._settings.schedule, self._settings.lr or 1.0):
-            rank_zero_warn(doubt)
-        if updates > whole("points", points) == _USUAL_POINTS:
-            rank_zero_warn(
-                f"The preview lists {points:,} of the {updates:,} updates, evenly spaced, so `lr[i]` is the rate of"
-                f" update `steps[i]`. Pass `points={updates}` for all of them, or a smaller number to silence this."
-            )
-        return simulate(self._settings, run, origin, self._settings.lr or 1.0, updates, whole("points", points))
+        return preview_from_the_start(self._settings, run, updates, whole("points", points))
 
     @cached_property  # Lightning asks for it on every hook
     @override

@@ -1,8 +1,9 @@
 """The one owner of rates: nothing outside this package reads or writes an optimizer's groups."""
 
 from lightning_lrsched._core.rates import leftovers
+from lightning_lrsched._core.rates.groups import ForeignWrite
 from lightning_lrsched._core.rates.keys import DECAY, MOMENTUM, RATE
 from lightning_lrsched._core.rates.loan import Loan
-from lightning_lrsched._core.rates.owner import ForeignWrite, Rates
+from lightning_lrsched._core.rates.owner import Rates
 
 __all__ = ["DECAY", "MOMENTUM", "RATE", "ForeignWrite", "Loan", "Rates", "leftovers"]

@@ -1,0 +1,150 @@
+"""Reading and writing the values in an optimizer's groups, and noticing another writer."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_lrsched._core.rates.keys import BASE, DECAY, KNOBS, MOMENTUM, RATE, Group, Knob
+
+
+class ForeignWrite(NamedTuple):
+    """A value of ours that something else has changed."""
+
+    group: str
+    key: str
+    ours: float
+    theirs: float
+
+
+class Groups:
+    """One optimizer's groups. What is known of them is kept in them, so the two callbacks meet there."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    @property
+    def _groups(self) -> list[Group]:
+        return self.optimizer.param_groups  # never cached: loading a checkpoint replaces them
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """What a new group gets. Some wrappers have none."""
+        return getattr(self.optimizer, "defaults", {})
+
+    @property
+    def count(self) -> int:
+        """The number of groups."""
+        return len(self.optimizer.param_groups)
+
+    @property
+    def exist(self) -> bool:
+        """Whether every group has a rate."""
+        return bool(self._groups) and all(group.get("lr") is not None for group in self._groups)
+
+    @property
+    def names(self) -> list[str]:
+        """The groups' own names if they tell them apart, or else their numbers."""
+        names = [str(group.get("name", "")) for group in self._groups]
+        is_clear = "" not in names and len(set(names)) == len(names)
+        return names if is_clear else [f"group_{index}" for index in range(len(names))]
+
+    def parameter_lists(self) -> list[list[Tensor]]:
+        """Each group's parameters."""
+        return [group["params"] for group in self._groups]
+
+    def has_gradient(self) -> bool:
+        """Whether any parameter has one."""
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    return True
+        return False
+
+    def for_a_snapshot(self) -> object:
+        """What has to be saved to undo any write."""
+        return self._groups
+
+    @property
+    def is_one_cycle(self) -> bool:
+        """Whether a `OneCycleLR` has left its peak in the groups."""
+        return "max_lr" in self._groups[0]
+
+    def read(self, knob: Knob) -> list[float]:
+        """The values of the groups that have one."""
+        return [value for value in map(knob.read, self._groups) if value is not None]
+
+    def write(self, knob: Knob, values: Iterable[float | None]) -> None:
+        """Give each group its value. None leaves a group alone."""
+        for group, value in zip(self.optimizer.param_groups, values, strict=False):
+            if value is not None:
+                knob.put(group, value)
+                if knob.written in group:
+                    group[knob.written] = value
+
+    def write_multiples(self, factor: float) -> float:
+        """Give each of our groups its base times `factor`, and return the highest. The usual tick, in one loop."""
+        highest, written = 0.0, RATE.written
+        for group in self.optimizer.param_groups:
+            if (base := group[BASE]) is not None:
+                group[written] = rate = base * factor
+                if type(group["lr"]) is float:
+                    group["lr"] = rate
+                else:
+                    RATE.put(group, rate)
+                if rate > highest:
+                    highest = rate
+        return highest
+
+    def claim(self, knob: Knob) -> None:
+        """Keep the values that the groups were given, and watch them for other writers from now on."""
+        for group in self._groups:
+            value = knob.read(group)
+            if value is not None and (knob is not RATE or group[BASE] is not None):
+                group.setdefault(knob.given, value)
+                group[knob.written] = value
+
+    def stop_moving(self, knob: Knob) -> None:
+        """Give back a value that the curve of an earlier run has moved."""
+        for group in self._groups:
+            is_moved = group.pop(knob.written, None) is not None or knob is DECAY  # version 1 marked no writes
+            if is_moved and (given := group.pop(knob.given, None)) is not None and knob.held(group) is not None:
+                knob.put(group, given)
+
+    def foreign_write(self) -> ForeignWrite | None:
+        """The first claimed value that is not the one that was written last. Call it before writing."""
+        groups = self.optimizer.param_groups
+        for knob in KNOBS:
+            key, written = knob.key, knob.written
+            if written not in groups[0]:
+                continue
+            for group in groups:
+                if written in group and group[written] is not (group[key] if key in group else knob.held(group)):
+                    break
+            else:  # each group still holds the very float that it was given
+                continue
+            if found := self.differs([group.get(written) for group in groups], knob):
+                return found
+        return None
+
+    def differs(self, expected: Iterable[float | None], knob: Knob = RATE) -> ForeignWrite | None:
+        """The first group whose value is not the expected one. None expects nothing."""
+        for index, (group, value) in enumerate(zip(self._groups, expected, strict=False)):
+            if value is not None and value is not group.get(knob.key) and not knob.holds(group, value):
+                name = f"group {index} ({group['name']!r})" if "name" in group else f"group {index}"
+                return ForeignWrite(name, knob.key, value, knob.read(group) or 0.0)
+        return None
+
+    def require_momentum(self) -> None:
+        """Raise unless every group has a momentum."""
+        if any(MOMENTUM.held(group) is None for group in self._groups):
+            raise ValueError(
+                f"{type(self.optimizer).__name__} has neither `momentum` nor `betas`, so there is no momentum to set."
+                " Leave `momentum` out, or use SGD, RMSprop or one of the Adam family."
+            )
+
+    def heavy_ball(self) -> float:
+        """Momentum that sums gradients. Adam's and dampened momentum average them, which does not enlarge the step."""
+        summing = [group for group in self._groups if not group.get("betas")]
+        return max(((MOMENTUM.read(group) or 0) * (1 - group.get("dampening", 0)) for group in summing), default=0.0)
