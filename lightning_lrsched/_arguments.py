@@ -50,7 +50,8 @@ def is_path(value: Any) -> bool:
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """A finite float within `low` and `high`. Text counts, because PyYAML reads `1e-3` as text."""
     try:
-        result = math.nan if isinstance(value, bool) else float(plain(value))
+        (item,) = listed(value) if hasattr(value, "tolist") else (value,)  # a tensor of one element is its number
+        result = math.nan if isinstance(value, bool) else float(item)
     except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not (math.isfinite(result) and low <= result <= high):

@@ -134,3 +134,19 @@ def test_callback_state_with_a_field_missing_or_spoilt_names_it(folder, name, ca
         ):
             with pytest.raises(ValueError, match=rf"`{key}\.{inner}`"):
                 callback().load_state_dict(state | {key: {k: v for k, v in state[key].items() if k != inner}})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("applied", {"built_at": 0.1, "applied": rate}) for rate in (-1, math.nan, None)),
+        ("applied", {"built_at": 0.1}),
+        ("results", [1]),
+        ("module_rates", {"attribute": {"lr": -1}}),
+    ],
+)
+def test_a_range_tests_state_with_an_impossible_value_names_it(name, value):
+    state = {"version": 2, "results": [RESULT], "module_rates": {}, "applied": None}
+    LRRangeTestCallback().load_state_dict(state)
+    with pytest.raises(ValueError, match=f"its `{name}` is"):
+        LRRangeTestCallback().load_state_dict(state | {name: value})

@@ -49,7 +49,7 @@ def start_afresh(settings: Settings, rates: Rates, run: Run, counts: Counts, is_
 
 def go_on(
     settings: Settings, rates: Rates, run: Run, counts: Counts, saved: Mapping[str, Any], is_restored: bool
-) -> tuple[Driver, list[str]]:
+) -> tuple[Driver, dict[str, str]]:
     """A driver that goes on from `saved`, and how its plan differs from the saved one."""
     wrapped, has_bases = _inherit(rates, saved, is_restored)
     layout = _layout(saved, run, counts)
@@ -61,7 +61,7 @@ def go_on(
     if not has_bases and "scheduler settings" in names:  # they hold the bases
         names.remove("scheduler settings")
     if settings.restart and names:
-        return Driver(Plan(settings, run, dict(counts)), rates, None, set_lr=False), []
+        return Driver(Plan(settings, run, dict(counts)), rates, None, set_lr=False), {}
     if settings.plateau is not None:
         # The best value of another metric or mode means nothing here, but its drops stay.
         state = PlateauState(**saved["plateau"])
@@ -79,7 +79,7 @@ def go_on(
         elif not rate.warm or rate.warmup.ends_at is None:  # a finished warmup stays finished
             rate.end_warmup(min(saved["curve_start"], int(rate.position)))
     told = [name for name in names if name != "restart"]
-    return driver, [f"{name} was {in_words(old.get(name))}, is {in_words(new.get(name))}" for name in told]
+    return driver, {name: f"{name} was {in_words(old.get(name))}, is {in_words(new.get(name))}" for name in told}
 
 
 def hand_over(driver: Driver, rates: Rates) -> Driver:
@@ -111,7 +111,7 @@ def _layout(saved: Mapping[str, Any], run: Run, counts: Counts) -> Run | None:
         return None
     max_steps = run.max_steps
     if max_steps and layout.max_steps and expected.max_steps:
-        # A limit that changes along with the batch size makes up for it, and is no longer run.
+        # A limit that changes along with the batch size makes up for that, and does not ask for a longer curve.
         makes_up = run.epoch_size != expected.epoch_size and counts["global_step"] < expected.max_steps
         max_steps = layout.max_steps if makes_up else layout.max_steps * max_steps // expected.max_steps
     return replace(layout, max_epochs=run.max_epochs, max_steps=max_steps)

@@ -1,5 +1,8 @@
 """All ranks have the same rate at every update, or the run is refused."""
 
+import json
+import zlib
+
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.ranks import gather
@@ -9,7 +12,7 @@ from lightning_lrsched.schedules.clocks import MANUAL
 def require_one_plan(trainer: Trainer, driver: Driver, watches_a_metric: bool) -> None:
     """Raise on every rank unless all have planned the same values."""
     plan = driver.plan
-    numbers = [plan.expected.batches_per_epoch or 0, driver.rates.largest_base]
+    numbers = [plan.expected.batches_per_epoch or 0, driver.rates.largest_base, _checksum(driver)]
     for timeline in plan.timelines.values():
         numbers += [timeline.total or 0 if timeline.has_end else 0, timeline.warmup.ticks]
         numbers += timeline.bounds() if timeline.has_end else [0, 0]
@@ -25,9 +28,15 @@ def require_one_plan(trainer: Trainer, driver: Driver, watches_a_metric: bool) -
         )
     if len(set(bases)) > 1 or not is_planned_alike:
         raise ValueError(
-            f"The ranks have planned different schedules, with the base rates {_listed(bases)}. Build the optimizer"
-            " and `LRScheduleCallback` with the same arguments on every rank."
+            f"The ranks have planned different schedules or groups, with the largest base rates {_listed(bases)}."
+            " Build the optimizer and `LRScheduleCallback` with the same arguments on every rank."
         )
+
+
+def _checksum(driver: Driver) -> int:
+    """Of each group's base and the plan's data, in the 24 bits that a float32 holds."""
+    data = {**driver.plan.data, "curve": driver.as_data()["curve"], "bases": driver.rates.own_bases()}
+    return zlib.crc32(json.dumps(data, sort_keys=True).encode()) % 2**24
 
 
 def may_drift_apart(driver: Driver) -> bool:

@@ -3,13 +3,15 @@
 import warnings
 
 from torch.optim import Rprop
+from torch.optim.lr_scheduler import MultiStepLR, StepLR
 
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.rates import ForeignWrite
 from lightning_lrsched._core.timeline import Counts, Timeline
 from lightning_lrsched._fit.metric import MetricWatch
-from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import StochasticWeightAveraging, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.run_length import max_epochs_is_stand_in, ran_out_of_time
+from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._lightning.updates import has_scaler
 from lightning_lrsched.schedules.clocks import MANUAL, STEP
 from lightning_lrsched.schedules.doubts import doubt_about
@@ -21,7 +23,7 @@ _PATIENCE = 100, 5000  # the fewest and most batches that a clock may take over 
 
 
 class Checks:
-    """The warnings of one fit."""
+    """The warnings of one fit. Faults that one cause brings about together share a key, and so a warning."""
 
     def __init__(self, trainer: Trainer, counts: Counts) -> None:
         self._trainer, self._told = trainer, set[str]()
@@ -41,10 +43,18 @@ class Checks:
             self._told.add("foreign")
             warnings.warn(  # on any rank, since only that one may have been written to
                 f"Something else has set `{found.key}` of {found.group} to {found.theirs:.6g}, where the schedule had"
-                f" {found.ours:.6g}. The schedule overwrites it. Remove the other writer, or give its rule to"
-                " `LRScheduleCallback` as `schedule=` or `lr_scheduler=`.",
+                f" {found.ours:.6g}. That value holds until the schedule next writes its own. Remove the other"
+                " writer, or give its rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`.",
                 stacklevel=1,
             )
+
+    def tell_of_an_optimizer_that_is_not_stepped(self, index: int) -> None:
+        """Warn of one that was put into the Trainer's list in place."""
+        self.tell(
+            "in place",
+            f"`trainer.optimizers[{index}]` was replaced in place. Lightning goes on stepping the old optimizer, so the"
+            " schedule stays with that one. Assign the whole list, as in `trainer.optimizers = [optimizer]`.",
+        )
 
     def at_start(self, driver: Driver) -> None:
         """Raise if the plan does not fit, and warn of all that can be foreseen."""
@@ -99,16 +109,19 @@ class Checks:
                 f"`frequency={rate.timing.frequency}` is more than the run's {length} {unit}, so the schedule will"
                 " never move from its first value. Lower `frequency`.",
             )
-        if rate.timing.total is not None and rate.real_total is not None and driver.wrapped is None:
+        is_handed_over = bool(callbacks_of(self._trainer, StochasticWeightAveraging))
+        if rate.timing.total is not None and rate.real_total is not None and not (driver.wrapped or is_handed_over):
             idle = length - rate.real_total
             if idle >= _MUCH * length and (idle > 1 or rate.clock.is_coarse) and rate.final_factor() == 0:
-                self._tell_of_a_dead_end(f"will spend the last {idle} of its {length} {unit}")
+                self._tell_of_a_dead_end(driver, f"will spend the last {idle} of its {length} {unit}")
 
-    def _tell_of_a_dead_end(self, what: str) -> None:
+    def _tell_of_a_dead_end(self, driver: Driver, what: str) -> None:
+        cure = "Leave `total` out, so that the curve spans the run" if driver.settings.timing.total else "Lengthen it"
+        floor = "the scheduler a lowest rate" if driver.wrapped else "it an `end`"
         self.tell(
             "zero",
-            f"The run {what} at rate 0, after the curve's end, and learns nothing there. Leave `total` out, so that"
-            " the curve spans the run, or give it an `end` above 0. On a resume, `restart=True` starts it again.",
+            f"The run {what} at rate 0, after the curve's end, and learns nothing there. {cure}, or give {floor}"
+            " above 0. On a resume, `restart=True` starts it again.",
         )
 
     def of_new_groups(self, driver: Driver, count_before: int) -> None:
@@ -134,12 +147,12 @@ class Checks:
             if is_overdue and not may_join_later:
                 self._tell_of_a_dead_clock(rate, counts)
         elif rate.has_end and rate.warm and rate.position >= (rate.total or 0):
-            self._of_the_dead_updates(counts)
+            self._of_the_dead_updates(driver, counts)
 
-    def _of_the_dead_updates(self, counts: Counts) -> None:
+    def _of_the_dead_updates(self, driver: Driver, counts: Counts) -> None:
         dead = counts["step"] - self.last_live_update
         if dead > 1 and dead >= _MUCH * counts["step"]:
-            self._tell_of_a_dead_end(f"has spent the last {dead} of its {counts['step']} updates")
+            self._tell_of_a_dead_end(driver, f"has spent the last {dead} of its {counts['step']} updates")
 
     def _tell_of_a_dead_clock(self, timeline: Timeline, counts: Counts) -> None:
         cure = "Check that the optimizer is stepped, or choose another `interval` or a lower `frequency`"
@@ -166,7 +179,7 @@ class Checks:
             if is_stuck and (not was_stopped or (timeline.clock is MANUAL and not driver.rate.highest)):
                 self._tell_of_a_dead_clock(timeline, counts)
         if rate.warm:
-            self._of_the_dead_updates(counts)
+            self._of_the_dead_updates(driver, counts)
         if was_stopped or "zero" in self._told:
             return
         made = counts[rate.clock.name] - rate.origin[rate.clock.name]
@@ -183,8 +196,11 @@ class Checks:
     def _of_the_time_limit(self, driver: Driver, rate: Timeline) -> None:
         if rate.has_end and rate.total:
             is_cut = driver.moves and rate.position < _NEARLY_DONE * rate.total
-        else:  # steps that are all still to come
+        elif driver.wrapped is None:  # drops that are all still to come
             is_cut = rate.total is not None and rate.final_factor() < rate.factor() == rate.bounds()[1]
+        else:
+            has_drops = any(isinstance(each, (MultiStepLR, StepLR)) for each in driver.wrapped.schedulers)
+            is_cut = has_drops and driver.wrapped.loan.output() == driver.rates.own_bases()
         if is_cut or not rate.warm:
             self.tell(
                 "short",

@@ -7,9 +7,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lrsched._core import resume, version_1
-from lightning_lrsched._core.rates import Rates, leftovers
+from lightning_lrsched._core.rates import MOMENTUM, RATE, Knob, Rates, leftovers
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._fit import agreement
+from lightning_lrsched._fit.changes import Resize, in_words_of_a_resume
 from lightning_lrsched._fit.checks import Checks
 from lightning_lrsched._fit.length import RunLength, is_resized
 from lightning_lrsched._fit.metric import MetricWatch
@@ -18,6 +19,7 @@ from lightning_lrsched._fit.state import STATE_VERSION
 from lightning_lrsched._lightning.flavour import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.run_length import batches_done, epoch_has_finished, measure_run
 from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._lightning.updates import lightning_steps
 from lightning_lrsched.schedules.clocks import MANUAL
 from lightning_lrsched.schedules.run import Run
 
@@ -34,6 +36,7 @@ class Fit:
     ) -> None:
         self.trainer, self._settings, self._optimizer_idx = trainer, settings, optimizer_idx
         self._strategy = trainer.strategy
+        self._last: dict[str, list[float]] = {}
         self._first_batch, self._is_epoch_start = batches_done(trainer), True
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
         rates = self._find_rates()
@@ -74,7 +77,7 @@ class Fit:
         if saved and is_restored and not self._has_handed_over and (found := rates.foreign_write()):
             self._checks.tell_of_a_foreign_write(found)
         run = self._length.at_start(self.position.as_of_now())
-        self._changes: list[str] = []
+        self._changes: dict[str, str] = {}
         if saved:
             self.driver, self._changes = resume.go_on(self._settings, rates, run, counts, saved, is_restored)
         else:
@@ -123,8 +126,15 @@ class Fit:
         optimizers = self._strategy.optimizers
         return len(optimizers) > self._optimizer_idx and optimizers[self._optimizer_idx] is optimizer
 
+    @property
+    def _is_missing_from_the_trainer(self) -> bool:
+        return not any(optimizer is self.driver.rates.optimizer for optimizer in self._strategy.optimizers)
+
     def _follow_new_optimizer(self) -> None:
         if self._has_handed_over:
+            return
+        if lightning_steps(self.trainer, self.driver.rates.optimizer) and self._is_missing_from_the_trainer:
+            self._checks.tell_of_an_optimizer_that_is_not_stepped(self._optimizer_idx)
             return
         self.driver = resume.hand_over(self.driver, self._find_rates())
         self.position.count_updates_of(self.driver.rates.optimizer)
@@ -135,22 +145,13 @@ class Fit:
 
     def _refit(self, run: Run) -> None:
         """Fit the rest of the plan to `run`, and tell of that together with what a resume has changed."""
-        plan, changes, self._changes = self.driver.plan, self._changes, []
-        old, old_total, unit = plan.expected, plan.rate.real_total, plan.rate.clock.plural
-        texts = []
-        if changes:
-            texts.append(
-                f"The schedule differs from the checkpoint's: {'; '.join(changes)}. It keeps its position and follows"
-                " the new curve. Pass `restart=True` to start the new curve from its beginning."
-            )
-        if plan.refit(run):
-            self._is_stale, new_total = True, plan.rate.real_total
-            total = f" Its total was {old_total} {unit}, is {new_total} {unit}." if old_total != new_total else ""
-            texts.append(
-                f"The rest of the schedule is fitted to the run, and goes on from its present rate.{total}"
-                f" The cause: {self._length.explain(old, run)}."
-            )
-            self._checks.tell("refit", " ".join(texts))
+        plan, changes, self._changes = self.driver.plan, self._changes, {}
+        old, was_resized = plan.expected, is_resized(plan, run)
+        resize = Resize(old, plan.rate.real_total, is_refitted=plan.refit(run))
+        self._is_stale = self._is_stale or resize.is_refitted
+        texts = [in_words_of_a_resume(changes, resize.is_refitted, self.trainer)] if changes else []
+        if (was_resized or changes) and (effect := resize.effect(self.driver, changes)):
+            self._checks.tell("refit", " ".join([*texts, effect, f"The cause: {self._length.explain(old, run)}."]))
         elif texts:
             self._checks.tell("resume", texts[0])
 
@@ -192,10 +193,15 @@ class Fit:
         if self._follows_epochs and self._length.epoch_is_overdue(self.driver.plan.expected, position.counts):
             position.counts["epoch"] += 1
             self._is_stale = True
-        if self._is_stale or self.driver.rates.count != self._groups_seen:
+        if self.driver.rates.have_changed() or self._is_stale:
             self._advance()
         if self._may_drift:
             agreement.require_one_position(self.trainer, self.driver)
+
+    def before_backward(self) -> None:
+        """Take in an update that only shows now."""
+        if self.position.updates.note_backward():
+            self._advance()
 
     def before_update(self, optimizer: Optimizer) -> bool:
         """Count the attempt. Returns whether it is our optimizer's."""
@@ -248,8 +254,13 @@ class Fit:
 
     def close(self) -> None:
         """Let go of the optimizer."""
+        self._last = {knob.key: self.last(knob) for knob in (RATE, MOMENTUM)}  # a later fit resets a tensor
         self.position.updates.close()
         leftovers.release(self.driver.rates)
+
+    def last(self, knob: Knob) -> list[float]:
+        """Each group's value for the next update."""
+        return list(self._last[knob.key]) if self._last else self.driver.rates.read(knob)
 
     def state(self) -> dict[str, Any]:
         """Plain data."""

@@ -28,8 +28,9 @@ from lightning_lrsched._restore.torch_private import LoaderIterator
 
 VALUES = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device))
 CONTAINERS = (dict, list, set, deque, tuple, frozenset)
-HANDLES = (io.IOBase, socket.socket, threading.Thread, queue.Queue, BaseProcess)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+QUEUES = (queue.Queue, queue.SimpleQueue)
+HANDLES = (io.IOBase, socket.socket, threading.Thread, BaseProcess, *QUEUES)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 # Objects from these mirror something outside the process, so that putting their attributes back would corrupt them.
 _OUTSIDE = (
     *("asyncio", "concurrent", "logging", "multiprocessing", "pathlib", "sqlite3", "subprocess"),
@@ -52,7 +53,7 @@ class Machinery(ABC):  # noqa: B024
 
 
 for _role, _kinds in {
-    State: (nn.Module, Optimizer, LRScheduler, torch.Tensor, Sampler, *_GENERATORS),
+    State: (nn.Module, Optimizer, LRScheduler, torch.Tensor, Sampler, *GENERATORS),
     Data: (DataLoader, Dataset),
     Machinery: (DistributedDataParallel, LoaderIterator, type, ModuleType, FunctionType, Enum, *HANDLES),
 }.items():

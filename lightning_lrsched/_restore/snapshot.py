@@ -10,6 +10,7 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ class Snapshot:
         undo = [step for obj in alone for step in _save_attributes(obj)]
         for obj, in_data, is_saved, is_entered in walk(state, data, skipped):
             # A data source's clients and connections change as it is read, and that is no state of the run.
-            if is_stream(obj) or not (is_entered or (in_data and not issubclass(type(obj), CONTAINERS))):
+            is_a_client = in_data and not issubclass(type(obj), (*CONTAINERS, SynchronizedBase))
+            if is_stream(obj) or not (is_entered or is_a_client):
                 self._left_out.append((obj, in_data))
             if not is_saved:
                 continue
@@ -93,6 +95,10 @@ class Snapshot:
         elif isinstance(obj, (np.random.Generator, np.random.BitGenerator)):
             bits: Any = getattr(obj, "bit_generator", obj)
             yield partial(setattr, bits, "state", bits.state)
+            yield from self._save(getattr(bits, "seed_seq", None), in_data)
+        elif isinstance(obj, np.random.SeedSequence):  # it counts the generators that were spawned from it
+            sequence: Any = obj
+            yield partial(sequence.__setstate__, sequence.__reduce__()[2])
         elif isinstance(obj, torch.jit.ScriptModule):  # its buffers are bound in C++, not in a dict
             for name, buffer in obj.named_buffers(recurse=False):
                 yield partial(setattr, obj, name, buffer)

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_lrsched._arguments import check_fields, check_version, signature_of
+from lightning_lrsched._arguments import signature_of
 from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._lightning import courier
 from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
@@ -16,18 +16,15 @@ from lightning_lrsched._lightning.trainer import callbacks_of, has_our_schedule,
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.range_test import report
 from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first_open_epoch, tell_of_a_miss
-from lightning_lrsched.range_test.apply import apply_suggestion, set_module_rates
+from lightning_lrsched.range_test.apply import apply_suggestion, has_other_rates, set_module_rates
 from lightning_lrsched.range_test.execution.data import batches_owed_by_resumable_streams
 from lightning_lrsched.range_test.execution.procedure import run_test
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from lightning_lrsched.range_test.override import repeat_hint
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.range_test.state import STATE_VERSION, check_state
 from lightning_lrsched.range_test.upkeep import Upkeep
-
-STATE_VERSION = 2
-_FIELDS: dict[int, dict[str, Any]] = {1: {"results": list, "module_rates": dict}}
-_FIELDS[2] = _FIELDS[1] | {"applied": (list, type(None))}
 
 
 class _StopFit(BaseException):
@@ -75,10 +72,14 @@ class LRRangeTestCallback(Callback):
 
     _upkeep: Upkeep | None = None
     _has_told_of_a_miss = False
+    _built_at = 0.0  # the optimizer's largest base before a checkpoint is loaded into it
 
     @signature_of(Settings)
     def __init__(self, *args: Any, **options: Any) -> None:
-        self._settings = Settings(*args, **options)
+        try:
+            self._settings = Settings(*args, **options)
+        except TypeError as error:  # an unknown argument: name the class that the user called
+            raise TypeError(str(error).replace("Settings.", f"{type(self).__name__}.")) from None
         self.optimizer_idx = self._settings.optimizer_idx
         self._results: list[RangeTestResult] = []
         self._module_rates: dict[str, dict[str, float]] = {}
@@ -108,15 +109,14 @@ class LRRangeTestCallback(Callback):
         if not self.results:
             return {}
         results = [result.to_json() for result in self.results]
-        applied = {"module_rates": self._module_rates, "applied": self._upkeep and list(self._upkeep.bases)}
-        return {"version": STATE_VERSION, "results": results, **applied}
+        upkeep = self._upkeep
+        applied = {"built_at": upkeep.built_at, "applied": upkeep.applied} if upkeep and upkeep.applied else None
+        return {"version": STATE_VERSION, "results": results, "module_rates": self._module_rates, "applied": applied}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        what = "The checkpoint's `LRRangeTestCallback` state"
-        check_version(what, state_dict, STATE_VERSION)
-        check_fields(what, state_dict, _FIELDS[state_dict["version"]])
-        self._upkeep = Upkeep(state_dict["applied"]) if state_dict.get("applied") else None
+        check_state(state_dict)
+        self._upkeep = Upkeep(**state_dict["applied"]) if state_dict.get("applied") else None
         self._results = [RangeTestResult.from_json(text) for text in state_dict["results"]]
         self._module_rates = state_dict["module_rates"]
 
@@ -127,6 +127,8 @@ class LRRangeTestCallback(Callback):
             require_restorable(trainer)
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
                 self._forget()
+            if self._settings.apply:
+                leftovers.reset_tensors()
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -154,6 +156,22 @@ class LRRangeTestCallback(Callback):
         self._trainable = {id(parameter) for parameter in pl_module.parameters() if parameter.requires_grad}
         if self._settings.stop_after:
             catch_in_fit_loop(trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
+        # Now, and not when training starts: a fit with nothing to do builds an optimizer too, which may be saved.
+        if self._settings.apply and self.optimizer_idx < len(trainer.optimizers):
+            self._start_upkeep(trainer, Rates.of(trainer.optimizers, self.optimizer_idx))
+
+    def _start_upkeep(self, trainer: Trainer, rates: Rates) -> None:
+        self._built_at = max(rates.bases())
+        if trainer.ckpt_path is not None:
+            return
+        if has_other_rates(trainer.lightning_module, self._module_rates):
+            self._module_rates, self._upkeep = {}, None
+            leftovers.set_by_hand(rates)
+        if not has_our_schedule(trainer, self.optimizer_idx):
+            if not self._results:
+                leftovers.forget_earlier_fits(rates)
+            self._upkeep = self._upkeep or Upkeep()
+            self._upkeep.meet(trainer, rates)
 
     @staticmethod
     def _close_progress_bar(trainer: Trainer, pl_module: LightningModule) -> None:
@@ -166,13 +184,21 @@ class LRRangeTestCallback(Callback):
         self._settings.points(run)
         self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
-        if trainer.ckpt_path is not None and self._upkeep is not None:
-            self._upkeep.start_on(trainer, rates, self._module_knows)
-        elif trainer.ckpt_path is None and self._settings.apply and not has_our_schedule(trainer, self.optimizer_idx):
-            leftovers.forget_earlier_fits(rates)
+        if trainer.ckpt_path is not None:
+            self._resume_upkeep(trainer, rates)
         set_module_rates(pl_module, self._module_rates)
         if self._results:
             self._mailbox.send(trainer, self.state_dict())
+
+    def _resume_upkeep(self, trainer: Trainer, rates: Rates) -> None:
+        if has_our_schedule(trainer, self.optimizer_idx):
+            self._upkeep = None
+            return
+        if self._upkeep is None and self._settings.apply:  # the test is still to come, or the state is of version 1
+            has_applied = any(result.suggestion for result in self._results)
+            self._upkeep = Upkeep(self._built_at, max(rates.bases()) if has_applied else None)
+        if self._upkeep is not None:
+            self._upkeep.meet(trainer, rates, is_restored=True)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -181,7 +207,9 @@ class LRRangeTestCallback(Callback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._upkeep is not None and self.optimizer_idx < len(trainer.optimizers):
-            self._upkeep.before_batch(trainer, Rates(trainer.optimizers[self.optimizer_idx]), self._module_knows)
+            optimizer = trainer.optimizers[self.optimizer_idx]
+            if not self._upkeep.knows(optimizer):
+                self._upkeep.meet(trainer, Rates(optimizer))
         # Not sooner: the step may need what the module's start hooks make, and the accumulation scheduler's factor.
         is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
         if not (is_first and self._is_due(trainer)):
@@ -196,16 +224,24 @@ class LRRangeTestCallback(Callback):
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._upkeep is not None:
-            self._upkeep.before_update(trainer, Rates(optimizer))
+            self._upkeep.before_update(trainer, optimizer, module_knows=any(self._module_rates.values()))
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._has_told_of_a_miss:
             tell_of_a_miss(epochs_left(trainer, self._settings, self._results), "did not run", "the run ended sooner")
+        if self._upkeep is not None:
+            self._upkeep.after_training()
 
-    @property
-    def _module_knows(self) -> bool:
-        return any(self._module_rates.values())
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._upkeep is not None:
+            self._upkeep.release()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._upkeep is not None:
+            self._upkeep.release()
 
     @staticmethod
     def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:
@@ -242,10 +278,11 @@ class LRRangeTestCallback(Callback):
         rates = Rates.of(trainer.optimizers, self.optimizer_idx)
         # One `lr` attribute cannot follow two optimizers.
         is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
-        before = self._upkeep.bases[0] if self._upkeep else max(rates.bases())
+        if self._upkeep is not None:
+            self._upkeep.before_applying(trainer, rates)
         factor, self._module_rates, peaks = apply_suggestion(trainer, rates, suggestion, scales_module=is_first)
-        self._upkeep = Upkeep([before, max(rates.bases())])
-        self._upkeep.start_on(trainer, rates, self._module_knows)
+        if self._upkeep is not None:
+            self._upkeep.after_applying(trainer, rates)
         text = f"; applied, peak rate{'s' if len(peaks) > 1 else ''} {', '.join(f'{peak:.3g}' for peak in peaks)}"
         hint = trainer.current_epoch == 0 and repeat_hint(trainer, self, factor, max(rates.bases()))
         return f"{text}\nTo repeat this run without the test, add: {hint}" if hint else text

@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from lightning_lrsched._arguments import Count, flag, level, positive, text, whole
 from lightning_lrsched._core.factories import read_factories
-from lightning_lrsched._core.rates import MOMENTUM, RATE
+from lightning_lrsched._core.rates import MOMENTUM, RATE, leftovers
 from lightning_lrsched._core.settings import (
     Settings,
     Timing,
@@ -155,12 +155,12 @@ class LRScheduleCallback(Callback):
     @property
     def last_lr(self) -> list[float]:
         """Each group's rate for the next update. Empty before training starts."""
-        return self._fit.driver.rates.read(RATE) if self._fit else []
+        return self._fit.last(RATE) if self._fit else []
 
     @property
     def last_momentum(self) -> list[float]:
         """Each group's momentum for the next update. Empty before training starts, and without a momentum."""
-        return self._fit.driver.rates.read(MOMENTUM) if self._fit else []
+        return self._fit.last(MOMENTUM) if self._fit else []
 
     @property
     def schedulers(self) -> list[Any]:
@@ -251,6 +251,7 @@ class LRScheduleCallback(Callback):
                 self._fit, self._loaded, self._early_ticks = None, {}, 0
             # Taken now, before the module builds its optimizer again or a checkpoint is loaded into it.
             self._trainer, self._loaded = trainer, self.state_dict()
+            leftovers.reset_tensors()
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -274,7 +275,7 @@ class LRScheduleCallback(Callback):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._fit:
-            self._fit.position.updates.note_backward()
+            self._fit.before_backward()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:

@@ -74,6 +74,12 @@ def set_module_rates(module: LightningModule, rates: dict[str, dict[str, float]]
         holder.update({name: value for name, value in rates.get(place, {}).items() if name in holder})
 
 
+def has_other_rates(module: LightningModule, rates: dict[str, dict[str, float]]) -> bool:
+    """Whether the user has changed one of the values that were applied."""
+    holders = _holders(module)
+    return any(holders[place].get(name, rate) != rate for place in rates for name, rate in rates[place].items())
+
+
 def tidy(rate: float) -> float:
     """Without the rounding error of a division and a multiplication."""
     return float(f"{rate:.14g}")

@@ -1,8 +1,13 @@
 """Keeping an applied suggestion in force where no schedule of ours does."""
 
 import math
+import weakref
+from collections.abc import Callable
+from typing import Any
 
-from lightning_lrsched._core.rates import RATE, Rates
+from torch.optim import Optimizer
+
+from lightning_lrsched._core.rates import RATE, Rates, leftovers
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import schedulers_of
 
@@ -11,35 +16,88 @@ class Upkeep:
     """Carries the suggestion over to an optimizer that is built again, and notices when it is overwritten.
 
     Attributes:
-        bases: The largest base before the first suggestion was applied, and after the latest.
+        built_at: The largest base that the tested optimizer was built with.
+        applied: Its largest base after the latest suggestion, or None before the first.
     """
 
-    def __init__(self, bases: list[float]) -> None:
-        self.bases = bases
-        self._optimizer_id: int | None = None  # not the optimizer, which a copy of the callback would drag along
-        self._expected: list[float] = []
+    _optimizer: Callable[[], Optimizer | None] | None = None
+    _expected: list[float] | None = None
+    _highest_of_others: float | None = None
+    _has_held = False  # whether an update has used the applied rate
 
-    def start_on(self, trainer: Trainer, rates: Rates, module_knows: bool) -> None:
-        """These rates carry the suggestion. `module_knows` is whether the module's own `lr` does too."""
-        is_moved = module_knows or rates.is_scheduled or schedulers_of(trainer, rates.optimizer)
-        self._optimizer_id, self._expected = id(rates.optimizer), [] if is_moved else rates.read(RATE)
-        rates.write(RATE, self._expected)  # so that a tensor need not be read to know that it is unchanged
+    def __init__(self, built_at: float = 0.0, applied: float | None = None) -> None:
+        self.built_at, self.applied = built_at, applied
 
-    def before_batch(self, trainer: Trainer, rates: Rates, module_knows: bool) -> None:
-        """Rescale a new optimizer that was built as the tested one was."""
-        if id(rates.optimizer) != self._optimizer_id:
-            before, after = self.bases
-            if not rates.is_scheduled and math.isclose(max(rates.bases()), before, rel_tol=1e-6):
-                rates.rescale([scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)], before, after)
-            self.start_on(trainer, rates, module_knows)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Upkeep, (self.built_at, self.applied)
 
-    def before_update(self, trainer: Trainer, rates: Rates) -> None:
-        """Warn once if the rate is no longer the applied one, and no scheduler accounts for that."""
-        if self._expected and id(rates.optimizer) == self._optimizer_id and (found := rates.differs(self._expected)):
-            self._expected = []
-            if not schedulers_of(trainer, rates.optimizer):
-                rank_zero_warn(
-                    f"Something else has set the rate of {found.group} to {found.theirs:.6g}, where `apply=True` had"
-                    f" {found.ours:.6g}. If it computes the rate from a value of its own, the suggestion is lost: keep"
-                    " that value in the module's `lr` or `learning_rate`, or use `LRScheduleCallback`."
-                )
+    def knows(self, optimizer: Optimizer) -> bool:
+        """Whether it is the one that was seen last."""
+        return self._optimizer is not None and self._optimizer() is optimizer
+
+    def meet(self, trainer: Trainer, rates: Rates, is_restored: bool = False) -> None:
+        """Take in the optimizer of a fit that starts, or one that has replaced it."""
+        schedulers = [scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)]
+        may_have_moved = bool(schedulers) and (is_restored or self.knows(rates.optimizer))
+        if self.applied is None:
+            self._optimizer = weakref.ref(rates.optimizer)
+            self.built_at = self.built_at if may_have_moved or is_restored else max(rates.bases())
+            return
+        if not may_have_moved and self.built_at and math.isclose(max(rates.bases()), self.built_at, rel_tol=1e-6):
+            self.before_applying(trainer, rates)
+            rates.rescale(schedulers, self.built_at, self.applied)
+        self._watch(trainer, rates)
+
+    def before_applying(self, trainer: Trainer, rates: Rates) -> None:
+        """Keep what the groups were given, for a later fit that starts afresh."""
+        if not schedulers_of(trainer, rates.optimizer):
+            rates.claim(RATE)
+
+    def after_applying(self, trainer: Trainer, rates: Rates) -> None:
+        """These rates carry the suggestion."""
+        self.applied = max(rates.bases())
+        self._watch(trainer, rates)
+
+    def _watch(self, trainer: Trainer, rates: Rates) -> None:
+        self._optimizer, self._highest_of_others, self._has_held = weakref.ref(rates.optimizer), None, False
+        self._expected = None if schedulers_of(trainer, rates.optimizer) else rates.read(RATE)
+        rates.write(RATE, self._expected or ())  # so that a tensor need not be read to know that it is unchanged
+
+    def before_update(self, trainer: Trainer, optimizer: Optimizer, module_knows: bool) -> None:
+        """Warn once if the rate is no longer the applied one, and nothing accounts for that.
+
+        A module whose own `lr` carries the suggestion may well compute its rates from it, so only their peak can tell.
+        """
+        if self._expected is None or not self.knows(optimizer):
+            return
+        rates = Rates(optimizer)
+        if (found := rates.differs(self._expected)) is None:
+            self._has_held = True
+        elif schedulers_of(trainer, optimizer):
+            self._expected = None
+        elif module_knows:
+            self._highest_of_others = max(self._highest_of_others or 0.0, *rates.read(RATE))
+        else:
+            self._expected = None
+            _tell_of_a_writer(f"the rate of {found.group} to {found.theirs:.6g}", found.ours)
+
+    def after_training(self) -> None:
+        """Warn if the module's own rates have peaked where they would have without the suggestion."""
+        highest, self._highest_of_others = self._highest_of_others, None
+        if highest is None or self.applied is None or self._has_held:
+            return
+        if math.isclose(highest, self.built_at, rel_tol=1e-6):
+            _tell_of_a_writer(f"the rate back to {highest:.6g}", self.applied)
+
+    def release(self) -> None:
+        """The fit is over."""
+        if self._optimizer is not None and (optimizer := self._optimizer()) is not None:
+            leftovers.release(Rates(optimizer))
+
+
+def _tell_of_a_writer(what: str, ours: float) -> None:
+    rank_zero_warn(
+        f"Something else has set {what}, where `apply=True` had {ours:.6g}. If it computes the rate from a value of its"
+        " own, the suggestion is lost: keep that value in the module's `lr` or `learning_rate`, or use"
+        " `LRScheduleCallback`."
+    )

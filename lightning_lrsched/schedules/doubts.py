@@ -11,6 +11,7 @@ from lightning_lrsched.schedules.description import describe
 from lightning_lrsched.schedules.shapes import Function
 
 _A_COUNT = re.compile(r"((cur|current|global|last|num|n)_)?(step|epoch|iter|iteration|it|batch|update)s?(_idx|_num)?")
+_A_PROGRESS = re.compile(r"p|pct|\w*(progress|frac|fraction|percent)\w*")
 _TINY = 0.05  # a curve that stays this low, or moves this little, is not what anyone writes for a whole run
 
 
@@ -21,15 +22,25 @@ def first_parameter(function: Callable[..., Any]) -> str:
     return ""
 
 
+def _moves_later(function: Callable[[float], float], value: float) -> bool:
+    """Whether a function that is flat from 0 to 1 has another value at a count of steps."""
+    with suppress(Exception):  # it was not written for such an argument, then
+        return bool(function(10_000) != value)
+    return False
+
+
 def doubt_about(schedule: Schedule, base: float | None) -> str | None:
     """A warning for a function that seems to expect a count, or to return a rate. `base` is None for other values."""
-    if not isinstance(schedule, Function):
-        return None
+    if not isinstance(schedule, Function):  # a phase may well be low or flat, so only its argument can tell
+        doubts = (doubt_about(part, None) for part in getattr(schedule, "_parts", ()))
+        return next(filter(None, doubts), None)
     values = schedule.values(8)
     low, high = min(values), max(values)
     is_tiny = base is not None and high < _TINY
-    expects_a_count = _A_COUNT.fullmatch(first_parameter(schedule.function)) or (is_tiny and values[-1] > values[0])
-    if expects_a_count or (base is not None and 0 < high - low < _TINY * high):
+    name = first_parameter(schedule.function)
+    hardly_moves = _moves_later(schedule.function, high) if high == low else high - low < _TINY * high
+    is_suspect = base is not None and hardly_moves and not _A_PROGRESS.fullmatch(name)
+    if _A_COUNT.fullmatch(name) or (is_tiny and values[-1] > values[0]) or is_suspect:
         return (
             f"The function `{describe(schedule.function)}` gets the run's progress, from 0 to 1, and not a count of"
             f" steps or epochs. Its values lie between {low:.3g} and {high:.3g}. Write it for the progress, as in"

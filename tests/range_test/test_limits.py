@@ -1,8 +1,11 @@
 """After a range test everything is restored, or the user is told what was not."""
 
 import gc
+import io
 import itertools
+import multiprocessing
 import os
+import queue
 import random
 import sys
 import tracemalloc
@@ -16,7 +19,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.optim import lr_scheduler as sched
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback, find_lr
 from lightning_lrsched._restore.snapshot import Snapshot
@@ -152,6 +155,18 @@ class Counts:
         self.file, self.count = file, 0
 
 
+class Draws:
+    def __init__(self, file):
+        self.file, self.generator = file, torch.Generator()
+
+
+def mapped_tensor(_):
+    if sys.platform != "linux":
+        pytest.skip("elsewhere it is copied and restored")
+    np.save("table.npy", np.ones(2**20, "float32"))
+    return torch.from_numpy(np.load("table.npy", mmap_mode="r+"))
+
+
 def add_one(holder, key):
     holder[key] += 1
 
@@ -164,6 +179,11 @@ OUT_OF_REACH = {
     "list_iterator": (lambda _: iter([0] * 99), next),
     "list of 20,000 items": (lambda _: [{"seen": 0} for _ in range(20_000)], lambda rows: add_one(rows[777], "seen")),
     "Counts": (Counts, lambda holder: add_one(vars(holder), "count")),
+    "StringIO": (lambda _: io.StringIO("row\n" * 99), next),
+    "Queue": (lambda _: queue.Queue(), lambda waiting: waiting.put(1)),
+    "Synchronized": (lambda _: multiprocessing.Value("i"), lambda shared: setattr(shared, "value", shared.value + 1)),
+    "Draws": (Draws, lambda holder: torch.rand(1, generator=holder.generator)),
+    "Tensor": (mapped_tensor, lambda tensor: tensor.data.add_(1)),
     "TextIOWrapper": (lambda file: file, lambda file: file.write("row\n")),
 }
 
@@ -196,6 +216,48 @@ def test_a_datasets_large_order_that_is_shuffled_in_place_is_named(order):
     dataset.order = order()
     with told(r"`Shuffles\.order`"):
         fit(Model(), finder(), DataLoader(dataset, 8))
+
+
+class Shard(Dataset):
+    rows = None
+
+    def __init__(self, generator=None, table=None):
+        self.generator, self.table = generator, table
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        self.rows = self.rows or [X[0]]
+        return self.rows[0] + (0 if self.generator is None else torch.rand(8, generator=self.generator)), Y[0]
+
+
+def test_of_many_shards_a_generator_is_named_and_a_file_that_opens_late_is_not():
+    with told(r"`ConcatDataset\.datasets`"):
+        fit(Model(), finder(), DataLoader(ConcatDataset(Shard(torch.Generator()) for _ in range(300)), 100))
+    with untold():
+        fit(Model(), finder(), DataLoader(ConcatDataset(Shard() for _ in range(300)), 100))
+
+
+@pytest.mark.parametrize("kind", [np.dtype([("a", "i1"), ("b", "f8")], align=True), "U9", object, "T"])
+def test_a_large_table_of_records_or_text_that_is_only_read(kind):
+    if kind == "T" and np.__version__ < "2":
+        pytest.skip("no StringDType")
+    table = np.zeros(200_000, kind) if isinstance(kind, np.dtype) else np.array(["a long path " * 3] * 200_000, kind)
+    with untold():
+        fit(Model(), finder(), DataLoader(Shard(table=table)))
+
+
+def test_generators_that_are_spawned_in_the_step_are_the_same():
+    class Spawns(Net):
+        def __init__(self):
+            super().__init__()
+            self.seeds = np.random.SeedSequence(0)
+
+        def step(self, batch, batch_idx):
+            return self.loss(batch) * np.random.default_rng(self.seeds.spawn(1)[0]).random()
+
+    assert differences(Scenario(Spawns))[0] == []
 
 
 def test_a_one_shot_stream_that_draws_from_the_global_generator_is_told():
@@ -326,3 +388,15 @@ def test_apply_tells_of_a_module_that_writes_a_rate_of_its_own():
 
     with told(rf"group 0 to 1, where `apply=True` had {FOUND}"):
         fit(Writes(), finder())
+
+
+@pytest.mark.parametrize("source", ["rate", "lr"])
+def test_a_module_with_an_lr_that_warms_up_by_hand_is_told_only_if_it_uses_another_value(source):
+    class WarmsUp(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = getattr(self, source) * min((batch_idx + 1) / 4, 1)
+
+    model = WarmsUp()
+    model.lr = 1.0
+    with told("set the rate back to 1") if source == "rate" else untold():
+        fit(model, finder())

@@ -320,3 +320,8 @@ def test_stop_iteration_from_the_module_is_not_the_end_of_an_epoch():
 def test_stop_after_warns_if_it_will_not_stop():
     with pytest.warns(UserWarning, match="trains on"):
         assert sweep(Model(), at_epochs=3) is None
+
+
+def test_an_unknown_argument_names_the_callback():
+    with pytest.raises(TypeError, match=r"LRRangeTestCallback.*'nmu_steps'"):
+        LRRangeTestCallback(nmu_steps=3)

@@ -1,5 +1,6 @@
 """Optimizers that update in their own way, are replaced, or are written to by others."""
 
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -72,7 +73,89 @@ class UpdatesItself(Sharp):
             parameter -= optimizer.param_groups[0]["lr"] * parameter.grad
 
 
+class ClearsFirst(UpdatesItself):
+    """Only at its next backward pass does it show that the gradients were used up."""
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        if batch_idx % self.every == 0:
+            optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        if (batch_idx + 1) % self.every == 0:
+            self.seen.append(optimizer.param_groups[0]["lr"])
+            self.update(optimizer, batch)
+
+
 SHARP = [partial(Sharp, Sam), partial(Sharp, SamAroundSgd), partial(UpdatesItself, torch.optim.SGD)]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_module_that_updates_the_weights_itself_and_clears_the_gradients_first(every):
+    model = ClearsFirst(torch.optim.SGD, every)
+    with untold():
+        fit(model, LRScheduleCallback("constant", warmup=4), loader(6 * every))
+    assert model.seen == [0, 0.25, 0.5, 0.75, 1, 1]
+
+
+class Helpful(torch.optim.SGD):
+    def get_lr(self):
+        return self.param_groups[0]["lr"]
+
+    def second_step(self):
+        pass
+
+
+class Clamps(Callback):
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer, module, *_):
+        for parameter in module.parameters():
+            parameter.clamp_(-1, 1)
+
+
+class Accumulates(Model):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().get_lr()
+        if batch_idx % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+class OverridesTheStep(Model):
+    def optimizer_step(self, *arguments, **options):
+        super().optimizer_step(*arguments, **options)
+
+
+class JoinsLate(Model):
+    automatic_optimization = False
+
+    def configure_optimizers(self):
+        return self.watched(Helpful(self.net[0].parameters(), 1.0)), torch.optim.SGD(self.net[2].parameters(), 0.1)
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers()[batch_idx < 8 :]:
+            optimizer.step()
+        self.zero_grad()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("model", "window"), [(Accumulates, 1), (OverridesTheStep, 3), (JoinsLate, 1)])
+def test_neither_a_clamp_nor_a_helper_method_is_an_update(model, window, order):
+    callbacks = [Clamps(), LRScheduleCallback("constant", warmup=4)][::order]
+    assert rates(callbacks, loader(12), model(Helpful), accumulate_grad_batches=window) == [0, 0.25, 0.5, 0.75]
+
+
+def test_a_run_that_turns_to_sam_after_plain_steps():
+    class Turns(Sharp):
+        def update(self, optimizer, batch):
+            optimizer.step() if len(self.seen) < 2 else optimizer.second_step()
+
+    model = Turns(Helpful)
+    fit(model, LRScheduleCallback("linear", total=4), loader(4))
+    assert model.seen == [1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("make", SHARP)
@@ -146,6 +229,33 @@ def test_a_replaced_optimizer_keeps_the_drops_and_an_applied_rate():
     wrapped = LRScheduleCallback(lr_scheduler=partial(sched.ReduceLROnPlateau, patience=0, factor=0.5))
     assert rates([wrapped, LateReplaces(0.1)], loader(1), Stuck(), val=loader(1), max_epochs=3) == [1, 1, 0.05]
     assert rates([finder(), Replaces(1.0)], loader(1), max_epochs=2) == [FOUND] * 2
+
+
+def test_an_optimizer_that_is_put_into_the_list_in_place_is_not_the_one_that_lightning_steps():
+    class InPlace(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                trainer.optimizers[0] = torch.optim.SGD(module.parameters(), 0.1)
+
+    with told("replaced in place.*whole list"):
+        assert rates([LRScheduleCallback("linear"), InPlace()], loader(2), max_epochs=2) == [1, 0.75, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_apply_does_not_blame_our_own_schedule_for_moving_a_replaced_optimizer(order):
+    with untold():
+        used = rates([*[finder(), LRScheduleCallback()][::order], Replaces(1.0)], loader(2), max_epochs=2)
+    assert used == pytest.approx([FOUND * cosine(t, 4) for t in range(4)])
+
+
+def test_an_earlier_state_that_is_loaded_in_mid_run_does_not_bring_its_rate_along():
+    class GoesBack(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 0:
+                self.state = deepcopy(trainer.optimizers[0].state_dict())
+            trainer.optimizers[0].load_state_dict(self.state)
+
+    assert rates([LRScheduleCallback("linear"), GoesBack()], loader(2), max_epochs=2) == [1, 0.75, 0.5, 0.25]
 
 
 class Writes(Callback):

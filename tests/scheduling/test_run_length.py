@@ -71,7 +71,7 @@ def test_a_last_window_that_lightning_drops_is_not_planned_for(interval):
 
 
 def test_a_short_epoch_is_told_although_it_is_the_only_one():
-    with told("trained on 4 batches"):
+    with told("ended after 4 of the 8 planned steps.*trained on 4 batches"):
         rates(LRScheduleCallback("linear"), overstated(8, 4))
 
 
@@ -266,3 +266,30 @@ def test_an_optimizer_that_is_restored_without_our_keys_gets_its_bases_from_our_
     resumed = Model(weight_decay=0.1)
     fit(resumed, LRScheduleCallback("linear", lr=0.5, weight_decay="linear"), ckpt_path="bare.ckpt")
     assert (resumed.lrs, resumed.values("weight_decay")) == (model.lrs[4:], model.values("weight_decay")[4:])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"schedule": "linear", "total": 32},
+        {"schedule": Milestones([24])},
+        {"lr_scheduler": "MultiStepLR", "lr_scheduler_kwargs": {"milestones": [24]}},
+    ],
+)
+def test_a_plan_in_steps_that_a_shorter_run_will_not_get_through(arguments):
+    whole = rates([LRScheduleCallback(**arguments), every_epoch()], loader(8), max_epochs=4)
+    with told("has 20 steps and not 32.*will not come as far"):
+        assert (
+            rates(LRScheduleCallback(**arguments), loader(4), max_epochs=4, ckpt_path="ckpt/epoch=0.ckpt")
+            == whole[8:20]
+        )
+    with told("has 16 steps and not 32"):
+        fit(Model(), LRScheduleCallback(**arguments), overstated(8, 4), max_epochs=4)
+
+
+def test_a_resume_does_not_tell_again_of_epochs_that_are_as_short_as_before():
+    with told("fitted"):
+        fit(Model(), [LRScheduleCallback(Milestones(["2 epochs"])), every_epoch()], overstated(8, 5), max_epochs=4)
+    with untold():
+        callback = LRScheduleCallback(Milestones(["2 epochs"]))
+        assert rates(callback, overstated(8, 5), max_epochs=4, ckpt_path="ckpt/epoch=2.ckpt") == [0.1] * 5

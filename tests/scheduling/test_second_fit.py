@@ -85,6 +85,43 @@ def test_a_second_fit_takes_a_rate_that_the_module_was_given_meanwhile_unless_lr
     assert model.lrs[1] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("lr", [1.0, 0.01])
+@pytest.mark.parametrize("others", [list, lambda: [LRScheduleCallback("constant")]])
+def test_a_rate_that_the_user_sets_after_a_suggestion_wins_even_if_it_is_the_first_one(lr, others):
+    model = HasARate()
+    trainer = fit(model, [finder(), *others()], loader(1))
+    model.lr = lr
+    with untold():
+        go_on(trainer, model, 2, loader(1))
+    assert [*model.lrs, model.lr] == pytest.approx([FOUND, lr, lr])
+
+
+@pytest.mark.parametrize("make", [Model, lambda: Keeps(), lambda: Keeps(torch.tensor(0.1))])
+@pytest.mark.parametrize("way", ["second fit", "checkpoint"])
+def test_an_applied_rate_alone_outlasts_an_idle_fit(make, way):
+    with untold():
+        trainer = fit(model := make(), finder(), loader(1))
+        go_on(trainer, model, 1, loader(1))
+        if way == "checkpoint":
+            trainer.save_checkpoint("last.ckpt")
+            fit(model := make(), finder(), loader(1), max_epochs=2, ckpt_path="last.ckpt")
+        else:
+            go_on(trainer, model, 2, loader(1))
+    assert model.lrs[-1] == pytest.approx(FOUND)
+
+
+def test_a_second_fit_keeps_a_suggestion_that_was_applied_after_a_schedulers_drop():
+    class Drops(Stuck):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = sched.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+            return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_loss"}
+
+    trainer = fit(model := Drops(), finder(at_epochs=2), loader(1), loader(1), max_epochs=3)
+    go_on(trainer, model, 4, loader(1), loader(1))
+    assert model.lrs == pytest.approx([1, 1, FOUND, FOUND])
+
+
 def test_a_second_fit_goes_on_with_a_wrapped_schedulers_momentum():
     whole, model = Model(), Model()
     fit(whole, LRScheduleCallback(lr_scheduler=sched.OneCycleLR, total=10), loader(5), max_epochs=2)
@@ -117,7 +154,7 @@ EARLIER_FITS = [
 ]
 
 
-@pytest.mark.parametrize("earlier", EARLIER_FITS)
+@pytest.mark.parametrize("earlier", [*EARLIER_FITS, finder])
 @pytest.mark.parametrize("lr", [None, 0.001])
 def test_an_optimizer_that_the_module_keeps_starts_from_what_it_was_given(earlier, lr):
     model = Keeps()
@@ -145,20 +182,22 @@ def test_a_kept_optimizer_is_not_ruled_by_what_a_torch_scheduler_has_left():
     assert rates(LRScheduleCallback("constant"), loader(1), model) == [0.001]
 
 
-@pytest.mark.parametrize("earlier", EARLIER_FITS)
+@pytest.mark.parametrize("earlier", [*EARLIER_FITS, finder])
 @pytest.mark.parametrize("lr", [None, 0.25])
 def test_a_users_tensor_starts_from_what_it_was_given(earlier, lr):
     rate = torch.tensor(0.5)
 
     class Shares(Model):
         def configure_optimizers(self):
-            return self.watched(torch.optim.SGD(self.parameters(), rate))
+            groups = [{"params": self.net[0].parameters()}, {"params": self.net[2].parameters(), "lr": rate / 2}]
+            return self.watched(torch.optim.SGD(groups, rate))
 
     fit(Shares(), earlier())
     if lr:
         rate.fill_(lr)
     with untold():
-        assert rates(LRScheduleCallback("linear"), loader(4), Shares()) == [(lr or 0.5) * share for share in LINE]
+        fit(model := Shares(), LRScheduleCallback("linear"), loader(4))
+    assert model.lrs == [(lr or 0.5) * share for share in LINE] == [2 * half for half in model.values(group=1)]
 
 
 def test_manual_ticks_of_one_fold_do_not_reach_the_next():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, Timer
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
@@ -32,6 +32,9 @@ from tests.scheduling.test_plateau import Stuck
         ({"schedule": lambda t: min(1, t / 500)}, 6, "gets the run's progress"),
         ({"schedule": lambda t: 1 - t / 1000}, 6, "gets the run's progress"),
         ({"schedule": lambda epoch: 0.1 ** (epoch // 30)}, 6, "gets the run's progress"),
+        ({"schedule": lambda t: 0.1 ** (t // 30)}, 6, "gets the run's progress"),
+        ({"schedule": Chain([lambda step: min(1, step / 500), "cosine"], [3])}, 6, "gets the run's progress"),
+        ({"lr_scheduler": partial(sched.PolynomialLR, total_iters=3)}, 64, "give the scheduler a lowest rate"),
         ({"schedule": lambda p: 3e-4 * (1 - p), "lr": 1e-3}, 6, "pass `lr=1`"),
     ],
 )
@@ -50,7 +53,9 @@ def test_a_plan_that_cannot_be_what_was_meant(arguments, batches, message):
         {"schedule": "constant", "frequency": 100},
         {"schedule": Chain([Constant(0), "linear"], [6])},
         {"schedule": lambda p: 3e-4 * (1 - p)},
-        {"schedule": lambda p: 1.0},
+        {"schedule": lambda t: 1.0},
+        {"schedule": lambda p: 1 - 0.04 * p},
+        {"schedule": Milestones([1000])},
         {"lr": 0.1, "lr_scheduler": sched.OneCycleLR},
     ],
 )
@@ -121,6 +126,18 @@ def test_max_time_before_the_decay(schedule, epochs, is_told):
     assert trainer.global_step == 20
 
 
+def test_max_time_before_a_wrapped_schedulers_first_drop():
+    with told("`max_time` has stopped the run"):
+        callback = LRScheduleCallback(lr_scheduler=partial(sched.StepLR, step_size=500))
+        fit(Model(), [callback, RunsOutAt({"seconds": 20})], max_epochs=1000)
+
+
+def test_a_curve_that_ends_where_weight_averaging_takes_over():
+    with untold():
+        averaging = StochasticWeightAveraging(0.1, swa_epoch_start=3, device="cpu")
+        assert min(rates([LRScheduleCallback("linear", total="3 epochs"), averaging], max_epochs=5)) > 0
+
+
 def test_an_early_stop_and_a_dry_run_are_no_faults():
     class Stops(Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -175,6 +192,7 @@ def test_a_sampled_preview():
     [
         ({"warmup": torch.tensor(5)}, {"warmup": 5}),
         ({"warmup": torch.tensor(0.1), "total": np.array(10)}, {"warmup": "10%"}),
+        ({"lr": torch.tensor([0.1]), "frequency": np.array([2])}, {"lr": 0.1, "frequency": 2}),
         ({"momentum": np.array(0.9)}, {"momentum": 0.9}),
         ({"momentum": torch.tensor([0.95, 0.85]), "lr": torch.tensor(0.1)}, {"momentum": (0.95, 0.85), "lr": 0.1}),
         ({"schedule": Milestones(torch.tensor([2, 4]))}, {"schedule": Milestones([2, 4])}),
@@ -227,11 +245,13 @@ def _on_two_ranks(case):
         "steps alone": lambda: (LRScheduleCallback(warmup=5), uneven),
         "no length": lambda: (LRScheduleCallback(Milestones([1]), interval="epoch"), Unsized(3 + rank)),
         "rate": lambda: (LRScheduleCallback(lr=0.1 + rank), None),
+        "group": lambda: (LRScheduleCallback(), None),
+        "curve": lambda: (LRScheduleCallback("linear" if rank else "cosine"), None),
         "by hand": lambda: (LRScheduleCallback("linear", interval="manual", total=60), None),
         "test in epochs": lambda: (LRRangeTestCallback(num_steps="1 epoch", apply=True, method=lambda *_: 0.1), uneven),
         "later test": lambda: (LRRangeTestCallback(at_epochs=1), uneven),
     }[case]()
-    model = StepsOnOneRank() if case == "by hand" else model
+    model = {"by hand": StepsOnOneRank(), "group": Model(ratios=(1, 0.1 * (1 + rank)))}.get(case, model)
     data = torch.utils.data.DataLoader(data, None) if data is uneven else data
     try:
         fit(model, callback, data, max_steps=60, strategy="ddp", devices=2, use_distributed_sampler=False)
@@ -246,6 +266,8 @@ def _on_two_ranks(case):
         ("warmup", 0, "20, 15 batches"),
         ("milestones", 0, "20, 15 batches"),
         ("rate", 0, "base rates 0.1, 1.1"),
+        ("group", 0, "different schedules or groups"),
+        ("curve", 0, "different schedules or groups"),
         ("later test", 0, "differ in length"),
         ("no length", 3, "different places"),
         ("by hand", 1, "Call `step()` on every rank"),

@@ -2,8 +2,8 @@
 
 from lightning_lrsched._core.rates import leftovers
 from lightning_lrsched._core.rates.groups import ForeignWrite
-from lightning_lrsched._core.rates.keys import DECAY, MOMENTUM, RATE
+from lightning_lrsched._core.rates.keys import DECAY, MOMENTUM, RATE, Knob
 from lightning_lrsched._core.rates.loan import Loan
 from lightning_lrsched._core.rates.owner import Rates
 
-__all__ = ["DECAY", "MOMENTUM", "RATE", "ForeignWrite", "Loan", "Rates", "leftovers"]
+__all__ = ["DECAY", "MOMENTUM", "RATE", "ForeignWrite", "Knob", "Loan", "Rates", "leftovers"]

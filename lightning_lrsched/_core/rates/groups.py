@@ -23,6 +23,7 @@ class Groups:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self._seen, self._seen_count = optimizer.param_groups, len(optimizer.param_groups)
 
     @property
     def _groups(self) -> list[Group]:
@@ -37,6 +38,14 @@ class Groups:
     def count(self) -> int:
         """The number of groups."""
         return len(self.optimizer.param_groups)
+
+    def have_changed(self) -> bool:
+        """Whether a group was added, or `load_state_dict` has replaced them, since the last call."""
+        groups = self.optimizer.param_groups
+        if groups is self._seen and len(groups) == self._seen_count:
+            return False
+        self._seen, self._seen_count = groups, len(groups)
+        return True
 
     @property
     def exist(self) -> bool:
@@ -101,7 +110,7 @@ class Groups:
         """Keep the values that the groups were given, and watch them for other writers from now on."""
         for group in self._groups:
             value = knob.read(group)
-            if value is not None and (knob is not RATE or group[BASE] is not None):
+            if value is not None and (knob is not RATE or group.get(BASE, value) is not None):
                 group.setdefault(knob.given, value)
                 group[knob.written] = value
 

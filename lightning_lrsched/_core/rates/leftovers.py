@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lrsched._core.rates.keys import BASE, KNOBS, MOMENTUM, OUR_PREFIX, RATE, RAW, SCHEDULERS_KEYS, Group
@@ -12,6 +14,7 @@ from lightning_lrsched._core.rates.owner import Rates
 
 # (given, left) of each tensor that a fit has filled. A user's tensor outlives its optimizer, and so our keys.
 _LEFT_IN_TENSORS: Any = WeakIdKeyDictionary()
+_SET_BY_HAND: WeakSet[Optimizer] = WeakSet()
 _GIVEN_KEYS = {knob.given for knob in KNOBS}
 _WRITTEN_KEYS = {knob.written for knob in KNOBS}
 
@@ -22,7 +25,15 @@ def release(rates: Rates) -> None:
     for group in rates.optimizer.param_groups:
         for knob in KNOBS:
             if knob.given in group and isinstance(held := knob.held(group), Tensor):
-                _LEFT_IN_TENSORS[held] = group[knob.given], group.get(knob.written, float(held))
+                _LEFT_IN_TENSORS[held] = group[knob.given], group.pop(knob.written, float(held))
+
+
+def reset_tensors() -> None:
+    """Put back what earlier fits were given in tensors, before a module computes its rates from them."""
+    for tensor, (given, left) in list(_LEFT_IN_TENSORS.items()):
+        if RATE.holds({"lr": tensor}, left):
+            RATE.put({"lr": tensor}, given)
+            _LEFT_IN_TENSORS[tensor] = given, given
 
 
 def forget_earlier_fits(rates: Rates) -> None:
@@ -54,13 +65,19 @@ def _record(group: Group, defaults: Mapping[str, Any]) -> Group:
     return record
 
 
+def set_by_hand(rates: Rates) -> None:
+    """The user has chosen this optimizer's rates, so it inherits none, even if they are those of the last fit."""
+    _SET_BY_HAND.add(rates.optimizer)
+
+
 def inherit(rates: Rates, earlier: Sequence[Group], is_restored: bool) -> bool:
     """Take the earlier bases if this is that optimizer, restored or built again alike. Returns whether it is.
 
     Any other optimizer keeps its own rates as its bases, and takes only what wrapped schedulers have made of them.
     """
     pairs = list(zip(rates.optimizer.param_groups, earlier, strict=False))
-    is_same = bool(pairs) and (is_restored or all(_is_built_like(*pair) for pair in pairs))
+    is_built_alike = rates.optimizer not in _SET_BY_HAND and all(_is_built_like(*pair) for pair in pairs)
+    is_same = bool(pairs) and (is_restored or is_built_alike)
     for group, record in pairs:
         if not is_same:
             if RAW in record and record[BASE]:

@@ -1,0 +1,35 @@
+"""The checkpoint state of `LRRangeTestCallback`: what it must hold."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_lrsched._arguments import check_fields, check_version
+
+STATE_VERSION = 2
+
+_FIELDS: dict[int, dict[str, Any]] = {1: {"results": list, "module_rates": dict}}
+_FIELDS[2] = _FIELDS[1] | {"applied": (dict, type(None))}
+
+
+def check_state(state: Mapping[str, Any]) -> None:
+    """Raise, naming the field, unless the state can be read whole."""
+    what = "The checkpoint's `LRRangeTestCallback` state"
+    check_version(what, state, STATE_VERSION)
+    check_fields(what, state, _FIELDS[state["version"]])
+    applied = state.get("applied")
+    is_sound = {
+        "results": all(isinstance(text, str) for text in state["results"]),
+        "module_rates": all(map(_are_rates, state["module_rates"].values())),
+        "applied": applied is None or (_are_rates(applied) and applied.keys() == {"built_at", "applied"}),
+    }
+    for name in is_sound:
+        if not is_sound[name]:
+            raise ValueError(f"{what} is damaged: its `{name}` is {reprlib.repr(state[name])}.")
+
+
+def _are_rates(rates: Any) -> bool:
+    return isinstance(rates, dict) and all(
+        isinstance(rate, (int, float)) and 0 <= rate < math.inf for rate in rates.values()
+    )
