@@ -142,7 +142,7 @@ def test_callback_state_with_a_field_missing_or_spoilt_names_it(folder, name, ca
         *(("applied", {"built_at": 0.1, "applied": rate}) for rate in (-1, math.nan, None)),
         ("applied", {"built_at": 0.1}),
         ("results", [1]),
-        ("module_rates", {"attribute": {"lr": -1}}),
+        ("module_rates", {"attribute": {"lr": "text"}}),
     ],
 )
 def test_a_range_tests_state_with_an_impossible_value_names_it(name, value):

@@ -34,6 +34,7 @@ def driver_state(driver: Driver) -> dict[str, Any]:
         "plateau": asdict(driver.rate.plateau),
         "wrapped": driver.wrapped and driver.wrapped.state(),
         "groups": leftovers.records(driver.rates),
+        "optimizer": type(driver.rates.optimizer).__name__,
         "lr_is_in_force": driver.rates.is_overridden,
     }
 
@@ -54,7 +55,7 @@ def go_on(
     wrapped, has_bases = _inherit(rates, saved, is_restored)
     layout = _layout(saved, run, counts)
     plan = Plan(settings, layout or run, saved["origin"])
-    driver = Driver(plan, rates, wrapped, settings.lr != saved["lr"] or (saved["lr_is_in_force"] and not has_bases))
+    driver = Driver(plan, rates, wrapped, set_lr=settings.lr != saved["lr"] or not has_bases)
     new = driver.as_data()
     old = version_1.plan_data(saved["figures"], new) if "figures" in saved else saved["plan"]
     names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
@@ -95,6 +96,8 @@ def _inherit(rates: Rates, saved: Mapping[str, Any], is_restored: bool) -> tuple
     """(the state for wrapped schedulers, whether the groups have the saved run's bases)."""
     if not is_restored:
         leftovers.forget_earlier_fits(rates)
+        if saved["optimizer"] != type(rates.optimizer).__name__ and not saved["lr_is_in_force"]:
+            leftovers.set_by_hand(rates)  # a suggestion is for one kind of optimizer
     # A restored optimizer lacks our keys if its checkpoint is sharded, or follows a `fit` that had nothing to do.
     if rates.is_scheduled or leftovers.inherit(rates, saved["groups"], is_restored):
         return saved["wrapped"], True

@@ -14,7 +14,7 @@ def upgrade(state: Mapping[str, Any], run: Run) -> dict[str, Any]:
     layout = asdict(replace(run, extra_steps=extra_steps, extra_batches=extra_batches))
     watch = state["watch"] and {**state["watch"], "has_read": state["watch"]["read_at"] > 0}
     added = {"layout": layout, "expected": layout, "paces": {}, "epoch_length": [batches, None], "watch": watch}
-    return {**state, **added, "groups": [], "lr_is_in_force": True}
+    return {**state, **added, "groups": [], "optimizer": "", "lr_is_in_force": True}
 
 
 def plan_data(figures: Mapping[str, str], present: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.rates import ForeignWrite
 from lightning_lrsched._core.timeline import Counts, Timeline
 from lightning_lrsched._fit.metric import MetricWatch
-from lightning_lrsched._lightning.flavour import StochasticWeightAveraging, Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import StochasticWeightAveraging, Trainer, is_overridden, rank_zero_warn
 from lightning_lrsched._lightning.run_length import max_epochs_is_stand_in, ran_out_of_time
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._lightning.updates import has_scaler
-from lightning_lrsched.schedules.clocks import MANUAL, STEP
+from lightning_lrsched.schedules.clocks import EPOCH, MANUAL, STEP
 from lightning_lrsched.schedules.doubts import doubt_about
 
 _MUCH = 0.25  # of a run, spent at rate 0 or missing from its curve
@@ -109,8 +109,9 @@ class Checks:
                 f"`frequency={rate.timing.frequency}` is more than the run's {length} {unit}, so the schedule will"
                 " never move from its first value. Lower `frequency`.",
             )
-        is_handed_over = bool(callbacks_of(self._trainer, StochasticWeightAveraging))
-        if rate.timing.total is not None and rate.real_total is not None and not (driver.wrapped or is_handed_over):
+        may_skip = rate.clock is STEP and is_overridden("optimizer_step", self._trainer.lightning_module)
+        is_foreseeable = not (driver.wrapped or may_skip or callbacks_of(self._trainer, StochasticWeightAveraging))
+        if rate.timing.total is not None and rate.real_total is not None and is_foreseeable:
             idle = length - rate.real_total
             if idle >= _MUCH * length and (idle > 1 or rate.clock.is_coarse) and rate.final_factor() == 0:
                 self._tell_of_a_dead_end(driver, f"will spend the last {idle} of its {length} {unit}")
@@ -158,6 +159,8 @@ class Checks:
         cure = "Check that the optimizer is stepped, or choose another `interval` or a lower `frequency`"
         if timeline.clock is MANUAL:
             cure = "Under `interval='manual'` your code has to call the callback's `step()`"
+        elif timeline.clock is EPOCH:
+            cure = "It moves once an epoch: for a run this short, choose `interval='step'`"
         self.tell(
             "zero",
             f"The schedule's clock has not ticked in {counts['batch']} batches, so it is still at its first value"

@@ -29,7 +29,7 @@ _IN_EVERY_VERSION = {
 _BY_VERSION: dict[int, dict[str, Any]] = {
     1: {"figures": dict, "epoch_size": list, "extra": list},
     2: {"plan": dict, "layout": _RUN_FIELDS, "expected": _RUN_FIELDS, "paces": dict, "groups": list}
-    | {"lr_is_in_force": bool, "epoch_length": list},
+    | {"optimizer": str, "lr_is_in_force": bool, "epoch_length": list},
 }
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.run_length import step_tracker
 from lightning_lrsched._restore.patches import Patches
-from lightning_lrsched._restore.torch_private import version_of
+from lightning_lrsched._restore.torch_private import local_shard, version_of
 
 
 def runs_step_hooks(optimizer: Optimizer) -> bool:
@@ -32,8 +32,9 @@ class Detours:
 
     - A call of one of the optimizer's own methods that returns nothing. Once `step` has been used, only those with
       "step" in their name count.
-    - Until `step` is used, weights that were written after the backward pass. A clamp writes them too, so the gradients
-      must have been cleared after it, and no other optimizer may be there to explain that.
+    - Until `step` is used, weights that were written after the backward pass, if there is no other optimizer.
+
+    A helper or a clamp gives those signs too, so they count only where the gradients are cleared after them.
     """
 
     def __init__(self, trainer: Trainer, rates: Rates) -> None:
@@ -41,8 +42,8 @@ class Detours:
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._steps = step_tracker(trainer)
         self._steps_before_batch = self._steps.completed
-        self._was_seen = self._is_in_doubt = False
-        self._writes_are_updates = self._is_automatic
+        self._was_seen = self._was_called = self._is_in_doubt = False
+        self._trusts_signs = self._is_automatic
         self._versions: list[int | None] | None = None
         self._weights: list[torch.Tensor] = []
         held = chain(*(item if isinstance(item, (list, tuple)) else [item] for item in vars(rates.optimizer).values()))
@@ -70,7 +71,7 @@ class Detours:
         def call(*args: Any, **kwargs: Any) -> Any:
             had_gradient, returned = self._rates.has_gradient(), method(*args, **kwargs)
             if had_gradient and returned is None and not was_skipped(self._rates.optimizer):
-                self._was_seen = True
+                self._was_called = True
             return returned
 
         return call
@@ -79,16 +80,21 @@ class Detours:
         return list(map(version_of, self._weights))
 
     @property
-    def _weights_were_written(self) -> bool:
-        return self._versions is not None and self._versions != self._read_versions()
+    def _has_a_sign(self) -> bool:
+        return self._was_called or (self._versions is not None and self._versions != self._read_versions())
+
+    @property
+    def _gradients_are_cleared(self) -> bool:
+        gradients = (weight.grad for weight in chain(*self._rates.parameter_lists()))
+        return not any(grad is not None and (grad.is_sparse or local_shard(grad).any()) for grad in gradients)
 
     def note_backward(self) -> bool:
         """Returns whether it has only now become clear that the last batch made an update."""
         if self._versions is None:
             self._versions = self._read_versions()
         was_in_doubt, self._is_in_doubt = self._is_in_doubt, False
-        if was_in_doubt and not self._rates.has_gradient():  # the module clears them at the start of its step
-            self._writes_are_updates = True
+        if was_in_doubt and self._gradients_are_cleared:  # the module clears them at the start of its step
+            self._trusts_signs = True
             return True
         return False
 
@@ -96,17 +102,16 @@ class Detours:
         """Whether this batch has."""
         if self._is_automatic and self._steps.completed == self._steps_before_batch:
             return False
-        if self._was_seen:
-            return True
-        return self._weights_were_written and (self._writes_are_updates or not self._rates.has_gradient())
+        return self._was_seen or (self._has_a_sign and (self._trusts_signs or self._gradients_are_cleared))
 
     def end_batch(self, has_stepped: bool) -> None:
         """`has_stepped` is whether the batch has used `step`."""
         if has_stepped:
             self._until_a_step.close()
             self._weights, self._versions = [], None
-        self._is_in_doubt = not self._is_automatic and self._weights_were_written and not self.made_an_update()
-        self._was_seen, self._versions, self._steps_before_batch = False, None, self._steps.completed
+        self._is_in_doubt = not (has_stepped or self._trusts_signs) and self._has_a_sign and not self.made_an_update()
+        self._was_seen = self._was_called = False
+        self._versions, self._steps_before_batch = None, self._steps.completed
 
     def close(self) -> None:
         """Stop watching."""

@@ -102,4 +102,9 @@ def all_reduce_max(tensor: torch.Tensor, group: Any, timeout: timedelta | None) 
 def gather(trainer: Trainer, numbers: list[float]) -> list[list[float]]:
     """For each of the numbers, its value on every rank. One small collective on the strategy's own group."""
     own = torch.tensor(numbers, dtype=torch.float32, device=trainer.strategy.root_device)
-    return trainer.strategy.all_gather(own).reshape(-1, len(numbers)).T.tolist()
+    if not dist.is_initialized():  # XLA
+        return trainer.strategy.all_gather(own).reshape(-1, len(numbers)).T.tolist()
+    # Not through the strategy, which uses a function that torch has deprecated with a warning.
+    rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(rows, own)
+    return torch.stack(rows).T.tolist()

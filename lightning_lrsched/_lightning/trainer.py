@@ -4,6 +4,9 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_lrsched._core.rates.schedulers import with_nested
 
 T = TypeVar("T")
 
@@ -38,8 +41,12 @@ def has_our_schedule(trainer: Trainer, optimizer_idx: int) -> bool:
 
 
 def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:
-    """(scheduler, its interval) for those from `configure_optimizers` and those that a callback drives."""
-    found = [(config.scheduler, config.interval) for config in trainer.lr_scheduler_configs]
+    """(scheduler, its interval) of those from `configure_optimizers`, and those that the module or a callback steps."""
+    found: list[tuple[Any, str]] = [(config.scheduler, config.interval) for config in trainer.lr_scheduler_configs]
+    returned = with_nested(scheduler for scheduler, _ in found)
+    held = {id(each): each for each in vars(trainer.lightning_module).values() if isinstance(each, LRScheduler)}
+    phases = [inner for each in held.values() for inner in with_nested([each]) if inner is not each]
+    found += [(each, "step") for each in held.values() if each not in (*returned, *phases)]
     if optimizer is not None:
         found = [(scheduler, interval) for scheduler, interval in found if scheduler.optimizer is optimizer]
     for callback in callbacks_of(trainer, _DrivesSchedulers):  # type: ignore[type-abstract]

@@ -283,6 +283,8 @@ class LRRangeTestCallback(Callback):
         factor, self._module_rates, peaks = apply_suggestion(trainer, rates, suggestion, scales_module=is_first)
         if self._upkeep is not None:
             self._upkeep.after_applying(trainer, rates)
+        if self._settings.stop_after:  # so the suggestion is meant for the next fit
+            rates.take_bases_as_given()
         text = f"; applied, peak rate{'s' if len(peaks) > 1 else ''} {', '.join(f'{peak:.3g}' for peak in peaks)}"
         hint = trainer.current_epoch == 0 and repeat_hint(trainer, self, factor, max(rates.bases()))
         return f"{text}\nTo repeat this run without the test, add: {hint}" if hint else text

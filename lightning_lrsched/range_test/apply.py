@@ -58,14 +58,15 @@ def _holders(module: LightningModule) -> dict[str, MutableMapping[str, Any]]:
 def _scaled_module_rates(module: LightningModule, factor: float) -> dict[str, dict[str, float]]:
     """The new values of the module's `lr` or `learning_rate`, by where they are kept."""
     return {
-        place: {name: tidy(float(holder[name]) * factor) for name in RATE_NAMES if _is_number(holder.get(name))}
+        place: {name: tidy(float(holder[name]) * factor) for name in RATE_NAMES if _is_a_rate(holder.get(name))}
         for place, holder in _holders(module).items()
     }
 
 
-def _is_number(value: Any) -> bool:
-    """PyYAML reads `1e-3` as text."""
-    return isinstance(value, Real) or (isinstance(value, str) and bool(re.fullmatch(r"\d*\.?\d+([eE]-?\d+)?", value)))
+def _is_a_rate(value: Any) -> bool:
+    """PyYAML reads `1e-3` as text. A placeholder such as -1 is no rate."""
+    is_number = isinstance(value, Real) or (isinstance(value, str) and re.fullmatch(r"\d*\.?\d+([eE]-?\d+)?", value))
+    return bool(is_number) and 0 <= float(value) < math.inf
 
 
 def set_module_rates(module: LightningModule, rates: dict[str, dict[str, float]]) -> None:

@@ -21,7 +21,7 @@ def check_state(state: Mapping[str, Any]) -> None:
     applied = state.get("applied")
     is_sound = {
         "results": all(isinstance(text, str) for text in state["results"]),
-        "module_rates": all(map(_are_rates, state["module_rates"].values())),
+        "module_rates": all(map(_are_numbers, state["module_rates"].values())),
         "applied": applied is None or (_are_rates(applied) and applied.keys() == {"built_at", "applied"}),
     }
     for name in is_sound:
@@ -29,7 +29,9 @@ def check_state(state: Mapping[str, Any]) -> None:
             raise ValueError(f"{what} is damaged: its `{name}` is {reprlib.repr(state[name])}.")
 
 
+def _are_numbers(values: Any) -> bool:
+    return isinstance(values, dict) and all(isinstance(value, (int, float)) for value in values.values())
+
+
 def _are_rates(rates: Any) -> bool:
-    return isinstance(rates, dict) and all(
-        isinstance(rate, (int, float)) and 0 <= rate < math.inf for rate in rates.values()
-    )
+    return _are_numbers(rates) and all(0 <= rate < math.inf for rate in rates.values())

@@ -21,6 +21,7 @@ class Upkeep:
     """
 
     _optimizer: Callable[[], Optimizer | None] | None = None
+    _kind: type | None = None
     _expected: list[float] | None = None
     _highest_of_others: float | None = None
     _has_held = False  # whether an update has used the applied rate
@@ -38,20 +39,24 @@ class Upkeep:
     def meet(self, trainer: Trainer, rates: Rates, is_restored: bool = False) -> None:
         """Take in the optimizer of a fit that starts, or one that has replaced it."""
         schedulers = [scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)]
-        may_have_moved = bool(schedulers) and (is_restored or self.knows(rates.optimizer))
+        is_known, kind, self._kind = self.knows(rates.optimizer), self._kind, type(rates.optimizer)
         if self.applied is None:
             self._optimizer = weakref.ref(rates.optimizer)
-            self.built_at = self.built_at if may_have_moved or is_restored else max(rates.bases())
+            self.built_at = self.built_at if is_restored or (is_known and schedulers) else max(rates.bases())
             return
-        if not may_have_moved and self.built_at and math.isclose(max(rates.bases()), self.built_at, rel_tol=1e-6):
+        # A scheduler may have brought the rate to that value, or the user. A tensor is reset when a fit starts.
+        may_be_as_built = not (is_known or is_restored) or (not schedulers and (is_restored or rates.are_tensors))
+        is_as_built = math.isclose(max(rates.bases()), self.built_at, rel_tol=1e-6) and kind in (None, self._kind)
+        if may_be_as_built and is_as_built and self.built_at:
             self.before_applying(trainer, rates)
             rates.rescale(schedulers, self.built_at, self.applied)
         self._watch(trainer, rates)
+        self._has_held = is_restored
 
     def before_applying(self, trainer: Trainer, rates: Rates) -> None:
         """Keep what the groups were given, for a later fit that starts afresh."""
         if not schedulers_of(trainer, rates.optimizer):
-            rates.claim(RATE)
+            rates.keep_what_was_given()
 
     def after_applying(self, trainer: Trainer, rates: Rates) -> None:
         """These rates carry the suggestion."""

@@ -400,3 +400,24 @@ def test_a_module_with_an_lr_that_warms_up_by_hand_is_told_only_if_it_uses_anoth
     model.lr = 1.0
     with told("set the rate back to 1") if source == "rate" else untold():
         fit(model, finder())
+
+
+@pytest.mark.parametrize("make", [lambda o: sched.LambdaLR(o, lambda t: 0.5**t), lambda o: sched.StepLR(o, 1, 0.5)])
+def test_apply_rescales_a_scheduler_that_the_module_holds_and_steps_itself(make):
+    class Steps(Model):
+        def configure_optimizers(self):
+            self.scheduler = make(super().configure_optimizers())
+            return self.scheduler.optimizer
+
+        def on_train_batch_end(self, *_):
+            self.scheduler.step()
+
+    with untold():
+        assert rates(finder(), loader(3), Steps()) == pytest.approx([FOUND, FOUND / 2, FOUND / 4])
+
+
+def test_apply_leaves_a_placeholder_for_a_rate_alone():
+    model = Model()
+    model.learning_rate = -1
+    fit(model, finder(), loader(1))
+    assert model.learning_rate == -1

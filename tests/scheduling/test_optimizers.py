@@ -104,6 +104,11 @@ class Helpful(torch.optim.SGD):
     def second_step(self):
         pass
 
+    def clip(self):
+        pass
+
+    log_step_stats = clip
+
 
 class Clamps(Callback):
     @torch.no_grad()
@@ -117,7 +122,8 @@ class Accumulates(Model):
 
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch))
-        self.optimizers().get_lr()
+        for helper in ("get_lr", "clip", "log_step_stats"):
+            getattr(self.optimizers(), helper)()
         if batch_idx % 3 == 2:
             self.optimizers().step()
             self.optimizers().zero_grad()
@@ -199,13 +205,13 @@ def test_an_optimizer_that_sits_out_does_not_tick_when_another_moves_its_weights
 
 
 class Replaces(Callback):
-    def __init__(self, lr, hook="on_train_epoch_start"):
-        self.lr, self.done = lr, False
+    def __init__(self, lr, hook="on_train_epoch_start", kind=torch.optim.Adam):
+        self.lr, self.kind, self.done = lr, kind, False
         setattr(self, hook, self.replace)
 
     def replace(self, trainer, module, *_):
         if trainer.current_epoch == 1 and not self.done:
-            self.done, trainer.optimizers = True, [module.watched(torch.optim.Adam(module.parameters(), self.lr))]
+            self.done, trainer.optimizers = True, [module.watched(self.kind(module.parameters(), self.lr))]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -220,7 +226,7 @@ def test_a_replaced_optimizer_follows_the_curve_from_its_own_base(order, hook, c
     assert used == pytest.approx([bases[t >= 3] * cosine(t, 6) for t in range(6)])
 
 
-def test_a_replaced_optimizer_keeps_the_drops_and_an_applied_rate():
+def test_a_replaced_optimizer_keeps_the_drops():
     class LateReplaces(Replaces):
         def replace(self, trainer, module, *_):
             if trainer.current_epoch == 2:
@@ -228,7 +234,13 @@ def test_a_replaced_optimizer_keeps_the_drops_and_an_applied_rate():
 
     wrapped = LRScheduleCallback(lr_scheduler=partial(sched.ReduceLROnPlateau, patience=0, factor=0.5))
     assert rates([wrapped, LateReplaces(0.1)], loader(1), Stuck(), val=loader(1), max_epochs=3) == [1, 1, 0.05]
-    assert rates([finder(), Replaces(1.0)], loader(1), max_epochs=2) == [FOUND] * 2
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(torch.optim.SGD, FOUND), (torch.optim.Adam, 1)])
+@pytest.mark.parametrize("others", [list, lambda: [LRScheduleCallback("constant")]])
+def test_an_applied_rate_passes_only_to_the_same_kind_of_optimizer(kind, expected, others):
+    with untold():
+        assert rates([finder(), *others(), Replaces(1.0, kind=kind)], loader(1), max_epochs=2) == [FOUND, expected]
 
 
 def test_an_optimizer_that_is_put_into_the_list_in_place_is_not_the_one_that_lightning_steps():
@@ -244,7 +256,9 @@ def test_an_optimizer_that_is_put_into_the_list_in_place_is_not_the_one_that_lig
 @pytest.mark.parametrize("order", [1, -1])
 def test_apply_does_not_blame_our_own_schedule_for_moving_a_replaced_optimizer(order):
     with untold():
-        used = rates([*[finder(), LRScheduleCallback()][::order], Replaces(1.0)], loader(2), max_epochs=2)
+        used = rates(
+            [*[finder(), LRScheduleCallback()][::order], Replaces(1.0, kind=torch.optim.SGD)], loader(2), max_epochs=2
+        )
     assert used == pytest.approx([FOUND * cosine(t, 4) for t in range(4)])
 
 

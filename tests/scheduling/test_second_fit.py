@@ -212,3 +212,30 @@ def test_another_function_of_the_same_name_is_a_changed_plan():
     fit(Model(), [LRScheduleCallback(lambda p: cosine(p, 1)), every_step()])
     with told("curve values was"):
         fit(Model(), LRScheduleCallback(lambda p: 1 - p), ckpt_path="ckpt/step=4.ckpt")
+
+
+def test_the_default_rate_of_a_kept_optimizer_does_not_grow_from_fit_to_fit():
+    model = Keeps()
+    for _ in range(3):
+        fit(model, finder(), loader(1))
+        assert model.kept.defaults["lr"] == pytest.approx(FOUND)
+
+
+def test_a_rate_that_the_user_sets_back_on_a_kept_optimizer_stays():
+    trainer = fit(model := Keeps(), finder(), loader(1))
+    model.kept.param_groups[0]["lr"] = 0.1
+    go_on(trainer, model, 2, loader(1))
+    assert model.lrs == pytest.approx([FOUND, 0.1])
+
+
+def test_lr_is_in_force_again_where_a_second_fit_does_not_take_the_suggestion():
+    trainer = fit(HasARate(), [finder(), LRScheduleCallback("constant", lr=0.7)], loader(1))
+    go_on(trainer, fresh := HasARate(), 2, loader(1))
+    assert fresh.lrs == pytest.approx([0.7])
+
+
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1)])
+@pytest.mark.parametrize("others", [list, lambda: [LRScheduleCallback(warmup=2)]])
+def test_a_suggestion_that_is_applied_with_stop_after_is_meant_for_the_next_fit(lr, others):
+    fit(model := Keeps(lr * 1), [finder(stop_after=True), *others()])
+    assert rates(LRScheduleCallback("constant"), loader(1), model) == pytest.approx([FOUND])

@@ -1,6 +1,7 @@
 """A run that cannot learn, or that never gets what it asked for, is told so once."""
 
 import os
+import warnings
 from functools import partial
 
 import numpy as np
@@ -136,6 +137,26 @@ def test_a_curve_that_ends_where_weight_averaging_takes_over():
     with untold():
         averaging = StochasticWeightAveraging(0.1, swa_epoch_start=3, device="cpu")
         assert min(rates([LRScheduleCallback("linear", total="3 epochs"), averaging], max_epochs=5)) > 0
+
+
+def test_a_total_that_counts_only_the_updates_of_a_module_that_steps_now_and_then():
+    class Sometimes(Model):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.step(closure) if batch_idx % 2 else closure()
+
+    with untold():
+        assert rates(LRScheduleCallback("linear", total=4), loader(8), Sometimes()) == [1, 0.75, 0.5, 0.25]
+
+
+def _warnings_on_two_ranks():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(Model(), LRScheduleCallback(), strategy="ddp", devices=2)
+    return [str(warning.message) for warning in caught if "gather" in str(warning.message)]
+
+
+def test_comparing_the_ranks_plans_sets_off_no_warning_of_torchs():
+    assert on_ranks(2, _warnings_on_two_ranks) == [[], []]
 
 
 def test_an_early_stop_and_a_dry_run_are_no_faults():

@@ -53,6 +53,11 @@ class Groups:
         return bool(self._groups) and all(group.get("lr") is not None for group in self._groups)
 
     @property
+    def are_tensors(self) -> bool:
+        """Whether any rate is one."""
+        return any(isinstance(group["lr"], Tensor) for group in self._groups)
+
+    @property
     def names(self) -> list[str]:
         """The groups' own names if they tell them apart, or else their numbers."""
         names = [str(group.get("name", "")) for group in self._groups]

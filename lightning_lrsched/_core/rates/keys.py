@@ -16,6 +16,7 @@ BASE = "lrsched_base_lr"  # None for a group that something else moves
 PEAK = "lrsched_peak"  # the curve's highest value, as a multiple of the base
 RAW = "lrsched_raw_lr"  # what a wrapped scheduler wrote, before warmup and plateau
 OVERRIDE = "lrsched_override"  # the base over the rate that the module asked for
+GIVEN_DEFAULT = "lrsched_given_default"  # the optimizer's default rate, before a suggestion rescaled it
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", RAW)
 
 _ALMOST_ZERO = 1e-30

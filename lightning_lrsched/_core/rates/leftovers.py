@@ -9,7 +9,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_lrsched._core.rates.keys import BASE, KNOBS, MOMENTUM, OUR_PREFIX, RATE, RAW, SCHEDULERS_KEYS, Group
+from lightning_lrsched._core.rates.keys import (
+    BASE,
+    GIVEN_DEFAULT,
+    KNOBS,
+    MOMENTUM,
+    OUR_PREFIX,
+    RATE,
+    RAW,
+    SCHEDULERS_KEYS,
+    Group,
+)
 from lightning_lrsched._core.rates.owner import Rates
 
 # (given, left) of each tensor that a fit has filled. A user's tensor outlives its optimizer, and so our keys.
@@ -39,6 +49,8 @@ def reset_tensors() -> None:
 def forget_earlier_fits(rates: Rates) -> None:
     """Put back what an earlier fit was given, wherever the user has not set another value since."""
     for group in rates.optimizer.param_groups:
+        if GIVEN_DEFAULT in group:
+            rates.defaults["lr"] = group[GIVEN_DEFAULT]
         if group.get(BASE) is not None:
             group.setdefault(RATE.given, group[BASE])  # version 1 stored no more
         for knob in KNOBS:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates.groups import Groups
-from lightning_lrsched._core.rates.keys import BASE, DECAY, KNOBS, OVERRIDE, PEAK, RATE, RAW, Group
+from lightning_lrsched._core.rates.keys import BASE, DECAY, GIVEN_DEFAULT, KNOBS, OVERRIDE, PEAK, RATE, RAW, Group
 from lightning_lrsched._core.rates.schedulers import rate_attributes
 
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", BASE, RAW, RATE.written)
@@ -105,6 +105,19 @@ class Rates(Groups):
             aligned = float(default) * (first[BASE] / given[0])
         # Always a new object, by which a group that was added without a rate is known.
         self.defaults["lr"] = aligned * 1.0
+
+    def keep_what_was_given(self) -> None:
+        """Before a rescaling where no schedule runs, so that a later fit can undo it."""
+        self.claim(RATE)
+        if isinstance(default := self.defaults.get("lr"), float):
+            self._groups[0].setdefault(GIVEN_DEFAULT, default)
+
+    def take_bases_as_given(self) -> None:
+        """Let a later fit start from the present bases."""
+        self._groups[0].pop(GIVEN_DEFAULT, None)
+        for group, base in zip(self._groups, self.bases(), strict=True):
+            if RATE.given in group:
+                group[RATE.given] = base
 
     def give_back_default(self) -> None:
         """Undo `align_default`."""
