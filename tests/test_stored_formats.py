@@ -126,7 +126,7 @@ def test_newer_callback_state(callback):
 def test_callback_state_with_a_field_missing_or_spoilt_names_it(folder, name, callback):
     state = torch.load(folder / f"{name}.ckpt", weights_only=True)["callbacks"][callback().state_key]
     for key in state.keys() - {"version"}:
-        for spoilt in ({other: state[other] for other in state if other != key}, state | {key: "text"}):
+        for spoilt in ({other: state[other] for other in state if other != key}, state | {key: b"bytes"}):
             with pytest.raises(ValueError, match=f"{callback.__name__}.*`{key}`"):
                 callback().load_state_dict(spoilt)
         for inner in (
