@@ -20,6 +20,7 @@ from lightning_lrsched._lightning.flavour import BackboneFinetuning, BaseFinetun
 from lightning_lrsched._lightning.run_length import batches_done, epoch_has_finished, measure_run
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._lightning.updates import lightning_steps
+from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched.schedules.clocks import MANUAL
 from lightning_lrsched.schedules.run import Run
 
@@ -35,7 +36,7 @@ class Fit:
         self, trainer: Trainer, settings: Settings, optimizer_idx: int, monitor: str, saved: Mapping[str, Any] | None
     ) -> None:
         self.trainer, self._settings, self._optimizer_idx = trainer, settings, optimizer_idx
-        self._strategy = trainer.strategy
+        self._strategy, self.patches = trainer.strategy, Patches()
         self._last: dict[str, list[float]] = {}
         self._first_batch, self._is_epoch_start = batches_done(trainer), True
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
@@ -256,6 +257,7 @@ class Fit:
         """Let go of the optimizer."""
         self._last = {knob.key: self.last(knob) for knob in (RATE, MOMENTUM)}  # a later fit resets a tensor
         self.position.updates.close()
+        self.patches.close()
         leftovers.release(self.driver.rates)
 
     def last(self, knob: Knob) -> list[float]:

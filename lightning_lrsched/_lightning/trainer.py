@@ -2,11 +2,12 @@
 
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lrsched._core.rates.schedulers import with_nested
+from lightning_lrsched._restore.patches import Patches
 
 T = TypeVar("T")
 
@@ -58,3 +59,11 @@ def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[
 def initial_hparams(module: LightningModule) -> Any:
     """The copy of the hyperparameters that is handed to loggers."""
     return getattr(module, "_hparams_initial", {})
+
+
+def skip_idle_hooks(patches: Patches, trainer: Trainer, callback: Callback) -> None:
+    """Lightning skips a hook that is None. Calling an empty one costs as much as a quarter of a tick."""
+    if any(callback is other for other in vars(trainer)["callbacks"]):  # or else someone else calls its hooks
+        for hook in ("on_before_zero_grad", "on_after_backward"):
+            if hook not in vars(callback) and getattr(type(callback), hook) is getattr(Callback, hook):
+                patches.set(vars(callback), hook, None)

@@ -26,7 +26,7 @@ from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.state import check_state
 from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer
 from lightning_lrsched._lightning.logged import logging_step
-from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer
+from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer, skip_idle_hooks
 from lightning_lrsched._reporting.preview import USUAL_POINTS, Preview, preview_from_the_start
 from lightning_lrsched.schedules import Constant, Schedule
 from lightning_lrsched.schedules.clocks import STEP
@@ -258,6 +258,7 @@ class LRScheduleCallback(Callback):
         # Not sooner: on a resume, the optimizer and the counters are only restored by now.
         self._fit = Fit(trainer, self._settings, self.optimizer_idx, self._monitor, self._loaded or None)
         self._loaded, self._to_log, self._is_running, self._has_announced = {}, {}, True, False
+        skip_idle_hooks(self._fit.patches, trainer, self)
         ticks, self._early_ticks = self._early_ticks, 0
         for _ in range(ticks):
             self._fit.step()

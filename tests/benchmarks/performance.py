@@ -6,7 +6,7 @@ Machines drift, so each figure is the median of ratios over short interleaved ro
 import argparse
 import logging
 import multiprocessing
-import resource
+import re
 import statistics
 import subprocess
 import sys
@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from itertools import pairwise
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -138,7 +139,8 @@ def peak_memory(kind):
             "lightning": [LearningRateFinder(num_training_steps=6, update_attr=False, **SWEEP)],
         }
         fit(Stack(4096, 6), callbacks[kind], 6)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not `ru_maxrss`, which a spawned process inherits from the benchmarks that ran before it.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def memory():
