@@ -1,3 +1,4 @@
+import inspect
 import json
 import logging
 import math
@@ -6,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Trainer
 
 from tests import cli_app
 from tests.helpers import FIXTURES, cosine, python
@@ -195,6 +197,8 @@ def test_help_and_print_config(flags, expected, capsys):
 
 
 def test_a_config_saved_by_the_first_release():
+    if "enable_autolog_hparams" not in inspect.signature(Trainer).parameters:
+        pytest.skip("the configs hold options of a newer Trainer")
     assert run(f"--config={FIXTURES / 'v1/config.yaml'}") == pytest.approx(HALF_WARMUP)
     with_short_flags = run(f"--config={FIXTURES / 'v1/config_with_short_flags.yaml'}", short=True)
     assert with_short_flags == pytest.approx([1] * 6 + [1, 0.75] * 2)

@@ -44,6 +44,8 @@ def test_a_version_1_checkpoint_resumes(kind, curve):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_checkpoint_from_mid_run_resumes_with_the_unbroken_values_and_no_warning(name, folder):
     run, path = RUNS[name], folder / f"{name}.ckpt"
+    if (name, folder.name) == ("wrapped_plateau", "v1") and torch.__version__ < "2.13":
+        pytest.skip("version 1 tells a scheduler by the order of its attributes, and was written under torch 2.13")
     torch.load(path, weights_only=True)
     with our_warnings() as caught:
         whole, resumed = run.fit(), run.fit(ckpt_path=path)

@@ -37,8 +37,11 @@ class WrappedSchedulers:
             peak = float(max(peaks or rates.bases()))
             self.own_peak = None if math.isclose(peak, max(self._built_at), rel_tol=1e-6) else peak
         self._clocked = [(s, *_protocol(s)) for s in self.schedulers if not _needs_metric(s)]
-        settings = repr([sorted(lengths.items()), [_settings(s) for s in self.schedulers]])
-        self.fingerprint = hashlib.sha256(settings.encode()).hexdigest()[:8]
+        settings = [_settings(scheduler) for scheduler in self.schedulers]
+        # By name, since their order differs between versions of torch. Format version 1 took them as they came.
+        self.fingerprint = _digest(lengths, [sorted(each, key=lambda setting: setting[:2]) for each in settings])
+        if saved is not None and saved["fingerprint"] == _digest(lengths, settings):
+            self.fingerprint = saved["fingerprint"]
         if saved is not None:
             self._resume(saved)
 
@@ -155,6 +158,10 @@ def _storable_state(scheduler: Any) -> Any:
         return _plain(scheduler.state_dict())
     except TypeError:
         return None
+
+
+def _digest(lengths: Mapping[str, int], settings: list[Any]) -> str:
+    return hashlib.sha256(repr([sorted(lengths.items()), settings]).encode()).hexdigest()[:8]
 
 
 def _settings(scheduler: Any) -> list[Any]:

@@ -77,6 +77,8 @@ def place_in_run(trainer: Trainer) -> tuple[int, int, int]:
 
 def epoch_has_finished(trainer: Trainer) -> bool:
     """False if `max_steps` or a stop cut it short. A loader may run dry without a batch being marked as its last."""
+    if not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step):
+        return True  # also where the module has ended it, by returning -1
     fetcher = trainer.fit_loop._data_fetcher
     has_run_dry = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", None)
     return trainer.is_last_batch or has_run_dry or batches_done_in_epoch(trainer) >= trainer.num_training_batches

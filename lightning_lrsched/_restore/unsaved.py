@@ -10,6 +10,7 @@ import random
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from multiprocessing.sharedctypes import SynchronizedBase
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +107,8 @@ def _own_marks(obj: Any, in_data: bool) -> list[Any] | None:
         return _position(obj, in_data)
     if role_of(kind) is Machinery:
         return list(getattr(obj, "shape", ())) if kind.__module__.startswith("pandas") else []
+    if kind is FrameType:  # where Python 3.10 keeps a generator's variables
+        return gc.get_referents(obj)
     if is_stream(obj):
         return [repr(obj) if kind is itertools.count else operator.length_hint(obj), *gc.get_referents(obj)]
     return None

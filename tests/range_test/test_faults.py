@@ -172,8 +172,11 @@ class Breaks(Model):
         return self.loss(batch) * (1 / (batch_idx - 2) if self.global_rank else 1)
 
 class LingersOnRankOne(LRRangeTestCallback):
-    def on_exception(self, trainer, *_):
-        time.sleep(60 * trainer.global_rank)
+    def on_train_batch_start(self, trainer, *arguments):
+        try:
+            super().on_train_batch_start(trainer, *arguments)
+        finally:
+            time.sleep(60 * trainer.global_rank)
 
 fit(Breaks(), LingersOnRankOne(), strategy="ddp_fork", devices=2)
 """
