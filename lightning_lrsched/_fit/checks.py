@@ -11,7 +11,7 @@ from lightning_lrsched._core.timeline import Counts, Timeline
 from lightning_lrsched._fit.metric import MetricWatch
 from lightning_lrsched._lightning.flavour import StochasticWeightAveraging, Trainer, is_overridden, rank_zero_warn
 from lightning_lrsched._lightning.run_length import max_epochs_is_stand_in, ran_out_of_time
-from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._lightning.trainer import callbacks_of, is_dry_run
 from lightning_lrsched._lightning.updates import has_scaler
 from lightning_lrsched.schedules.clocks import EPOCH, MANUAL, STEP
 from lightning_lrsched.schedules.doubts import doubt_about
@@ -27,7 +27,7 @@ class Checks:
 
     def __init__(self, trainer: Trainer, counts: Counts) -> None:
         self._trainer, self._told = trainer, set[str]()
-        self._is_a_dry_run = bool(getattr(trainer, "fast_dev_run", False))
+        self._is_a_dry_run = is_dry_run(trainer)
         self._first_batch = counts["batch"]
         self.last_live_update = counts["step"]
 

@@ -7,6 +7,7 @@ from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.logged import logging_step, logs_this_batch
+from lightning_lrsched._lightning.trainer import is_dry_run
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched._reporting.figures import Picture
@@ -62,7 +63,7 @@ def _is_from_a_library(factory: Any) -> bool:
 
 def is_due(trainer: Trainer) -> bool:
     """Whether this batch's values are to be logged."""
-    return bool(trainer.loggers) and (logs_this_batch(trainer) or bool(getattr(trainer, "fast_dev_run", False)))
+    return bool(trainer.loggers) and (logs_this_batch(trainer) or is_dry_run(trainer))
 
 
 def values_in_use(driver: Driver, prefix: str) -> dict[str, float]:

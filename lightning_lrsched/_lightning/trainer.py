@@ -35,6 +35,11 @@ def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
     return [callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)]
 
 
+def is_dry_run(trainer: Trainer) -> bool:
+    """Whether `fast_dev_run` is on."""
+    return bool(vars(trainer)["fast_dev_run"])
+
+
 def has_our_schedule(trainer: Trainer, optimizer_idx: int) -> bool:
     """Whether an `LRScheduleCallback` moves that optimizer."""
     schedules = callbacks_of(trainer, _DrivesSchedulers)  # type: ignore[type-abstract]

@@ -83,9 +83,13 @@ def _put(target: torch.Tensor, saved: torch.Tensor, has_changed: bool) -> None:
     target.copy_(saved)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary strided tensor, and of no subclass."""
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    return is_dense(tensor) and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 
 
 def _bits_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
-from lightning_lrsched._restore.storage import MemoryStore
+from lightning_lrsched._restore.storage import MemoryStore, is_dense
 from lightning_lrsched._restore.torch_private import gradient_hooks, local_shard, version_of
 
 Undo = Callable[[], Any]
@@ -71,7 +71,7 @@ class Tensors:
         local = local_shard(tensor)
         # `.data` is a view that autograd does not watch, and it outlives an assignment to `tensor.data`.
         contents = local.data
-        if local is tensor and (_is_dense(contents) or isinstance(tensor, _LAZY)):
+        if local is tensor and (is_dense(contents) or isinstance(tensor, _LAZY)):
             self.places.append(partial(_point_back, tensor, type(tensor), contents))
         if isinstance(tensor, _LAZY):
             self.undo.append(partial(setattr, tensor, "grad", None))
@@ -90,7 +90,7 @@ class Tensors:
         return True
 
     def _save_contents(self, store: MemoryStore, tensor: torch.Tensor, contents: torch.Tensor) -> None:
-        if _is_dense(contents):
+        if is_dense(contents):
             if _place(contents) in self._stored:
                 return
             self._stored.add(_place(contents))
@@ -112,7 +112,7 @@ class Tensors:
 
     def _save_gradient(self, tensor: torch.Tensor, in_data: bool) -> None:
         grad = tensor.grad
-        can_be_made_again = grad is not None and _is_dense(local_shard(grad)) and _is_like(grad, tensor)
+        can_be_made_again = grad is not None and is_dense(local_shard(grad)) and _is_like(grad, tensor)
         if grad is None or self._store is None or not (self._frees_gradients and can_be_made_again):
             if grad is not None:
                 self.save(grad, in_data)
@@ -131,13 +131,9 @@ class Tensors:
         self.undo.append(undo)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-
-
 def _is_borrowed(tensor: torch.Tensor) -> bool:
     """Whether its memory is numpy's, a buffer's or a file's."""
-    return _is_dense(tensor) and not tensor.untyped_storage().resizable()
+    return is_dense(tensor) and not tensor.untyped_storage().resizable()
 
 
 def _is_like(grad: torch.Tensor, tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from lightning_lrsched._lightning import courier
 from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
-from lightning_lrsched._lightning.trainer import callbacks_of, has_our_schedule, require_lightning_trainer
+from lightning_lrsched._lightning.trainer import callbacks_of, has_our_schedule, is_dry_run, require_lightning_trainer
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.range_test import report
 from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first_open_epoch, tell_of_a_miss
@@ -102,7 +102,7 @@ class LRRangeTestCallback(Callback):
     @cached_property  # Lightning asks for it on every hook
     @override
     def state_key(self) -> str:
-        return f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
+        return self._generate_state_key(optimizer_idx=self.optimizer_idx)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -123,7 +123,7 @@ class LRRangeTestCallback(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning_trainer(trainer)
-        if stage == "fit" and not getattr(trainer, "fast_dev_run", False):
+        if stage == "fit" and not is_dry_run(trainer):
             require_restorable(trainer)
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
                 self._forget()

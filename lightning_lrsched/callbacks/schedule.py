@@ -212,7 +212,7 @@ class LRScheduleCallback(Callback):
     @cached_property  # Lightning asks for it on every hook
     @override
     def state_key(self) -> str:
-        return f"{type(self).__qualname__}{{'optimizer_idx': {self.optimizer_idx}}}"
+        return self._generate_state_key(optimizer_idx=self.optimizer_idx)
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.ranks import gather
+from lightning_lrsched._lightning.trainer import is_dry_run
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.schedules.run import Run
@@ -12,7 +13,7 @@ from lightning_lrsched.schedules.run import Run
 def epochs_left(trainer: Trainer, settings: Settings, results: Sequence[RangeTestResult]) -> list[int]:
     """The epochs of `at_epochs` that have no result. None is wanted under `fast_dev_run`."""
     done = {result.epoch for result in results}
-    return [] if vars(trainer)["fast_dev_run"] else [epoch for epoch in settings.epochs if epoch not in done]
+    return [] if is_dry_run(trainer) else [epoch for epoch in settings.epochs if epoch not in done]
 
 
 def first_open_epoch(trainer: Trainer) -> int:
@@ -28,7 +29,7 @@ def check_agenda(trainer: Trainer, settings: Settings, left: list[int], run: Run
             "The ranks' loaders differ in length, so they would reach `at_epochs` at different times."
             " Give them equal lengths, for example with `limit_train_batches`."
         )
-    if settings.stop_after and not ahead and not vars(trainer)["fast_dev_run"]:
+    if settings.stop_after and not ahead and not is_dry_run(trainer):
         rank_zero_warn(
             "`stop_after=True` has no effect, and this run trains on: it was resumed after the test, or it ends"
             " before the epochs in `at_epochs`."

@@ -89,9 +89,12 @@ class Rates(Groups):
                 group[BASE] = base
         for group in self._groups:
             if group.get(BASE) is not None:
-                group.setdefault(RATE.given, group[BASE] / self._groups[0].get(OVERRIDE, 1.0))
+                group.setdefault(RATE.given, self._without_override(group[BASE]))
         self.align_default()
         self.adopt_new_groups()
+
+    def _without_override(self, base: float) -> float:
+        return base / float(self._groups[0].get(OVERRIDE, 1.0))
 
     def align_default(self) -> None:
         """Let the optimizer's default rate follow the bases. Schedulers read it, and a new group gets it."""
@@ -130,7 +133,7 @@ class Rates(Groups):
             if BASE not in group:
                 is_ours = not any(id(parameter) in left_alone for parameter in group["params"])
                 group[BASE] = self._base_of_newcomer(group) if is_ours else None
-                group[RATE.given] = group[BASE] and group[BASE] / self._groups[0].get(OVERRIDE, 1.0)
+                group[RATE.given] = group[BASE] and self._without_override(group[BASE])
         for knob in KNOBS:
             if knob is RATE or knob.written in self._groups[0]:
                 self.claim(knob)
