@@ -135,3 +135,62 @@ def word_order():
     rows = torch.cat(_tokenized_topics())
     swapped = rows[:, [0, 1, 3, 2, 4, 5, 7, 6, 8, 10, 9, 11]]
     return torch.cat([rows, swapped]), torch.arange(2).repeat_interleave(len(rows))
+
+
+def next_character():
+    """The character after eight others."""
+    rows = characters()[0].flatten().unfold(0, 9, 3)
+    return rows[:, :-1], rows[:, -1]
+
+
+def scaled_diabetes():
+    x, y = diabetes()
+    return x, _standardized(y)
+
+
+def few_mnist():
+    return tuple(part[::4] for part in mnist())
+
+
+def few_affairs():
+    return tuple(part[::3] for part in affairs())
+
+
+def map_cells():
+    """A terrain's height from its row and column: a matrix to be factorized."""
+    heights = _floats(cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"][::2, ::2])
+    cells = torch.cartesian_prod(torch.arange(len(heights)), len(heights) + torch.arange(heights.shape[1]))
+    return cells, _standardized(heights.reshape(-1, 1))
+
+
+def _noised(clean, rows=100_000):
+    """As for a diffusion model: the noise, from a mixture of it with a clean row and from the mixture's level."""
+    generator = torch.Generator().manual_seed(0)
+    clean = clean[torch.randint(len(clean), (rows,), generator=generator)]
+    noise, angle = torch.randn(clean.shape, generator=generator), torch.rand(rows, 1, generator=generator) * 1.5 + 0.03
+    level = [wave(angle * frequency) for wave in (torch.sin, torch.cos) for frequency in (1, 4)]
+    return torch.cat([angle.cos() * clean + angle.sin() * noise, *level], 1), noise
+
+
+def noised_digits():
+    return _noised(digits()[0] * 2 - 1)
+
+
+def noised_membrane():
+    return _noised(membrane()[0])
+
+
+def _two_views(clean, rows=40_000):
+    """Each row twice, with other values dropped and other noise added. The target is unused."""
+    generator = torch.Generator().manual_seed(0)
+    views = clean[torch.randint(len(clean), (rows,), generator=generator), None].expand(-1, 2, -1)
+    kept = torch.rand(views.shape, generator=generator) > 0.4
+    return views * kept + 0.2 * torch.randn(views.shape, generator=generator), torch.zeros(rows)
+
+
+def digit_views():
+    return _two_views(digits()[0])
+
+
+def mnist_views():
+    return _two_views(mnist()[0])

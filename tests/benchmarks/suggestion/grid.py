@@ -1,95 +1,86 @@
-"""Full training runs on a quarter-decade grid of rates: the truth that finders are scored against.
+"""Full training runs on a grid of rates: the truth that finders are scored against.
 
 The runs are a plain torch loop, so that the truth does not depend on the package that it judges.
 """
 
 import json
 import math
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-import torch
+
+from .records import final_loss, validation_loss
 
 GRID_FILE = Path(__file__).with_name("grid.json")
 SEEDS = (0, 1, 2)
+_FIRST, _LOWEST, _HIGHEST = -8, -48, 24  # in quarter decades
 
 
-def validation_loss(task, model):
-    x, y = task.split[1]
-    with torch.no_grad():
-        loss = task.loss(model.eval()(x), y).item()
-    model.train()
-    return loss
+def _comparable(task, untrained, loss):
+    """A run that diverged, or ended worse than it began, counts as untrained."""
+    loss = untrained if loss is None else min(loss, untrained)
+    return math.exp(loss) if task.can_go_negative else loss
 
 
-def batches(task, seed):
-    x, y = task.split[0]
-    generator = torch.Generator().manual_seed(seed)
+def _next_quarter(scores, untrained):
+    best, low, high = min(sorted(scores), key=scores.get), min(scores), max(scores)
+    halfway = (scores[best] + untrained) / 2
+    if scores[best] == untrained:
+        wanted = [low - 4]
+    else:
+        wanted = [best + offset for offset in (2, -2, 4, -4, 1, -1)]
+        wanted += [high + 4] if scores[high] < min(halfway, 2 * scores[best]) else []
+        wanted += [low - 4] if scores[low] < (halfway if best - low < 12 else min(halfway, 2 * scores[best])) else []
+    return next((quarter for quarter in wanted if quarter not in scores and _LOWEST <= quarter <= _HIGHEST), None)
+
+
+def measure(task, seed, known=None, first=_FIRST):
+    """A quarter, a half and a whole decade on each side of the best rate, then decades until training fails."""
+    if known:
+        untrained, losses = known["untrained"], dict(zip(known["quarter_decades"], known["losses"], strict=True))
+    else:
+        untrained, losses = validation_loss(task, task.build(seed)), {first: final_loss(task, seed, 10 ** (first / 4))}
     while True:
-        for rows in torch.randperm(len(x), generator=generator).split(task.batch_size):
-            if len(rows) == task.batch_size:
-                yield x[rows], y[rows]
-
-
-def full_run(task, seed, lr):
-    """The final validation loss after a 5% warmup and a cosine fall, or None if the run diverged."""
-    model = task.build(seed)
-    optimizer = task.optimizer([p for p in model.parameters() if p.requires_grad], lr=lr)
-    warmup = math.ceil(task.updates / 20)
-    for step, (x, y) in zip(range(task.updates), batches(task, seed), strict=False):
-        fall = (1 + math.cos(math.pi * (step - warmup) / (task.updates - warmup))) / 2
-        optimizer.param_groups[0]["lr"] = lr * (step / warmup if step < warmup else fall)
-        loss = task.loss(model(x), y)
-        if not math.isfinite(loss.item()):
-            return None
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    final = validation_loss(task, model)
-    return final if math.isfinite(final) else None
-
-
-def measure(task, seed):
-    """Whole decades from 10 down, then every quarter decade within a decade of the best rate."""
-    losses = {}
-
-    def best():
-        return min(losses, key=lambda quarter: math.inf if losses[quarter] is None else losses[quarter])
-
-    untrained = validation_loss(task, task.build(seed))
-    for quarter in range(4, -33, -4):
-        losses[quarter] = full_run(task, seed, 10 ** (quarter / 4))
-        # Not while runs still diverge: a network that collapses to the mean at a huge rate is no best run.
-        if best() - quarter >= 12 and losses[quarter] is not None and losses[best()] < untrained:
+        scores = {quarter: _comparable(task, untrained, loss) for quarter, loss in losses.items()}
+        if (quarter := _next_quarter(scores, _comparable(task, untrained, None))) is None:
             break
-    while missing := [quarter for quarter in range(best() - 4, best() + 5) if quarter not in losses]:
-        nearest = min(missing, key=lambda quarter: abs(quarter - best()))
-        losses[nearest] = full_run(task, seed, 10 ** (nearest / 4))
+        losses[quarter] = final_loss(task, seed, 10 ** (quarter / 4))
     quarters = sorted(losses)
     rounded = [losses[quarter] and float(f"{losses[quarter]:.6g}") for quarter in quarters]
     return {"untrained": untrained, "quarter_decades": quarters, "losses": rounded}
 
 
+def measure_seeds(task, known=None):
+    records, first = [], _FIRST
+    for seed in SEEDS:
+        records.append(measure(task, seed, known and known[seed], first))
+        first = round(2 * math.log10(Truth(task, seed, records[-1]).best_lr)) * 2
+    return records
+
+
+@cache
+def stored():
+    return json.loads(GRID_FILE.read_text())
+
+
 class Truth:
     """One task and seed of the stored grid."""
 
-    def __init__(self, task, seed):
-        record = json.loads(GRID_FILE.read_text())[task.name][seed]
-        self.task, self.untrained = task, record["untrained"]
+    def __init__(self, task, seed, record=None):
+        record = record or stored()[task.name][seed]
+        self.task, self.seed, self.untrained = task, seed, record["untrained"]
         self.decades = np.array(record["quarter_decades"]) / 4
-        self.losses = np.array([self.comparable(loss) for loss in record["losses"]])
+        self.losses = np.array([_comparable(task, self.untrained, loss) for loss in record["losses"]])
         self.best_lr = 10 ** self.decades[self.losses.argmin()]
 
-    def comparable(self, loss):
-        """A run that diverged, or ended worse than it began, counts as untrained."""
-        loss = self.untrained if loss is None else min(loss, self.untrained)
-        return math.exp(loss) if self.task.can_go_negative else loss
-
     def excess_of_loss(self, loss):
-        return self.comparable(loss) / self.losses.min() - 1
+        return _comparable(self.task, self.untrained, loss) / self.losses.min() - 1
 
     def excess_of_rate(self, lr):
-        """Read off the grid, with straight lines between its points on logarithmic axes."""
+        """Straight lines between the grid's points, on logarithmic axes. A rate beyond them gets a run of its own."""
         if lr is None:
             return self.excess_of_loss(None)
+        if not self.decades[0] <= math.log10(lr) <= self.decades[-1]:
+            return self.excess_of_loss(final_loss(self.task, self.seed, lr))
         return math.exp(np.interp(math.log10(lr), self.decades, np.log(self.losses))) / self.losses.min() - 1

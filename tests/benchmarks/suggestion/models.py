@@ -9,12 +9,12 @@ from torch.nn import functional
 from .datasets import CHARACTERS, PRETRAINED
 
 
-def mlp(*widths, activation=nn.ReLU, norm=None, dropout=0.0):
+def mlp(*widths, activation=nn.ReLU, norm=None, dropout=0.0, bias=True):
     layers = []
     for fan_in, fan_out in pairwise(widths[:-1]):
-        layers += [nn.Linear(fan_in, fan_out), *([norm(fan_out)] if norm else []), activation()]
+        layers += [nn.Linear(fan_in, fan_out, bias), *([norm(fan_out)] if norm else []), activation()]
         layers += [nn.Dropout(dropout)] if dropout else []
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:], bias))
 
 
 def cnn(side, batch_norm=True, width=8):
@@ -23,6 +23,15 @@ def cnn(side, batch_norm=True, width=8):
         side = (side + 1) // 2
         layers += [nn.Conv2d(fan_in, fan_out, 3, 2, 1), *([nn.BatchNorm2d(fan_out)] if batch_norm else []), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2 * width * side * side, 10))
+
+
+def character_mlp(width=64, **options):
+    return nn.Sequential(nn.Embedding(CHARACTERS, 8), nn.Flatten(), mlp(64, width, CHARACTERS, **options))
+
+
+class Factorization(nn.Embedding):
+    def forward(self, x):
+        return (0.1 * super().forward(x).prod(1)).sum(1, keepdim=True)
 
 
 class Recurrent(nn.Module):
@@ -115,3 +124,9 @@ def gaussian_likelihood(output, target):
 
 def poisson_likelihood(output, target):
     return functional.poisson_nll_loss(output, target)
+
+
+def contrastive(output, target):
+    """InfoNCE: each view picks its twin from 32 rows."""
+    first, second = functional.normalize(output[: len(output) // 32 * 32], dim=2).unflatten(0, (-1, 32)).unbind(2)
+    return -(first @ second.mT / 0.2).log_softmax(2).diagonal(dim1=1, dim2=2).mean()

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from . import finders
-from .grid import GRID_FILE, SEEDS, Truth, full_run, measure
+from .grid import GRID_FILE, SEEDS, Truth, measure_seeds
+from .records import final_loss
 from .tasks import BY_NAME, SET_ASIDE, TASKS, TUNING
 
 SPREAD_SEEDS = range(5)
@@ -26,7 +27,7 @@ def prepare_worker():
 
 
 def grid_entry(name):
-    return [measure(BY_NAME[name], seed) for seed in SEEDS]
+    return measure_seeds(BY_NAME[name])
 
 
 def score(name, seed, with_peers, exact):
@@ -43,7 +44,7 @@ def score(name, seed, with_peers, exact):
         lrs["torch-lr-finder"] = finders.torch_lr_finder(task, seed)
     excess = {finder: truth.excess_of_rate(lr) for finder, lr in lrs.items()}
     if exact:
-        loss = result.suggestion and full_run(task, seed, result.suggestion)
+        loss = result.suggestion and final_loss(task, seed, result.suggestion)
         excess = {"auto, by a full run at its rate": truth.excess_of_loss(loss), **excess}
     return record | {"best": truth.best_lr, "excess": excess}
 

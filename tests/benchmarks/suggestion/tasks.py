@@ -5,19 +5,26 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
-from torch import nn, optim
+from torch import nn
 from torch.nn.functional import cross_entropy, l1_loss, mse_loss
 
 from . import datasets as data
 from . import models as net
+from . import pretrained
 from .models import cnn, mlp
-
-SGD = partial(optim.SGD, fused=True)
-MOMENTUM = partial(SGD, momentum=0.9)
-NESTEROV = partial(MOMENTUM, nesterov=True, weight_decay=5e-4)
-ADAMW = partial(optim.AdamW, fused=True)
-RMSPROP = partial(optim.RMSprop, foreach=True)
-ADADELTA = partial(optim.Adadelta, foreach=True)
+from .optimizers import (
+    ADADELTA,
+    ADAGRAD,
+    ADAMW,
+    DECAYED_ADAMW,
+    DECAYED_MOMENTUM,
+    MOMENTUM,
+    NESTEROV,
+    RMSPROP,
+    SGD,
+    Lion,
+    Muon,
+)
 
 
 @dataclass
@@ -29,6 +36,7 @@ class Task:
     batch_size: int
     updates: int
     loss: Callable = cross_entropy
+    most_held: int = 1500
 
     @property
     def can_go_negative(self):
@@ -39,7 +47,7 @@ class Task:
         """(training, validation), the same for every seed."""
         x, y = self.data()
         order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-        held = min(len(x) // 4, 1500)
+        held = min(len(x) // 4, self.most_held)
         return (x[order[held:]], y[order[held:]]), (x[order[:held]], y[order[:held]])
 
     def build(self, seed):
@@ -125,6 +133,39 @@ TASKS = [
     Task("mnist-wide-adamw", data.mnist, new(mlp, 196, 256, 10, activation=nn.GELU), ADAMW, 128, 500),
     Task("mnist-mlp-bn-sgd-long", data.mnist, new(mlp, 196, 64, 10, norm=nn.BatchNorm1d), SGD, 32, 2500),
     Task("mnist-tanh-nesterov", data.mnist, new(mlp, 196, 64, 64, 10, activation=nn.Tanh), NESTEROV, 32, 1000),
+    Task("minilm-adapters-adamw", pretrained.chapters, new(pretrained.SentenceClassifier, pretrained.MINILM, rank=4),
+         ADAMW, 8, 400, most_held=256),
+    Task("resnet-momentum", data.mnist, new(pretrained.ResNet, 3), MOMENTUM, 8, 400, most_held=512),
+    Task("minilm-full-adamw", pretrained.chapters, new(pretrained.SentenceClassifier, pretrained.MINILM, depth=3),
+         ADAMW, 8, 300, most_held=256),
+    Task("distilgpt2-adamw", pretrained.next_tokens, pretrained.LastBlock, ADAMW, 4, 240, most_held=128),
+    Task("bert-adapters-adamw", pretrained.chapters, new(pretrained.SentenceClassifier, data.PRETRAINED, rank=4),
+         ADAMW, 8, 600),
+    Task("resnet-half-adamw", data.mnist, new(pretrained.ResNet, 2), ADAMW, 8, 400, most_held=512),
+    Task("elevation-lion", data.scaled_elevation, new(mlp, 2, 64, 64, 1), Lion, 64, 5000, mse_loss),
+    Task("mnist-lion", data.mnist, new(mlp, 196, 64, 10), Lion, 32, 3000),
+    Task("chars-mlp-lion", data.next_character, net.character_mlp, Lion, 32, 4000),
+    Task("chars-mlp-adagrad", data.next_character, net.character_mlp, ADAGRAD, 32, 6000),
+    Task("chars-mlp-muon", data.next_character, new(net.character_mlp, 32, bias=False), Muon, 64, 3000),
+    Task("mnist-autoencoder-adagrad", data.mnist_pixels, new(mlp, 196, 48, 16, 48, 196), ADAGRAD, 16, 4000, mse_loss),
+    Task("mnist-decayed-adamw", data.mnist, new(mlp, 196, 64, 10), DECAYED_ADAMW, 32, 5000),
+    Task("digits-denoiser-adamw", data.noised_digits, new(mlp, 68, 96, 96, 64, activation=nn.SiLU), ADAMW, 32, 6000,
+         mse_loss),
+    Task("membrane-muon", data.membrane, new(mlp, 16, 32, 32, 4, bias=False), Muon, 64, 3000, mse_loss),
+    Task("digits-contrastive-adamw", data.digit_views, new(mlp, 64, 64, 16), ADAMW, 32, 4000, net.contrastive),
+    Task("chars-mlp-decayed-momentum", data.next_character, net.character_mlp, DECAYED_MOMENTUM, 32, 8000),
+    Task("membrane-denoiser-adamw", data.noised_membrane, new(mlp, 20, 64, 64, 64, 16), ADAMW, 32, 8000, mse_loss),
+    Task("affairs-overfit-adamw", data.few_affairs, new(mlp, 8, 64, 64, 2), ADAMW, 32, 3000),
+    Task("elevation-factors-adamw", data.map_cells, new(net.Factorization, 374, 16), ADAMW, 64, 6000, mse_loss),
+    Task("mnist-contrastive-momentum", data.mnist_views, new(mlp, 196, 48, 16), MOMENTUM, 32, 3000, net.contrastive),
+    Task("chars-mlp-adamw-longest", data.next_character, net.character_mlp, ADAMW, 16, 16000),
+    Task("elevation-sgd-longest", data.scaled_elevation, new(mlp, 2, 48, 48, 1), SGD, 16, 20000, mse_loss),
+    Task("mnist-overfit-momentum", data.few_mnist, new(mlp, 196, 64, 10), MOMENTUM, 32, 3000),
+    Task("patches-autoencoder-lion", data.patches, new(mlp, 108, 32, 108, activation=nn.GELU), Lion, 32, 4000,
+         mse_loss),
+    Task("chars-transformer-adamw-long", data.characters, new(net.CharacterTransformer, True, depth=1), ADAMW, 4, 3000),
+    Task("visits-poisson-adamw-longest", data.doctor_visits, new(mlp, 9, 48, 48, 1), ADAMW, 32, 12000,
+         net.poisson_likelihood),
 ]
 # fmt: on
 
