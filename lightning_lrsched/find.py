@@ -45,6 +45,7 @@ def find_lr(
     model: nn.Module,
     data: Any = None,
     *,
+    val_data: Any = None,
     optimizer: Optimizer | Callable[..., Optimizer] | None = None,
     loss_fn: Callable[[Any, Any], Tensor] | None = None,
     batch_size: int = 32,
@@ -66,6 +67,7 @@ def find_lr(
     Args:
         model: A LightningModule, a plain module, or a Hugging Face model, which supplies its own loss.
         data: A dataset, a loader or a LightningDataModule. A LightningModule with a `train_dataloader` needs none.
+        val_data: A dataset or a loader, on which a `budget` judges its trials. By default the module's own, if any.
         optimizer: An optimizer, or a function of the parameters that makes one. By default a LightningModule's own,
             and otherwise AdamW.
         loss_fn: A function of (output, target) for a plain module. By default mean squared error for float targets,
@@ -73,10 +75,10 @@ def find_lr(
         batch_size: For a dataset. A loader keeps its own.
         shuffle: For a dataset. A loader keeps its own order.
         device: Where the test runs. By default CUDA, MPS or the CPU: the first that is there.
-        run_steps: The updates of the run that the rate is for. The trials cost at most half as many.
+        run_steps: The updates of the run that the rate is for. A `budget` in percent is a share of them.
         output_dir: A folder for `result.json` and `curve.png`. Without one, nothing is written.
         trainer_kwargs: Arguments for the Trainer, such as `precision` or `accumulate_grad_batches`.
-        options: Arguments for `LRRangeTestCallback`, such as `max_lr` or `method`.
+        options: Arguments for `LRRangeTestCallback`, such as `budget` or `max_lr`.
     """
     if unsupported := options.keys() & {"apply", "stop_after", "at_epochs"}:
         raise ValueError(f"`find_lr` only returns a result. For `{unsupported.pop()}`, use `LRRangeTestCallback`.")
@@ -97,7 +99,7 @@ def find_lr(
     # The callback restores what the test changes. This restores what the Trainer around it does: the move to the
     # device, the cleared gradients and the first batch. Only a module's start hooks could change the weights too.
     has_hooks = isinstance(model, LightningModule) and any(is_overridden(hook, model) for hook in _START_HOOKS)
-    before = Snapshot([model, optimizer, loss_fn], data=[data], store=MemoryStore() if has_hooks else None)
+    before = Snapshot([model, optimizer, loss_fn], data=[data, val_data], store=MemoryStore() if has_hooks else None)
     try:
         module = model if isinstance(model, LightningModule) else PlainModule(model, loss_fn)
         if not model.training:  # a model in training mode keeps the layers that were frozen in it
@@ -105,9 +107,16 @@ def find_lr(
         if optimizer is not None:
             vars(module)["configure_optimizers"] = lambda: _built(optimizer, module)
         source = _as_loader(data, module, whole("batch_size", batch_size), shuffle)
+        held_out = _as_loader(val_data, module, batch_size, shuffle=False)
+        if held_out is not None and isinstance(source, LightningDataModule):
+            raise ValueError("A LightningDataModule brings its own `val_dataloader`. Leave `val_data` out.")
+        if held_out is not None and isinstance(module, PlainModule):
+            vars(module)["validation_step"] = module.training_step
+        if held_out is not None and not is_overridden("validation_step", module):
+            raise ValueError("`val_data` needs a `validation_step` that returns or logs a loss. The module has none.")
         with _quiet():
             trainer = Trainer(**_trainer_arguments(test, device, run_steps, trainer_kwargs or {}))
-            trainer.fit(module, source)
+            trainer.fit(module, source, held_out)
     finally:
         before.restore()
     if test.result is None:

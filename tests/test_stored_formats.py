@@ -17,6 +17,7 @@ from tests.stored_runs import RUNS, SAVED_AT, UPDATES
 
 V1 = FIXTURES / "v1"
 RESULT = (V1 / "result.json").read_text()
+RESULT_2 = (FIXTURES / "v2" / "result.json").read_text()
 
 
 def stored_run(kind, *callbacks, **options):
@@ -65,16 +66,19 @@ def test_pickles_of_version_1_open_and_work():
     assert objects["test"].result.lrs == pytest.approx([1e-4, 1e-3, 1e-2, 1e-1, 1])
 
 
-def test_the_result_of_a_version_1_run_is_written_again_as_it_was():
-    path = V1 / "result_of_a_run.json"
-    assert json.loads(path.read_text()).items() <= json.loads(RangeTestResult.load(path).to_json()).items()
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*/result*.json")), ids=lambda path: "/".join(path.parts[-2:]))
+def test_a_stored_result_is_written_again_as_it_was_and_plots(path):
+    result, stored = RangeTestResult.load(path), json.loads(path.read_text())
+    written = json.loads(result.to_json(), parse_constant=pytest.fail)
+    assert all(written[name] == stored[name] for name in stored.keys() - {"version"})
+    drawn = {lr for axes in result.plot().axes for line in axes.lines for lr in line.get_xdata()}
+    assert {trial["lr"] for trial in stored["trials"]} | {stored["suggestion"]} <= drawn
 
 
 def test_a_version_1_result_opens_whole():
     result = RangeTestResult.load(V1 / "result.json")
     assert (result.suggestion, result.good_range, result.trials[0].updates) == (0.01, (0.005, 0.02), 50)
     assert math.isnan(result.losses[-1]) and result.trials[1].loss == math.inf
-    assert json.loads(RESULT).items() <= json.loads(result.to_json(), parse_constant=pytest.fail).items()
 
 
 @pytest.mark.parametrize(
@@ -83,7 +87,7 @@ def test_a_version_1_result_opens_whole():
         (RESULT[:200], "truncated"),
         ("", "truncated"),
         ("[]", "no format version"),
-        (RESULT.replace('"version": 1', '"version": 2'), "newer.*Upgrade"),
+        (RESULT.replace('"version": 1', '"version": 3'), "newer.*Upgrade"),
         (RESULT.replace('"lrs"', '"rates"'), "incomplete: it has no `lrs`"),
         *[
             (json.dumps(json.loads(RESULT) | {name: value}), f"its `{name}` is")
@@ -97,6 +101,9 @@ def test_a_version_1_result_opens_whole():
             }.items()
             for value in values
         ],
+        (RESULT_2.replace('"stages"', '"steps"'), "incomplete: it has no `stages`"),
+        (RESULT_2.replace('"monitor_mode": "max"', '"monitor_mode": 1'), "its `stages` is"),
+        (json.dumps(json.loads(RESULT_2) | {"trials": []}), "`stages` hold more"),
         (RESULT.replace('"lrs": [', '"lrs": [1, '), "differ in length"),
     ],
 )

@@ -1,9 +1,11 @@
 """What the scheduling callback tells the console and the loggers."""
 
+from bisect import bisect_left
 from contextlib import suppress
 from typing import Any
 
 from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.logged import logging_step, logs_this_batch
@@ -25,12 +27,7 @@ def announce(trainer: Trainer, driver: Driver, prefix: str) -> None:
     say(f"{prefix}: {_summary(driver)}")
     plan = driver.plan
     viewers = [logger for logger in trainer.loggers if loggers.shows_figures(logger)]
-    whole_run = STEP.length(plan.run)
-    if whole_run is None or plan.rate.clock is MANUAL:
-        clock, total = plan.rate.clock, plan.rate.total
-        updates = BATCH.ticks(total, clock, plan.run) if clock.is_coarse else total
-    else:
-        updates = whole_run - plan.origin["step"]
+    updates = _planned_updates(plan)
     # A stand-in would draw the plan as it was laid out, and not as it has been fitted to the run since.
     if not viewers or not trainer.is_global_zero or not updates or updates < 1 or plan.rate.pace:
         return
@@ -42,6 +39,25 @@ def announce(trainer: Trainer, driver: Driver, prefix: str) -> None:
             picture = Picture(preview.plot())
             for logger in viewers:
                 loggers.log_figure(logger, f"{prefix}/plan", picture, logging_step(trainer))
+
+
+def _planned_updates(plan: Plan) -> int | None:
+    whole_run = STEP.length(plan.run)
+    if whole_run is not None and plan.rate.clock is not MANUAL:
+        return whole_run - plan.origin["step"]
+    clock, total = plan.rate.clock, plan.rate.total
+    return BATCH.ticks(total, clock, plan.run) if clock.is_coarse else total
+
+
+def values_ahead(driver: Driver, done: int, points: int) -> tuple[list[float], list[float] | None] | None:
+    """After `done` updates: the rate as a share of its peak, and the momentum. None if a metric decides the rate."""
+    plan = driver.plan
+    updates = _planned_updates(plan) or (0 if driver.moves else 1)
+    if driver.needs_metric or not updates:
+        return None
+    preview = simulate(plan.settings, plan.run, plan.origin, driver.rates.largest_base, updates, points)
+    first, peak = min(bisect_left(preview.steps, done), len(preview.steps) - 1), max(preview.lr)
+    return [rate / peak for rate in preview.lr[first:]], preview.momentum and preview.momentum[first:]
 
 
 def _summary(driver: Driver) -> str:

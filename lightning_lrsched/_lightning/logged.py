@@ -21,6 +21,11 @@ def logged_in_validation(trainer: Trainer, key: str) -> bool:
     return name in names or name.removesuffix("_epoch") in names
 
 
+def validation_values(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """What the last validation has logged."""
+    return {key: value for key, value in trainer.callback_metrics.items() if logged_in_validation(trainer, key)}
+
+
 def logged_names(trainer: Trainer) -> list[str]:
     """All that training batches have logged."""
     return sorted({metric.meta.name for metric in trainer.fit_loop.epoch_loop._results.values()})

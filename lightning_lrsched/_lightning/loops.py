@@ -43,22 +43,31 @@ def train_on_batch(trainer: Trainer, batch: Any, batch_idx: int, iterator: Itera
     return outputs
 
 
-def own_validation(patches: Patches, trainer: Trainer, batches: int) -> Callable[[], None]:
-    """A function that validates on the first `batches`, in a loop that shares nothing with the Trainer's."""
-    epoch_loop: Any = trainer.fit_loop.epoch_loop
-    connector = trainer._logger_connector
-    loop = _EvaluationLoop(trainer, TrainerFn.FITTING, RunningStage.VALIDATING, verbose=False, inference_mode=False)
-    loop._data_source = epoch_loop.val_loop._data_source
+class OwnValidation:
+    """A validation loop that shares nothing with the Trainer's, and takes its place until `patches` are undone."""
 
-    def validate() -> None:
+    def __init__(self, patches: Patches, trainer: Trainer) -> None:
+        self._patches, self._trainer = patches, trainer
+        self._loop = _EvaluationLoop(trainer, TrainerFn.FITTING, RunningStage.VALIDATING, False, inference_mode=False)
+        self._loop._data_source = trainer.fit_loop.epoch_loop.val_loop._data_source
+
+    def loaders(self) -> list[tuple[Any, float]]:
+        """Each loader, and the batches of it that the run validates on."""
+        if not self._trainer.enable_validation:
+            return []
+        self._loop.setup_data()
+        return list(zip(getattr(self._loop._combined_loader, "flattened", ()), self._loop.max_batches, strict=True))
+
+    def run(self, batches: int) -> None:
+        """Validate on the first `batches` of each loader."""
+        trainer, connector = self._trainer, self._trainer._logger_connector
         first_iteration = connector._first_loop_iter
-        patches.set(vars(epoch_loop), "val_loop", loop)
-        patches.set(vars(trainer), "limit_val_batches", batches)
+        epoch_loop: Any = trainer.fit_loop.epoch_loop
+        self._patches.set(vars(epoch_loop), "val_loop", self._loop)
+        self._patches.set(vars(trainer), "limit_val_batches", batches)
         trainer.validating = True
-        loop.run()
+        self._loop.run()
         trainer.training, connector._first_loop_iter = True, first_iteration
-
-    return validate
 
 
 def catch_in_fit_loop(trainer: Trainer, signal: type[BaseException], then: Callable[[], None]) -> None:

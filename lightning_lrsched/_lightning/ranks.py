@@ -17,8 +17,9 @@ class Status(IntEnum):
     """The worst one of all ranks counts."""
 
     FINE = 0
-    DIVERGED = 1
-    FAILED = 2
+    WANTS_TO_STOP = 1
+    DIVERGED = 2
+    FAILED = 3
 
 
 # A peer may be waiting for us in a collective of the module's, and then never answers.
@@ -54,10 +55,15 @@ class Ranks:
             self._cause = self.first(cause if status is Status.FAILED else None)
         return Status(int(flag))
 
-    def check(self) -> None:
-        """Raise if another rank has. Call this before each collective that the other rank would now never reach."""
-        if worst := self._worst(Status.FINE):
+    def check(self, wants_to_stop: bool = False) -> bool:
+        """Raise if another rank has. Call this before each collective that the other rank would now never reach.
+
+        Returns whether any rank wants to stop.
+        """
+        worst = self._worst(Status.WANTS_TO_STOP if wants_to_stop else Status.FINE)
+        if worst > Status.WANTS_TO_STOP:
             raise PeerError(worst, self._cause)
+        return worst is Status.WANTS_TO_STOP
 
     def tell(self, status: Status, error: BaseException) -> Status:
         """Meet the other ranks' next `check` with our own failure. Returns the worst status."""
@@ -67,13 +73,17 @@ class Ranks:
             return self._worst(status, f"On rank {dist.get_rank()}:\n{''.join(traceback.format_exception(error))}")
         return Status.FAILED
 
-    def first(self, value: Any) -> Any:
-        """The value of the lowest rank that has one."""
+    def each(self, value: Any) -> list[Any]:
+        """The value of every rank."""
         if self._group is None:
-            return value
+            return [value]
         values = [None] * dist.get_world_size(self._group)
         dist.all_gather_object(values, value, self._group)
-        return next((item for item in values if item is not None), None)
+        return values
+
+    def first(self, value: Any) -> Any:
+        """The value of the lowest rank that has one."""
+        return next((item for item in self.each(value) if item is not None), None)
 
     def mean(self, losses: list[torch.Tensor], weights: list[int]) -> float:
         """The weighted mean over these batches and all ranks. This is where a point waits for the device."""

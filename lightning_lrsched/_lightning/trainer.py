@@ -20,6 +20,9 @@ class _DrivesSchedulers(Protocol):
     interval: str
     schedulers: list[Any]
 
+    def _values_ahead(self, points: int) -> tuple[list[float], list[float] | None] | None:
+        """Over the rest of the run: the rate as a share of its peak, and the momentum if that moves."""
+
 
 def require_lightning_trainer(trainer: Any) -> None:
     """Lightning ships as two packages whose classes do not mix."""
@@ -40,10 +43,10 @@ def is_dry_run(trainer: Trainer) -> bool:
     return bool(vars(trainer)["fast_dev_run"])
 
 
-def has_our_schedule(trainer: Trainer, optimizer_idx: int) -> bool:
-    """Whether an `LRScheduleCallback` moves that optimizer."""
+def our_schedule(trainer: Trainer, optimizer_idx: int) -> _DrivesSchedulers | None:
+    """The `LRScheduleCallback` that moves that optimizer."""
     schedules = callbacks_of(trainer, _DrivesSchedulers)  # type: ignore[type-abstract]
-    return any(callback.optimizer_idx == optimizer_idx for callback in schedules)
+    return next((callback for callback in schedules if callback.optimizer_idx == optimizer_idx), None)
 
 
 def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:

@@ -1,6 +1,5 @@
-"""The progress bar of a sweep or a trial, beside whichever bar the Trainer shows."""
+"""One progress bar for a whole range test, beside whichever bar the Trainer shows."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,32 +7,31 @@ from tqdm.auto import tqdm
 
 from lightning_lrsched._lightning.flavour import Trainer
 
+Show = Callable[[float, str, str], None]
+
 
 @contextmanager
-def progress(trainer: Trainer, title: str, points: int) -> Iterator[Callable[[float, float], None]]:
-    """Yields the function to call with each point's rate and loss."""
-    best = math.inf
-
-    def status(rate: float, loss: float) -> str:
-        nonlocal best
-        best = min(best, loss)
-        return f"lr={rate:.2e}, loss={loss:.4g}, best={best:.4g}"
-
+def progress(trainer: Trainer, total: int, unit: str) -> Iterator[Show]:
+    """Yields the function to call with how much is done, what is going on, and how that stands."""
     # Rich's display owns the terminal while it runs, and would garble another bar.
     rich = getattr(trainer.progress_bar_callback, "progress", None)
     if not trainer.is_global_zero or trainer.progress_bar_callback is None:
-        yield lambda rate, loss: None
+        yield lambda done, title, status: None
     elif rich is not None and rich.console.is_terminal:
-        task = rich.add_task(title, total=points)
+        task = rich.add_task("Range test", total=total)
         try:
-            yield lambda rate, loss: rich.update(task, advance=1, description=f"{title}: {status(rate, loss)}")
+            yield lambda done, title, status: rich.update(
+                task, completed=min(int(done), total), description=f"{title}: {status}"
+            )
         finally:
             rich.remove_task(task)
     else:
-        with tqdm(total=points, desc=title, leave=False) as bar:
+        with tqdm(total=total, desc="Range test", unit=f" {unit}", leave=False, miniters=0) as bar:
 
-            def show(rate: float, loss: float) -> None:
-                bar.set_postfix_str(status(rate, loss), refresh=bar.n == 0)
-                bar.update()
+            def show(done: float, title: str, status: str) -> None:
+                is_new = bar.desc != title
+                bar.set_description_str(title, refresh=False)
+                bar.set_postfix_str(status, refresh=is_new)
+                bar.update(min(int(done), total) - bar.n)
 
             yield show

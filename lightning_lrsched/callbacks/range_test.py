@@ -12,11 +12,13 @@ from lightning_lrsched._lightning import courier
 from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
-from lightning_lrsched._lightning.trainer import callbacks_of, has_our_schedule, is_dry_run, require_lightning_trainer
+from lightning_lrsched._lightning.trainer import callbacks_of, is_dry_run, our_schedule, require_lightning_trainer
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.range_test import report
 from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first_open_epoch, tell_of_a_miss
+from lightning_lrsched.range_test.allotment import require_enough
 from lightning_lrsched.range_test.apply import apply_suggestion, has_other_rates, set_module_rates
+from lightning_lrsched.range_test.budget import BudgetTooSmallError
 from lightning_lrsched.range_test.execution.data import batches_owed_by_resumable_streams
 from lightning_lrsched.range_test.execution.procedure import run_test
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
@@ -46,15 +48,19 @@ class LRRangeTestCallback(Callback):
         mode: How the rate rises: exponential, linear or power.
         method: The rule that makes the suggestion: auto, valley, steep, minimum, slide, walk_back, or a function of
             (rates, smoothed losses) that returns a rate.
-        trials: The most short runs with which auto refines the sweep's answer. 0 turns them off.
+        trials: The most short runs with which auto refines the sweep's answer. 0 turns them off. With a budget, the
+            default stands for as many as it pays for.
+        budget: The most that the whole test may cost: "25%" of the run, "2000 steps" or "10 min". It buys longer
+            trials, with the run's own schedule, judged on validation data.
         apply: Make the suggestion the peak rate of the run.
         stop_after: Return from `fit` after the test, with no update made.
         on_failure: What to do if there is no suggestion: warn, or error.
         monitor: A logged value to use as the loss, in place of what `training_step` returns.
+        monitor_mode: min, or max if `monitor` is a score such as accuracy.
         optimizer_idx: The optimizer's index in `trainer.optimizers`.
         power: The exponent of the power mode.
         updates_per_point: The updates made at each rate.
-        trial_steps: The updates in a trial. By default they are chosen to fit the budget.
+        trial_steps: The updates in a trial. By default about 50, or what the budget pays for.
         dataloader: A loader for the test, in place of the training loader.
         momentum: A fixed momentum during the sweep.
         loss_source: Whose loss is recorded: training, or validation after each point.
@@ -167,7 +173,7 @@ class LRRangeTestCallback(Callback):
         if has_other_rates(trainer.lightning_module, self._module_rates):
             self._module_rates, self._upkeep = {}, None
             leftovers.set_by_hand(rates)
-        if not has_our_schedule(trainer, self.optimizer_idx):
+        if not our_schedule(trainer, self.optimizer_idx):
             if not self._results:
                 leftovers.forget_earlier_fits(rates)
             self._upkeep = self._upkeep or Upkeep()
@@ -181,7 +187,7 @@ class LRRangeTestCallback(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rates, run = Rates.of(trainer.optimizers, self.optimizer_idx), measure_run(trainer)
-        self._settings.points(run)
+        require_enough(self._settings, run)
         self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
         if trainer.ckpt_path is not None:
@@ -191,7 +197,7 @@ class LRRangeTestCallback(Callback):
             self._mailbox.send(trainer, self.state_dict())
 
     def _resume_upkeep(self, trainer: Trainer, rates: Rates) -> None:
-        if has_our_schedule(trainer, self.optimizer_idx):
+        if our_schedule(trainer, self.optimizer_idx):
             self._upkeep = None
             return
         if self._upkeep is None and self._settings.apply:  # the test is still to come, or the state is of version 1
@@ -252,16 +258,26 @@ class LRRangeTestCallback(Callback):
         return epoch >= first_open_epoch(trainer) and epoch in epochs_left(trainer, self._settings, self._results)
 
     def _test(self, trainer: Trainer, batch: Any) -> None:
-        result = run_test(trainer, self._settings, self._trainable, batch)
-        suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{self.optimizer_idx}"
-        if result.epoch != self._settings.epochs[0]:
-            suffix += f"_epoch{result.epoch}"
+        settings, suffix = self._settings, self._suffix(trainer)
+
+        def tell(line: str) -> None:
+            say(f"{report.PREFIX}{suffix}: {line}")
+
+        try:
+            result = run_test(trainer, settings, self._trainable, batch, tell)
+        except BudgetTooSmallError as error:
+            if trainer.global_step == 0 or settings.stop_after or settings.on_failure == "error":
+                raise
+            self._has_told_of_a_miss = True  # only the clock could show it, and the run so far is not to be lost
+            rank_zero_warn(f"{error} Training keeps the configured rate.")
+            return
         self._results.append(result)
         self._publish(trainer, result, suffix)
-        line = f"{report.PREFIX}{suffix}: {report.headline(result)}"
-        if result.suggestion is not None and self._settings.apply:
+        line = report.headline(result)
+        if result.suggestion is not None and settings.apply:
             line += self._apply(trainer, result.suggestion)
-        say(line)
+        for each in filter(None, [*report.trial_lines(result), line, result.advice]):
+            tell(each)
         self._mailbox.send(trainer, self.state_dict())
         if result.suggestion is None and self._settings.on_failure == "error":
             raise RuntimeError(result.warning)
@@ -269,6 +285,11 @@ class LRRangeTestCallback(Callback):
             rank_zero_warn(f"{result.warning} Training keeps the configured rate.")
         elif result.warning:
             rank_zero_warn(result.warning)
+
+    def _suffix(self, trainer: Trainer) -> str:
+        """What sets this test's names apart from those of the run's first."""
+        suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{self.optimizer_idx}"
+        return suffix if trainer.current_epoch == self._settings.epochs[0] else f"{suffix}_epoch{trainer.current_epoch}"
 
     def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
         report.publish(trainer, result, suffix)

@@ -209,6 +209,11 @@ class LRScheduleCallback(Callback):
             raise ValueError("Give `preview` the run's size: `steps`, or `epochs` with `batches_per_epoch`.")
         return preview_from_the_start(self._settings, run, updates, whole("points", points))
 
+    def _values_ahead(self, points: int) -> tuple[list[float], list[float] | None] | None:
+        """For the range test's trials."""
+        fit = self._fit
+        return None if fit is None else report.values_ahead(fit.driver, fit.position.updates.count, points)
+
     @cached_property  # Lightning asks for it on every hook
     @override
     def state_key(self) -> str:

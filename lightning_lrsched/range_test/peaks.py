@@ -1,11 +1,13 @@
-"""The highest rate that each group's schedule will reach, whoever schedules it."""
+"""What the schedule is going to do with each group's rate, whoever schedules it."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lightning_lrsched._core.rates import RATE, Loan, Rates
+from lightning_lrsched._core.rates import MOMENTUM, RATE, Loan, Rates
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import measure_run
 from lightning_lrsched._lightning.trainer import schedulers_of
@@ -41,14 +43,24 @@ def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
     return Outlook(list(map(max, peaks, bases)) if trainer.global_step else peaks, area)
 
 
-def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> Outlook:
-    """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
+@contextmanager
+def _undone(trainer: Trainer, rates: Rates, schedulers: list[Any]) -> Iterator[None]:
+    """Schedulers that are stepped inside this are put back."""
     untouched = [rates.optimizer, trainer.lightning_module, *rates.parameter_lists()]
     snapshot = Snapshot([rates.for_a_snapshot(), *schedulers], skip=map(id, untouched), store=MemoryStore())
-    peaks, last_rise, area = rates.bases(), 0, 0.0
     try:
         with warnings.catch_warnings(), Loan(rates, rates.count).stepping():
             warnings.simplefilter("ignore")
+            yield
+    finally:
+        snapshot.restore()
+
+
+def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> Outlook:
+    """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
+    peaks, last_rise, area = rates.bases(), 0, 0.0
+    try:
+        with _undone(trainer, rates, schedulers):
             peaks = rates.read(RATE)
             for step in range(1, length):
                 for scheduler in schedulers:
@@ -61,6 +73,29 @@ def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length:
                     break
     except Exception:  # it takes arguments that only the module knows
         peaks = list(map(max, peaks, rates.bases()))
-    finally:
-        snapshot.restore()
     return Outlook(peaks, area)
+
+
+def values_ahead(trainer: Trainer, rates: Rates, points: int) -> tuple[list[float], list[float] | None] | None:
+    """Over the rest of the run: the rate as a share of its peak, and the momentum if that moves.
+
+    None unless Lightning steps the schedulers, and by the clock alone.
+    """
+    run, done = measure_run(trainer), {"step": trainer.global_step, "epoch": trainer.current_epoch}
+    configs = [config for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is rates.optimizer]
+    lengths = [CLOCKS[config.interval].length(run) or 0 for config in configs]
+    is_foreseeable = trainer.lightning_module.automatic_optimization and not any(c.reduce_on_plateau for c in configs)
+    if not (configs and is_foreseeable and all(0 < length <= _MOST_STEPS for length in lengths)):
+        return None
+    peaks = look_ahead(trainer, rates).peaks
+    top, stepped = peaks.index(max(peaks)), [0] * len(configs)
+    shares, momenta = [], []
+    with _undone(trainer, rates, [config.scheduler for config in configs]):
+        for point in range(points):
+            for index, (config, length) in enumerate(zip(configs, lengths, strict=True)):
+                while stepped[index] < point * (length - done[config.interval]) // points // config.frequency:
+                    config.scheduler.step()  # type: ignore[call-arg]
+                    stepped[index] += 1
+            shares.append(rates.read(RATE)[top] / peaks[top])
+            momenta += rates.read(MOMENTUM)[top : top + 1]
+    return shares, momenta if len(set(momenta)) > 1 else None

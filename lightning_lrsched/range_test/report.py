@@ -1,5 +1,6 @@
 """What a range test tells the console, the loggers and the log folder."""
 
+import math
 import posixpath
 from functools import cache
 
@@ -9,9 +10,34 @@ from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.figures import Picture
-from lightning_lrsched.range_test.result import RangeTestResult
+from lightning_lrsched.range_test.result import RangeTestResult, staged
 
 PREFIX = "lr_range_test"
+
+
+def plan(limit: str, schedule: str | None, judged_by: str) -> str:
+    """What a budget is about to be spent on. Without a `schedule` there are no trials."""
+    trials = f", then trials as long as the rest pays for, with {schedule}," if schedule else ""
+    return f"at most {limit}: a sweep{trials} judged by {judged_by}"
+
+
+def _good(good_range: tuple[float, float] | None) -> str:
+    return f", good from {good_range[0]:.2g} to {good_range[1]:.2g}" if good_range else ""
+
+
+def best_so_far(suggestion: float, good_range: tuple[float, float], trials: int) -> str:
+    """For a test that did not finish."""
+    return f"stopped after the sweep and {trials} trial(s); best rate so far {suggestion:.3g}{_good(good_range)}"
+
+
+def trial_lines(result: RangeTestResult) -> list[str]:
+    """One line for each stage."""
+    lines = []
+    for stage, trials in staged(result):
+        ends = [(lr, f"{value:.4g}" if math.isfinite(value) else "diverged") for lr, value, _ in sorted(trials)]
+        listed = ", ".join(f"{value} at {lr:.2g}" for lr, value in ends)
+        lines.append(f"{stage.judged_by} in trials of {stage.updates} updates: {listed}")
+    return lines
 
 
 def headline(result: RangeTestResult) -> str:
@@ -20,18 +46,15 @@ def headline(result: RangeTestResult) -> str:
     cost = f"{len(result.lrs)} points{trials}, {result.updates} updates"
     if result.suggestion is None:
         return f"no suggestion ({cost})"
-    good = f", good from {result.good_range[0]:.2g} to {result.good_range[1]:.2g}" if result.good_range else ""
-    return f"suggested lr {result.suggestion:.3g}{good} ({result.method}; {cost})"
+    return f"suggested lr {result.suggestion:.3g}{_good(result.good_range)} ({result.method}; {cost})"
 
 
 def summary(result: RangeTestResult) -> str:
     """The outcome in full."""
     lines = [headline(result), f"the sweep ended at {result.lrs[-1]:.3g}: {result.stop_reason}"]
-    lines += [text for text in (result.error, result.warning) if text]
+    lines += [text for text in (result.error, result.warning, result.advice) if text]
     lines += ["", *(f"{name:<12}{'-' if lr is None else format(lr, '.3g')}" for name, lr in result.rules.items())]
-    if result.trials:
-        lines.append("")
-    lines += [f"trial at {trial.lr:<10.3g}loss {trial.loss:.4g}" for trial in sorted(result.trials)]
+    lines += ["", *trial_lines(result)] if result.trials else []
     return "\n".join(lines)
 
 

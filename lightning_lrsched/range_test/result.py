@@ -4,30 +4,23 @@ import json
 import math
 import os
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import fsspec
 
-from lightning_lrsched._arguments import check_version, optional, positive, text, whole
+from lightning_lrsched._arguments import check_version, choice, number, optional, positive, text, whole
 from lightning_lrsched._reporting.figures import Picture
-from lightning_lrsched.range_test.figure import draw
+from lightning_lrsched.range_test.figure import Swept, draw
+from lightning_lrsched.range_test.stages import Stage, Staged, Trial, by_stage
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
-
-
-class Trial(NamedTuple):
-    """A short run from the checkpoint: its peak rate, its late loss (infinite if it diverged) and its length."""
-
-    lr: float
-    loss: float
-    updates: int
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -46,13 +39,19 @@ class RangeTestResult:
         warning: Why there is no suggestion, or what casts doubt on it.
         method: The rule that made the suggestion.
         lrs: The rate of each point, for the group with the largest base.
-        losses: The raw loss of each point.
+        losses: The raw value of each point.
         smoothed: Their running average, which the customary rules read.
         rules: Every rule's answer, by name.
         trials: The trials, in the order in which they ran.
         updates: The updates that the whole test made.
         epoch: The epoch at whose start it ran.
         optimizer_idx: The optimizer that it tested.
+        judged_by: The name of the value in `losses`.
+        monitor_mode: "max" if a higher one is better, and otherwise "min".
+        stages: The trials' lengths and judged values, in the order in which they ran.
+        cost: The updates, and a third of one for each training batch's worth of validation rows.
+        extrapolation: How many times longer the run is than the trials that the suggestion rests on, if that is known.
+        advice: The larger budget that would be likely to change the suggestion, in a sentence.
     """
 
     suggestion: float | None
@@ -69,10 +68,17 @@ class RangeTestResult:
     updates: int = 0
     epoch: int = 0
     optimizer_idx: int = 0
+    judged_by: str = field(default="loss", repr=False)
+    monitor_mode: str = field(default="min", repr=False)
+    stages: Sequence[Stage] = field(default=(), repr=False)
+    cost: float | None = field(default=None, repr=False)
+    extrapolation: float | None = None
+    advice: str | None = None
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw loss against rate, with the trials, the suggestion and the good range. Returns the figure."""
-        return draw(self.lrs, self.losses, self.trials, self.suggestion, self.good_range, ax)
+        swept = Swept(self.lrs, self.losses, self.judged_by, self.monitor_mode)
+        return draw(swept, staged(self), self.suggestion, self.good_range, ax)
 
     def _repr_png_(self) -> bytes:
         return Picture(self.plot()).png
@@ -82,6 +88,7 @@ class RangeTestResult:
         record = {"version": FORMAT_VERSION, **asdict(self)}
         record |= {name: list(map(_strict, record[name])) for name in ("losses", "smoothed")}
         record["trials"] = [trial._asdict() | {"loss": _strict(trial.loss)} for trial in self.trials]
+        record["stages"] = [stage._asdict() for stage in self.stages]
         lines = [f"  {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in record.items()]
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
@@ -94,7 +101,7 @@ class RangeTestResult:
             raise ValueError(f"The range test result is not valid JSON; it may be truncated: {error}.") from error
         check_version("The range test result", record, FORMAT_VERSION)
         values = {}
-        for name, read in _READERS.items():
+        for name, read in _READERS[record["version"]].items():
             try:
                 values[name] = read(name, record[name])
             except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -102,6 +109,8 @@ class RangeTestResult:
                 raise ValueError(f"The range test result is damaged or incomplete: {found}.") from error
         if not len(values["lrs"]) == len(values["losses"]) == len(values["smoothed"]):
             raise ValueError("The range test result is damaged: `lrs`, `losses` and `smoothed` differ in length.")
+        if sum(stage.trials for stage in values.get("stages", ())) > len(values["trials"]):
+            raise ValueError("The range test result is damaged: its `stages` hold more than its `trials`.")
         return cls(**values)
 
     @classmethod
@@ -109,6 +118,11 @@ class RangeTestResult:
         """Read a `result.json` from a local path or an fsspec URL."""
         filesystem, inner_path = fsspec.core.url_to_fs(os.fspath(path))
         return cls.from_json(filesystem.cat_file(inner_path))
+
+
+def staged(result: RangeTestResult) -> Staged:
+    """Each stage with its trials."""
+    return by_stage(result.trials, result.stages, result.judged_by, result.monitor_mode)
 
 
 def _strict(value: float) -> Any:
@@ -121,7 +135,9 @@ def _range(name: str, value: Any) -> tuple[float, float]:
 
 
 _count = partial(whole, low=0)
-_READERS: dict[str, Callable[[str, Any], Any]] = {
+_mode = partial(choice, choices=("min", "max"))
+_READERS: dict[int, dict[str, Callable[[str, Any], Any]]] = {}
+_READERS[1] = {
     "suggestion": optional(positive),
     "good_range": optional(_range),
     "stop_reason": text,
@@ -135,4 +151,19 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
         Trial(positive(name, trial["lr"]), float(trial["loss"]), _count(name, trial["updates"])) for trial in trials
     ],
     **dict.fromkeys(("updates", "epoch", "optimizer_idx"), _count),
+}
+_READERS[2] = _READERS[1] | {
+    "judged_by": text,
+    "monitor_mode": _mode,
+    "stages": lambda name, stages: tuple(
+        Stage(
+            whole(name, stage["trials"]),
+            whole(name, stage["updates"]),
+            text(name, stage["judged_by"]),
+            _mode(name, stage["monitor_mode"]),
+        )
+        for stage in stages
+    ),
+    **dict.fromkeys(("cost", "extrapolation"), optional(number)),
+    "advice": optional(text),
 }

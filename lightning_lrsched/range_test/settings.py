@@ -20,6 +20,7 @@ from lightning_lrsched._arguments import (
     text,
     whole,
 )
+from lightning_lrsched.range_test.budget import read_budget
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.schedules import Span
@@ -29,6 +30,7 @@ from lightning_lrsched.schedules.run import Run
 
 MOST_POINTS = 1_000_000
 MOST_TRIALS = 100
+_PAST_THE_DEFAULT = 100  # times the default `max_lr`
 _USUAL_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
 
 
@@ -74,12 +76,16 @@ class Settings:
     )
     method: str | Callable[..., float | None] = _option("auto", _method)
     trials: Count = _option(5, partial(whole, low=0, high=MOST_TRIALS))
+    budget: DurationLike | None = _option(None, optional(read_budget))
     apply: bool = _option(False, flag)
     stop_after: bool = _option(False, flag)
     on_failure: Literal["warn", "error"] | str = _option(
         "warn", _one_of("warn", "error", warning="warn", **{"raise": "error"})
     )
     monitor: str | None = _option(None, optional(text))
+    monitor_mode: Literal["min", "max"] | str = _option(
+        "min", _one_of("min", "max", minimize="min", minimise="min", maximize="max", maximise="max")
+    )
     optimizer_idx: Count = _option(0, _count)
     power: float = _option(5.0, positive)
     updates_per_point: Count = _option(1, partial(whole, high=MOST_POINTS))
@@ -107,6 +113,8 @@ class Settings:
             raise ValueError(f"`min_lr` must be below `max_lr`, got {self.min_lr:g} and {self.max_lr:g}.")
         if self.dataloader is not None and not isinstance(self.dataloader, Iterable):
             raise ValueError(f"`dataloader` takes a loader, got {self.dataloader!r}. Wrap a dataset in `DataLoader`.")
+        if self.monitor_mode == "max" and self.monitor is None:
+            raise ValueError("`monitor_mode='max'` is for a score. Name it, as in `monitor='val_acc'`.")
         if not self.at_epochs:
             raise ValueError("`at_epochs` is empty, so the test would never run. Write `at_epochs=[0]`.")
         if parse_duration(self.num_steps).unit in ("tick", "step"):
@@ -116,6 +124,31 @@ class Settings:
     def epochs(self) -> tuple[int, ...]:
         """The epochs at whose start the test runs, in order."""
         return listed(self.at_epochs)
+
+    def is_default(self, name: str) -> bool:
+        """Whether the user has left that option to the test."""
+        return bool(getattr(self, name) == getattr(Settings, name))
+
+    @property
+    def searches(self) -> bool:
+        """Whether trials follow the sweep."""
+        return self.method == "auto" and self.trials > 0
+
+    @property
+    def validates(self) -> bool:
+        """Whether the sweep is judged on validation data."""
+        return self.loss_source == "validation"
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes the monitored value a loss."""
+        return 1 if self.monitor_mode == "min" else -1
+
+    @property
+    def highest_lr(self) -> float:
+        """The default `max_lr` is only a guess, which the search may pass."""
+        is_open = self.searches and self.mode == "exponential" and self.is_default("max_lr")
+        return self.max_lr * _PAST_THE_DEFAULT if is_open else self.max_lr
 
     def points(self, run: Run) -> int:
         """The points of the sweep. A duration with a unit counts the updates of all points together."""

@@ -1,11 +1,12 @@
 """Lengths of time with units, such as `"5%"` or `"2 epochs"`."""
 
 import re
+from datetime import timedelta
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from lightning_lrsched._arguments import choice, plain
+from lightning_lrsched._arguments import choice, plain, positive
 from lightning_lrsched.schedules.clocks import CLOCKS
 
 # In this order, so that jsonargparse keeps 5 an integer and 0.1 a float.
@@ -14,6 +15,12 @@ DurationLike = int | float | str
 LONGEST = 10**15
 _UNITS = {clock.plural: clock.name for clock in CLOCKS.values() if clock.spellings} | {"%": "share"}
 _SPELLINGS = {word: clock.plural for clock in CLOCKS.values() for word in clock.spellings} | {"percent": "%"}
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
 _PATTERN = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([a-z]*|%)", re.ASCII)
 
 
@@ -55,6 +62,20 @@ def _parse(text: str, name: str) -> Duration:
     if amount.denominator != 1:
         raise ValueError(f"`{name}={text}` is ambiguous. Give it a unit: '{text} epochs' or '{text}%'.")
     return Duration(amount, "tick")
+
+
+def parse_seconds(value: DurationLike | timedelta, name: str) -> float | None:
+    """A length of time in seconds, or None for any other duration.
+
+    >>> parse_seconds("1.5 min", "budget"), parse_seconds("5%", "budget")
+    (90.0, None)
+    """
+    text = f"{value.total_seconds()} s" if isinstance(value, timedelta) else str(plain(value))
+    match = _PATTERN.fullmatch(" ".join(text.lower().split()))
+    digits, spelling = match.groups() if match else ("", "")
+    if spelling == "m":
+        raise ValueError(f"`{name}={text!r}` is ambiguous. Write '{digits} min', or '{digits}e6 steps'.")
+    return positive(name, digits) * _SECONDS[spelling] if spelling in _SECONDS else None
 
 
 def duration(name: str, value: DurationLike) -> DurationLike:

@@ -81,8 +81,10 @@ SETUPS = {
     "bucket views and accumulation": setup(gradient_as_bucket_view=True, accumulation=2),
     "a GAN": setup(Gan, test={"monitor": "d_loss"}, find_unused_parameters=True),
     "validation loss": setup(test={"loss_source": "validation"}),
+    "a budget": setup(test={"budget": 80}),
     "an error on one rank": setup(raising(Net), ranks=3),
     "FSDP2": setup(Sharded, strategy=fsdp2, test={"checkpoint_dir": "scratch"}),
+    "FSDP2, a budget": setup(Sharded, strategy=fsdp2, test={"budget": 80}),
     "FSDP2, uneven shards born on the meta device": setup(BornSharded, ranks=3, strategy=fsdp2),
     "FSDP2, an error on one rank": setup(raising(Sharded), strategy=fsdp2),
 }

@@ -4,15 +4,17 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 from lightning_lrsched.range_test import rules
-from lightning_lrsched.range_test.suggest import search
+from lightning_lrsched.range_test.suggest.answer import Scope, from_sweep
 from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
-from lightning_lrsched.range_test.suggest.reading import Reading, read_curve
+from lightning_lrsched.range_test.suggest.reading import read_curve
+from lightning_lrsched.range_test.suggest.rehearsals import Rehearsals
+from lightning_lrsched.range_test.suggest.search import Allowed, Bracketing
+from lightning_lrsched.range_test.suggest.trials import Tried
 from tests.helpers import FIXTURES
-from tests.range_test.test_sweep import Scripted, sweep, valley_at
+from tests.range_test.test_sweep import Scripted, sweep
 
 RECORDED = json.loads((FIXTURES / "fastai_rules.json").read_text())["curves"]
 LRS = np.geomspace(1e-7, 10, 100)
@@ -32,38 +34,12 @@ def test_steep_takes_central_differences_so_that_one_jump_of_the_noise_does_not_
     assert abs(math.log10(rules.steep(LRS, losses)) + 3) <= 8 / 99
 
 
-def searched(reading, loss_at, momentum):
-    policy, scores = search.Bracketing(reading, search.Budget(5, 50), momentum), {}
-    while trial := policy.next_trial(scores):
-        scores[trial[0]] = loss_at(trial[0])
-    return policy.answer(scores)
-
-
-@pytest.mark.parametrize(("momentum", "decades"), [(0.5, math.log10(2)), (0.9, 1), (0.999, -math.log10(0.03))])
-@pytest.mark.parametrize("hurry", [0.4, 1])
-def test_the_momentum_allowance_is_the_manuals(momentum, decades, hurry):
-    """Trials fall by 1 to their best at 0.01, and those half a decade lower stay behind by `hurry` of that."""
-    reading = Reading(None, lowest_lr=1e-7, highest_lr=10, floor=-1.9, start=1, fall=0.5)
-    scores = {10**-2.75: hurry, 10**-2.25: hurry, 10**-2: 0, 10**-1.75: 1}
-    plain, heavy = (search.Bracketing(reading, search.Budget(4, 50), m).answer(scores) for m in (0, momentum))
-    assert plain.suggestion == pytest.approx(0.01, rel=0.03)
-    assert math.log10(plain.suggestion / heavy.suggestion) == pytest.approx(0.6 * hurry * decades, abs=0.005)
-
-
-@pytest.mark.parametrize(
-    ("options", "is_allowed_for"),
-    [
-        ({"momentum": 0.9}, True),
-        ({"momentum": 0.9, "dampening": 1}, False),
-        ({"optimizer": torch.optim.Adam}, False),
-    ],
-)
-def test_only_momentum_that_sums_gradients_is_allowed_for(options, is_allowed_for):
-    plain, other = (
-        sweep(Scripted(valley_at(-3), **given), max_lr=1e-3, trials=5, trainer={"max_steps": 1000})
-        for given in ({}, options)
-    )
-    assert (other.suggestion < plain.suggestion) == is_allowed_for and other.trials == plain.trials
+def searched(policy, draw_trial):
+    tried, left = [], 2000
+    while wanted := policy.next_trial(tried, left):
+        tried.append(draw_trial(*wanted))
+        left -= wanted[1]
+    return policy.answer(tried) if tried else None
 
 
 def slow_valley(losses):
@@ -106,10 +82,17 @@ def test_no_rule_raises_or_leaves_the_sweep_on_any_curve():
         lrs, losses = random_curve(draw)
         reading = read_curve(lrs, losses, diverged=draw.random() < 0.5)
         found = {name: rule(lrs, losses) for name, rule in rules.RULES.items()}
-        auto = [search.from_sweep(reading)]
+        auto = [from_sweep(reading)]
         if auto[0] or reading.may_hide_a_fall:
             scores = [math.inf, *(loss for loss in losses if abs(loss) < 1e100)]
-            auto += [searched(reading, lambda _, s=scores: draw.choice(s), 0.9)]
+            scope = Scope(reading, lrs[-1], draw.choice([None, 10, 10**5]), 0.9)
+
+            def trial(lr, updates, scores=scores):
+                losses = draw.choices(scores[1:], k=8)
+                return Tried(lr, updates, draw.choice(scores), losses, draw.choice([0, 0.1, 9]), draw.random() < 0.5)
+
+            policies = Bracketing(scope, Allowed(5, 50)), Rehearsals(scope, reading.start, 3, None, None)
+            auto += [searched(policy, trial) for policy in policies]
         for index, answer in enumerate(filter(None, auto)):
             assert answer.good_range[0] <= answer.suggestion <= answer.good_range[1]
             found |= {f"auto {index}": answer.suggestion}

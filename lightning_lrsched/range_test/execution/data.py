@@ -30,7 +30,7 @@ from lightning_lrsched._restore.walk import walk
 MOST_BORROWED = 256
 
 
-def _can_rewind(loader: Any) -> bool:
+def can_rewind(loader: Any) -> bool:
     """Whether a snapshot can undo a pass over the loader: no generator, file or queue feeds it."""
     sources = [loader]
     if isinstance(loader, DataLoader):
@@ -107,7 +107,7 @@ class Feed:
             self._live = live_iterators(loaders)
         else:
             loaders, self.epoch = prepare_loaders(trainer, other_loader), None
-        self.sources = [loader for loader in loaders.flattened if _can_rewind(loader)]
+        self.sources = [loader for loader in loaders.flattened if can_rewind(loader)]
         rewindable = set(map(id, self.sources))
         # The next epoch starts new iterators, so a batch borrowed from it could not be handed back.
         most = MOST_BORROWED if self.epoch is None else min(MOST_BORROWED, self.epoch - batches_fetched(trainer))
@@ -137,6 +137,12 @@ class Feed:
                     yield _copied(batch)
             if not count:
                 raise ValueError("The loader has no batches for the range test. Pass it one with `dataloader=`.")
+
+    @property
+    def repeats_after(self) -> int | None:
+        """The batches after which borrowed ones come round again, if their source has more."""
+        is_full = any(len(loan.batches) == MOST_BORROWED for loan in self._loans.values())
+        return MOST_BORROWED if is_full else None
 
     @property
     def has_changed_the_draws(self) -> bool:

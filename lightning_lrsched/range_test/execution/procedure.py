@@ -1,7 +1,7 @@
 """One whole test: checkpoint, sweep, trials, restore, and the result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -13,28 +13,36 @@ from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.ranks import Ranks, Status
 from lightning_lrsched._lightning.run_length import measure_run
 from lightning_lrsched._reporting.progress import progress
+from lightning_lrsched.range_test import doubt, report
+from lightning_lrsched.range_test.allotment import most_updates
+from lightning_lrsched.range_test.budget import start_meter
+from lightning_lrsched.range_test.execution.display import Display
+from lightning_lrsched.range_test.execution.judging import Judges
 from lightning_lrsched.range_test.execution.runner import Outcome, Runner
 from lightning_lrsched.range_test.execution.sandbox import sandboxed
+from lightning_lrsched.range_test.execution.sweep import Sweep
+from lightning_lrsched.range_test.execution.trials import Trials
+from lightning_lrsched.range_test.outline import Outline, outline_of_the_run
 from lightning_lrsched.range_test.peaks import look_ahead
-from lightning_lrsched.range_test.result import RangeTestResult, Trial
+from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.settings import Settings
-from lightning_lrsched.range_test.suggest import search
+from lightning_lrsched.range_test.suggest.answer import Answer, Scope, from_sweep
 from lightning_lrsched.range_test.suggest.curve import finite_part, sweep_rates
-from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
-from lightning_lrsched.range_test.suggest.reading import Reading, read_curve
 from lightning_lrsched.schedules.clocks import STEP
 from lightning_lrsched.schedules.description import describe
 
 _CLEARLY_HIGHER = 1.5  # nearly the quarter decade between two trials
 
 
-def run_test(trainer: Trainer, settings: Settings, trainable: set[int], batch: Any) -> RangeTestResult:
-    """Returns the same result on every rank, with the Trainer as it was."""
-    rates = Rates.of(trainer.optimizers, settings.optimizer_idx)
+def run_test(
+    trainer: Trainer, settings: Settings, trainable: set[int], batch: Any, tell: Callable[[str], None]
+) -> RangeTestResult:
+    """Returns the same result on every rank, with the Trainer as it was. `tell` prints a line."""
+    rates, run = Rates.of(trainer.optimizers, settings.optimizer_idx), measure_run(trainer)
     if settings.momentum is not None:
         rates.require_momentum()
-    run = measure_run(trainer)
+    meter, test = start_meter(settings.budget, run), None
     lrs = sweep_rates(settings.min_lr, settings.max_lr, settings.points(run), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
     peaks = look_ahead(trainer, rates).peaks if rates.count > 1 else [1.0]
@@ -42,12 +50,15 @@ def run_test(trainer: Trainer, settings: Settings, trainable: set[int], batch: A
         try:
             with sandboxed(trainer, settings.dataloader, settings.checkpoint_dir, trainable, batch) as sandbox:
                 ranks.check()
-                lrs, run_length = ranks.first((lrs, run_length))  # the ranks' loaders may differ in length
-                test = _Test(Runner(sandbox, ranks, settings, rates, peaks), lrs)
-                result = test.run(run_length and run_length - trainer.global_step)
+                # The ranks' loaders may differ in length.
+                lrs, run_length, meter.limit = ranks.first((lrs, run_length, meter.limit))
+                test = _Test(Runner(sandbox, ranks, meter, settings, rates, peaks), tell)
+                result = test.run(lrs, run_length and run_length - trainer.global_step)
             ranks.check()
         except BaseException as error:
             ranks.tell(Status.FAILED, error)
+            if test is not None and (answer := test.trials.answer) is not None:
+                tell(report.best_so_far(answer.suggestion, answer.good_range, len(test.trials.done)))
             raise
         agreed: RangeTestResult = ranks.first(result)  # a user's rule may answer differently on each rank
         traces = ranks.first(sandbox.traces() or None)
@@ -57,80 +68,104 @@ def run_test(trainer: Trainer, settings: Settings, trainable: set[int], batch: A
 
 
 class _Test:
-    def __init__(self, runner: Runner, rates: list[float]) -> None:
-        self.runner, self.rates, self.settings = runner, rates, runner.settings
-        self.trials: list[Trial] = []
-        self._momentum = runner.rates.heavy_ball()
+    def __init__(self, runner: Runner, tell: Callable[[str], None]) -> None:
+        self.runner, self.settings, self._tell = runner, runner.settings, tell
+        self.trials = Trials(runner)
         self._epoch = runner.trainer.current_epoch
 
-    def run(self, run_length: int | None) -> RangeTestResult:
-        settings = self.settings
-        sweep = self._measure("Sweeping the rate", self.rates, settings.early_stop_threshold, is_sweep=True)
-        lrs, losses = self.rates[: len(sweep.losses)], sweep.losses
-        smoothed = list(map(settings.smoother().add, losses))
-        kept = slice(settings.skip_start, max(len(lrs) - settings.skip_end, 0))
-        reading = read_curve(lrs[kept], losses[kept], sweep.diverged)
-        rules = {name: rule(lrs[kept], smoothed[kept]) for name, rule in RULES.items()}
-        answer = search.from_sweep(reading)
-        if settings.method == "auto" and (answer or reading.may_hide_a_fall):
-            budget = search.budget(settings.trials, settings.trial_steps, run_length, self.runner.updates)
-            answer = self._search(search.Bracketing(reading, budget, self._momentum)) or answer
-        rules = {"auto": answer and answer.suggestion, **rules}
+    def run(self, lrs: list[float], run_length: int | None) -> RangeTestResult:
+        runner, settings, meter = self.runner, self.settings, self.runner.meter
+        momentum, outline, judges = runner.rates.heavy_ball(), self._outline(), Judges(runner)
+        used: Callable[[], float]
+        if settings.budget is None:
+            total, used = most_updates(settings, len(lrs)), lambda: meter.updates
+        else:
+            total, used = math.ceil(meter.limit), lambda: meter.used
+            judged_by = judges.name(judges.quick, judges.validates_rehearsals)
+            self._tell(report.plan(f"{meter.limit:.10g} {meter.unit}", outline and outline.name, judged_by))
+        with progress(runner.trainer, total, meter.unit) as show:
+            sweep, display = Sweep(runner, lrs, judges.quick), Display(show, used)
+            sweep.run(display)
+            reading = sweep.read(sweep.outcome.diverged)
+            scope = Scope(reading, settings.highest_lr, run_length, momentum)
+            self.trials.answer = from_sweep(reading)
+            may_learn = self.trials.answer or (reading.may_hide_a_fall and not self._is_misread(sweep))
+            if settings.searches and may_learn:
+                self.trials.search(scope, sweep, judges, outline, display)
+        return self._result(sweep, scope, judges.name(sweep.judge))
+
+    def _outline(self) -> Outline | None:
+        runner, settings = self.runner, self.settings
+        if settings.budget is None or not settings.searches:
+            return None
+        own = outline_of_the_run(runner.trainer, runner.rates, settings.optimizer_idx, not settings.stop_after)
+        agreed: Outline = runner.ranks.first(own)
+        return agreed
+
+    def _is_misread(self, sweep: Sweep) -> bool:
+        return sweep.judge.monitor is not None and doubt.of_the_direction(self.settings) is not None
+
+    def _result(self, sweep: Sweep, scope: Scope, judged_by: str) -> RangeTestResult:
+        settings, answer, meter, sign = self.settings, self.trials.answer, self.runner.meter, sweep.judge.sign
+        smoothed = list(map(settings.smoother().add, sweep.losses))
+        curve = sweep.lrs[sweep.kept], smoothed[sweep.kept]
+        rules = {"auto": answer and answer.suggestion, **{name: rule(*curve) for name, rule in RULES.items()}}
         name = settings.method if isinstance(settings.method, str) else describe(settings.method)
         if callable(settings.method):
-            rules[name] = _ask(settings.method, lrs[kept], smoothed[kept])
+            rules[name] = _ask(settings.method, *curve)
         suggestion = rules[name] if answer or callable(settings.method) else None
+        warning = self._why_none(sweep, scope, name) if suggestion is None else self._doubt(scope, answer, suggestion)
+        rests_on = answer.updates if answer else 0
         return RangeTestResult(
             suggestion=suggestion,
             good_range=answer.good_range if answer and suggestion else None,
-            stop_reason=_stop_reason(sweep),
-            error=sweep.error,
-            warning=self._warning(reading, answer, suggestion, name),
+            stop_reason=_stop_reason(sweep.outcome),
+            error=sweep.outcome.error,
+            warning=warning,
             method=name,
-            lrs=lrs,
-            losses=losses,
-            smoothed=smoothed,
+            lrs=sweep.lrs,
+            losses=[sign * loss for loss in sweep.losses],
+            smoothed=[sign * loss for loss in smoothed],
             rules=rules,
-            trials=self.trials,
-            updates=self.runner.updates,
+            trials=self.trials.done,
+            updates=meter.updates,
             epoch=self._epoch,
             optimizer_idx=settings.optimizer_idx,
+            judged_by=judged_by,
+            monitor_mode="min" if sign > 0 else "max",
+            stages=tuple(self.trials.stages),
+            cost=meter.cost,
+            extrapolation=max(scope.run_length / rests_on, 1.0) if scope.run_length and rests_on else None,
+            advice=doubt.of_the_length(answer, scope, meter.cost) if answer and not warning else None,
         )
 
-    def _warning(
-        self, reading: Reading, answer: search.Answer | None, suggestion: float | None, name: str
-    ) -> str | None:
-        if suggestion is None:
-            why = f"`{name}` has no answer on this curve. Try `method='auto'`." if answer else reading.problem
-            return f"The range test has no suggestion: {why}"
-        if isinstance(self.runner.rates.optimizer, Rprop):
+    def _why_none(self, sweep: Sweep, scope: Scope, name: str) -> str:
+        why, monitor = scope.reading.problem, sweep.judge.monitor
+        if self.trials.answer:
+            why = f"`{name}` has no answer on this curve. Try `method='auto'`."
+        elif self._is_misread(sweep):
+            why = doubt.of_the_direction(self.settings)
+        elif monitor is not None and not scope.reading.never_rose:
+            better = "lower" if sweep.judge.sign > 0 else "higher"
+            why = f"{why} By `monitor_mode`, a {better} {monitor!r} counts as better."
+        return f"The range test has no suggestion: {why}"
+
+    def _doubt(self, scope: Scope, answer: Answer | None, suggestion: float) -> str | None:
+        runner, settings, trials = self.runner, self.settings, self.trials.done
+        if isinstance(runner.rates.optimizer, Rprop):
             return "Rprop reads the rate at its first update only, so the sweep says nothing of it. Keep its default."
-        if reading.never_rose and not any(trial.lr > suggestion * _CLEARLY_HIGHER for trial in self.trials):
+        longest = max((trial.updates for trial in trials), default=0) * runner.trainer.accumulate_grad_batches
+        found = (
+            doubt.of_the_direction(settings)
+            or doubt.of_the_batches(runner.sandbox.feed.repeats_after, longest * (settings.budget is not None))
+            or (answer and doubt.of_the_trials(answer, scope, settings, runner.meter.cost))
+        )
+        if not found and scope.reading.never_rose and all(trial.lr < suggestion * _CLEARLY_HIGHER for trial in trials):
             return (
-                f"The loss never turned upward, so `max_lr={self.settings.max_lr:g}` was too low and the best rate may"
+                f"The loss never turned upward, so `max_lr={settings.max_lr:g}` was too low and the best rate may"
                 " be higher than the suggestion. Raise `max_lr`."
             )
-        return None
-
-    def _search(self, policy: search.Policy) -> search.Answer | None:
-        scores: dict[float, float] = {}
-        while (trial := policy.next_trial(scores)) is not None:
-            scores[trial[0]] = self._trial(*trial)
-        return policy.answer(scores)
-
-    def _trial(self, lr: float, updates: int) -> float:
-        rates = [lr * share for share in search.trial_shape(updates)]
-        outcome = self._measure(f"Trial at {lr:.2g}", rates, None, is_sweep=False)
-        scored = outcome.losses[-1:] if self.settings.loss_source == "validation" else outcome.losses
-        score = math.inf if outcome.diverged else search.trial_score(scored)
-        self.trials.append(Trial(lr, score, len(outcome.losses)))
-        return score
-
-    def _measure(self, title: str, rates: Sequence[float], threshold: float | str | None, is_sweep: bool) -> Outcome:
-        trainer, settings = self.runner.trainer, self.settings
-        watch = DivergenceWatch(threshold, settings.min_points, settings.smoother(), len(trainer.optimizers) > 1)
-        with progress(trainer, title, len(rates)) as show:
-            return self.runner.run(rates, watch, show, is_sweep)
+        return found or None
 
 
 def _ask(rule: Callable[..., float | None], lrs: list[float], losses: list[float]) -> float | None:

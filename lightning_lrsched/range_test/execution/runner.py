@@ -2,11 +2,11 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -14,14 +14,16 @@ from typing_extensions import override
 
 from lightning_lrsched._core.rates import MOMENTUM, RATE, Rates
 from lightning_lrsched._lightning.flavour import Callback, LightningModule, SIGTERMException, Trainer
-from lightning_lrsched._lightning.logged import logged_in_validation, logged_names, take_logged
-from lightning_lrsched._lightning.loops import own_validation, takes_iterator, to_device, train_on_batch
+from lightning_lrsched._lightning.logged import logged_names, take_logged
+from lightning_lrsched._lightning.loops import takes_iterator, to_device, train_on_batch
 from lightning_lrsched._lightning.ranks import PeerError, Ranks, Status
 from lightning_lrsched._lightning.run_length import batches_per_epoch
 from lightning_lrsched._lightning.updates import UpdateCounter, has_scaler
 from lightning_lrsched._restore.torch_private import local_shard
+from lightning_lrsched.range_test.budget import BudgetSpent, Meter
 from lightning_lrsched.range_test.execution.data import BatchIterator, batch_size
 from lightning_lrsched.range_test.execution.sandbox import Sandbox
+from lightning_lrsched.range_test.execution.validation import Validation
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
 
@@ -29,12 +31,35 @@ _MOST_IDLE_WINDOWS, _MOST_IDLE_BY_HAND = 100, 1024
 _UPDATES_TO_FIND_A_MONITOR = 20  # a module may log its value only now and then
 
 
+class Judge(NamedTuple):
+    """The value by which rates are compared.
+
+    Attributes:
+        monitor: Its logged name, or None for the step's loss.
+        sign: -1 for a score, so that lower is always better.
+        val_batches: The batches that it is measured on, or 0 if it comes from training.
+    """
+
+    monitor: str | None = None
+    sign: int = 1
+    val_batches: int = 0
+
+
+class Point(NamedTuple):
+    """Updates that give one loss together, each as (rate, momentum or None). A validation may follow them."""
+
+    updates: Sequence[tuple[float, float | None]]
+    validates: bool = False
+
+
 @dataclass
 class Outcome:
-    """One loss for each rate that was reached. If the module's own error ended the run, the last loss is NaN."""
+    """One loss for each point that was reached. If the module's own error ended the run, the last loss is NaN."""
 
     losses: list[float] = field(default_factory=list)
+    updates: int = 0
     diverged: bool = False
+    is_cut_short: bool = False
     error: str | None = None
 
 
@@ -43,7 +68,6 @@ class _Listener(Callback):
 
     def __init__(self, runner: "Runner") -> None:
         self.runner = runner
-        self.validation: list[tuple[torch.Tensor, int]] = []
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
@@ -56,12 +80,16 @@ class _Listener(Callback):
         self.runner.counter.note_attempt(optimizer)
 
     @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self.runner.validation.before_batch(batch)
+
+    @override
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self.validation.append((loss.detach().reshape(()).clone(), batch_size(batch)))
+        self.runner.validation.after_batch(outputs, batch)
 
 
 class Runner:
@@ -69,16 +97,18 @@ class Runner:
 
     counter: UpdateCounter
 
-    def __init__(self, sandbox: Sandbox, ranks: Ranks, settings: Settings, rates: Rates, peaks: list[float]) -> None:
-        self.sandbox, self.ranks, self.settings, self.rates = sandbox, ranks, settings, rates
+    def __init__(
+        self, sandbox: Sandbox, ranks: Ranks, meter: Meter, settings: Settings, rates: Rates, peaks: list[float]
+    ) -> None:
+        self.sandbox, self.ranks, self.meter, self.settings, self.rates = sandbox, ranks, meter, settings, rates
         self.trainer = trainer = sandbox.trainer
-        self.updates = 0
+        self.validation = Validation(sandbox, ranks, meter, settings.monitor, sandbox.rows)
         others = [Rates(other) for other in trainer.optimizers if other is not rates.optimizer]
         self._others = [(other, other.bases()) for other in others if other.exist]
         self._ratios = [peak / max(peaks) if max(peaks) else 1.0 for peak in peaks]
         self._rate = 0.0
         self._momentum: float | None = None
-        self._has_seen_a_loss = False
+        self._has_seen_a_loss = self._is_spent = False
         # Batch indices stay within an epoch, as the module expects, but skip a short last window.
         epoch, self._window = batches_per_epoch(trainer), trainer.accumulate_grad_batches
         self._period = None if epoch is None else epoch // self._window * self._window or epoch
@@ -94,54 +124,69 @@ class Runner:
         for other, bases in self._others:
             other.write(RATE, bases)
 
+    def left(self) -> float:
+        """The updates that the budget has left, on the rank with the fewest."""
+        return math.inf if self.settings.budget is None else float(min(self.ranks.each(self.meter.left())))
+
+    def rewind(self) -> None:
+        """Go back to the checkpoint."""
+        self.sandbox.rewind(_Listener(self))
+        self.validation.start_afresh()
+
     def run(
-        self, rates: Sequence[float], watch: DivergenceWatch, on_point: Callable[[float, float], None], is_sweep: bool
+        self, points: Iterable[Point], judge: Judge, watch: DivergenceWatch, on_point: Callable[[float, float], None]
     ) -> Outcome:
-        """Go through `rates` until they end or `watch` calls it divergence."""
-        listener, settings, outcome = _Listener(self), self.settings, Outcome()
-        self.sandbox.rewind(listener)
-        self._momentum = settings.momentum if is_sweep else None
+        """Go through `points` until they end, `watch` calls it divergence, or the budget is spent."""
+        outcome = Outcome()
+        self.rewind()
         self._index = 0
-        validate = own_validation(self.sandbox.patches, self.trainer, settings.val_batches)
+        self._is_spent = self.ranks.check(not self.meter.has_room())
         self.counter = UpdateCounter(self.trainer, self.rates.optimizer)
         with closing(self.counter), closing(self.sandbox.feed.batches()) as batches:
             iterator = BatchIterator(batches, self._period)
-            for index, rate in enumerate(rates):
-                self._rate = rate
-                validates = settings.loss_source == "validation" and (is_sweep or index == len(rates) - 1)
+            for point in points:
                 try:
-                    loss = self._train(iterator, settings.updates_per_point if is_sweep else 1)
-                    if validates and math.isfinite(loss):
-                        loss = self._validation_loss(validate, listener)
+                    loss = self._train(iterator, point, judge) if point.updates else 0.0
+                    if point.validates and math.isfinite(loss):
+                        loss = judge.sign * self.validation.measure(judge.val_batches)
+                        self._is_spent = self.ranks.check(not self.meter.has_room())
+                except BudgetSpent:
+                    self.sandbox.note_error()
+                    outcome.is_cut_short = True
+                    break
                 except BaseException as error:
                     self.sandbox.note_error()
                     outcome.error = self._as_divergence(error, watch)
                     loss = math.nan
                 outcome.losses.append(loss)
-                on_point(rate, loss)
+                on_point(self._rate, loss)
                 if watch.add(loss):
                     outcome.diverged = True
                     break
-        self.updates += self.counter.count
+        outcome.updates = self.counter.count
         return outcome
 
-    def _train(self, iterator: BatchIterator, updates: int) -> float:
-        """The mean loss over the batches of the next `updates` updates."""
-        trainer, goal = self.trainer, self.counter.count + updates
+    def _train(self, iterator: BatchIterator, point: Point, judge: Judge) -> float:
+        """The mean loss over the batches of the point's updates."""
+        trainer, first = self.trainer, self.counter.count
+        goal = first + len(point.updates)
         losses: list[torch.Tensor] = []
         weights: list[int] = []
-        patience = _UPDATES_TO_FIND_A_MONITOR if self.settings.monitor else 0
-        for _ in range(self._most_idle * updates):
+        patience = _UPDATES_TO_FIND_A_MONITOR if judge.monitor else 0
+        for _ in range(self._most_idle * len(point.updates)):
+            if self._is_spent:
+                raise BudgetSpent
             made, attempts = self.counter.count, trainer.global_step
-            loss, weight = self._one_batch(iterator)
-            self.counter.end_batch()
+            self._rate, self._momentum = point.updates[min(made, goal - 1) - first]
+            loss, weight = self._one_batch(iterator, judge)
+            self.meter.note_training(self.counter.end_batch() - made)
             if loss is not None:
                 losses.append(loss)
                 weights.append(weight)
                 self._has_seen_a_loss = True
             elif not self._has_seen_a_loss and self.counter.count >= goal + patience:
                 break
-            self.ranks.check()
+            self._is_spent = self.ranks.check(not self.meter.has_room())
             if losses and self.counter.count >= goal:
                 return self.ranks.mean(losses, weights)
             # A scaler skips every update once the loss is not finite.
@@ -150,10 +195,10 @@ class Runner:
                 return mean
         if losses and has_scaler(trainer):
             return math.inf
-        raise ValueError(self._why_no_point(has_updated=self.counter.count >= goal))
+        raise ValueError(self._why_no_point(judge, has_updated=self.counter.count >= goal))
 
-    def _one_batch(self, iterator: BatchIterator) -> tuple[torch.Tensor | None, int]:
-        trainer, monitor = self.trainer, self.settings.monitor
+    def _one_batch(self, iterator: BatchIterator, judge: Judge) -> tuple[torch.Tensor | None, int]:
+        trainer = self.trainer
         if trainer.received_sigterm:
             raise SIGTERMException
         index = self._index % self._period if self._period else self._index
@@ -166,39 +211,25 @@ class Runner:
             batch = to_device(trainer, next(iterator)[0])
             weight = batch_size(batch)
             outputs = train_on_batch(trainer, batch, index, None)
-        if monitor is not None and self.settings.loss_source == "training":
-            loss = take_logged(trainer, monitor)
+        if judge.monitor is not None and not judge.val_batches:
+            loss = take_logged(trainer, judge.monitor)
+            loss = None if loss is None else judge.sign * loss
         elif (loss := outputs.get("loss")) is not None and trainer.lightning_module.automatic_optimization:
             loss = loss * self._window  # Lightning has divided it
-        elif loss is None and self.settings.loss_source == "validation":
+        elif loss is None and judge.val_batches:
             loss = torch.zeros((), device=trainer.strategy.root_device)
         return None if loss is None else loss.detach().mean(), weight
 
-    def _validation_loss(self, validate: Callable[[], None], listener: _Listener) -> float:
-        listener.validation.clear()
-        validate()
-        key = self.settings.monitor or "val_loss"
-        if key in self.trainer.callback_metrics and logged_in_validation(self.trainer, key):
-            listener.validation = [(self.trainer.callback_metrics[key], 1)]
-        elif not listener.validation or self.settings.monitor:
-            raise ValueError(
-                f"`loss_source='validation'` needs a validation loader, and a `validation_step` that returns its loss"
-                f" or logs {key!r}. The logged metrics are {sorted(self.trainer.callback_metrics)}: name one with"
-                " `monitor=`."
-            )
-        self.ranks.check()
-        return self.ranks.mean([loss for loss, _ in listener.validation], [size for _, size in listener.validation])
-
-    def _why_no_point(self, has_updated: bool) -> str:
+    def _why_no_point(self, judge: Judge, has_updated: bool) -> str:
         logged = logged_names(self.trainer)
         if not has_updated:
             return (
                 f"Optimizer {self.settings.optimizer_idx} made no update in {self._most_idle} batches, so its rate"
                 " cannot be tested now. If it joins later, name that epoch with `at_epochs=`."
             )
-        if self.settings.monitor is not None:
+        if judge.monitor is not None:
             return (
-                f"`monitor={self.settings.monitor!r}` is not logged in `training_step`, which logs {logged}."
+                f"`monitor={judge.monitor!r}` is not logged in `training_step`, which logs {logged}."
                 " For a validation metric, add `loss_source='validation'`."
             )
         return (

@@ -21,7 +21,7 @@ from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import FolderStore, MemoryStore
 from lightning_lrsched._restore.walk import walk
-from lightning_lrsched.range_test.execution.data import Feed
+from lightning_lrsched.range_test.execution.data import Feed, batch_size
 from lightning_lrsched.range_test.execution.silence import silence
 
 
@@ -42,7 +42,7 @@ class Sandbox:
     """Holds the checkpoint. Between `rewind` and the next restore, callbacks, loggers and schedulers are silent."""
 
     def __init__(self, trainer: Trainer, feed: Feed, store: MemoryStore, trainable: set[int], batch: Any) -> None:
-        self.trainer, self.feed = trainer, feed
+        self.trainer, self.feed, self.rows = trainer, feed, batch_size(batch)
         self._reset_reducer = reducer_resetter(trainer, trainable)
         self.patches = Patches()
         self._was_cut_short = self._is_dirty = False

@@ -1,6 +1,7 @@
 """What the raw losses of a sweep say. Only differences of losses are used, so an added constant changes nothing."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,6 +40,8 @@ class Reading:
         fall: How far below that the valley's floor lies.
         noise: The standard deviation of one point at the start.
         never_rose: Whether the loss was still at its lowest when the sweep ended.
+        start_variance: That of `start`, as a share of one point's.
+        by_update: (rate, loss) of each update from the first on, if each point was one update.
     """
 
     problem: str | None
@@ -50,6 +53,8 @@ class Reading:
     fall: float = 0.0
     noise: float = 0.0
     never_rose: bool = False
+    start_variance: float = 0.0
+    by_update: Sequence[tuple[float, float]] = ()
 
 
 def soft_minimum(decades: Array, heights: Array, width: float) -> float:
@@ -75,11 +80,12 @@ def read_curve(lrs: ArrayLike, losses: ArrayLike, diverged: bool) -> Reading:
     fall = start - middle[lowest]
     has_risen = diverged or middle[-1] > middle[lowest] + max(SIGNIFICANT * noise, _VALLEY_WIDTH * fall)
     reading = partial(Reading, lowest_lr=float(rates[0]), highest_lr=float(rates[-1]), start=start, noise=noise)
+    reading = partial(reading, never_rose=not has_risen, start_variance=_ERROR_OF_A_MEDIAN**2 / len(opening))
     # A coarse sweep has only a few points on its way down. If the loss then rises, the rate has clearly taken hold.
     needed = SIGNIFICANT / 2 if has_risen and count < _COARSE else SIGNIFICANT
     if fall > 0 and _fall_in_standard_errors(values[: lowest + 2], noise) > needed:
         floor = soft_minimum(decades, (middle - middle[lowest]) / fall, _VALLEY_WIDTH)
-        return reading(None, floor=floor, fall=float(fall), never_rose=not has_risen)
+        return reading(None, floor=floor, fall=float(fall))
     if not has_risen:
         return reading(_FLAT.format(rates[0], rates[-1]), noise > 0, floor=float(decades[-1]) - _SEARCH_MARGIN)
     edge = int(np.flatnonzero(middle <= start + 2 * noise).max(initial=0))

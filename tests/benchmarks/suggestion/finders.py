@@ -1,15 +1,21 @@
 """Each finder on one task and seed, the way its own users would call it."""
 
 import contextlib
+import hashlib
 import io
 import tempfile
+from functools import cache
+from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, TensorDataset
 
+import lightning_lrsched
 from lightning_lrsched import find_lr
+
+from .records import recorded, trainable
 
 QUIET = {"enable_progress_bar": False}
 
@@ -22,15 +28,32 @@ class Module(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         return self.task.loss(self.net(batch[0]), batch[1])
 
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
     def configure_optimizers(self):
-        return self.task.optimizer([p for p in self.parameters() if p.requires_grad], lr=self.lr)
+        return self.task.optimizer(trainable(self), lr=self.lr)
 
     def train_dataloader(self):
         return DataLoader(TensorDataset(*self.task.split[0]), self.task.batch_size, shuffle=True, drop_last=True)
 
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(*self.task.split[1]), 4 * self.task.batch_size)
+
+
+@cache
+def _package_digest():
+    files = sorted(Path(lightning_lrsched.__file__).parent.joinpath("range_test").rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
 
 def ours(task, seed, **options):
-    return find_lr(Module(task, seed), device="cpu", run_steps=task.updates, trainer_kwargs=QUIET, **options)
+    """A real range test, which runs again whenever its code has changed."""
+
+    def run():
+        return find_lr(Module(task, seed), device="cpu", run_steps=task.updates, trainer_kwargs=QUIET, **options)
+
+    return recorded(("ours", _package_digest(), task.name, seed, options), run)
 
 
 def named_rules(task, seed):
@@ -42,7 +65,7 @@ def named_rules(task, seed):
 def lightning_tuner(task, seed):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         options = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, **QUIET}
-        trainer = pl.Trainer(accelerator="cpu", max_epochs=-1, default_root_dir=folder, **options)
+        trainer = pl.Trainer(accelerator="cpu", max_epochs=-1, limit_val_batches=0, default_root_dir=folder, **options)
         return Tuner(trainer).lr_find(Module(task, seed), update_attr=False).suggestion()
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "lightning_lrsched")
+OTHER_BATCHES = 100  # added to the seed: a search does not see the batches of the run that scores it
 
 
 @cache
@@ -32,6 +33,10 @@ def recorded(key, make):
     value = make()
     _database().execute("replace into records values (?, ?)", (key, pickle.dumps(value)))
     return value
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def validation_loss(task, model, rows=None):
@@ -79,7 +84,7 @@ def final_loss(task, seed, lr, updates=None, order=None):
 
     def run():
         model = task.build(seed)
-        optimizer = task.optimizer([p for p in model.parameters() if p.requires_grad], lr=lr)
+        optimizer = task.optimizer(trainable(model), lr=lr)
         *_, last = losses(task, model, optimizer, [lr * share for share in cosine(updates)], order)
         final = validation_loss(task, model)
         return final if math.isfinite(last + final) else None

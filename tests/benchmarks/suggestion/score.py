@@ -5,18 +5,19 @@ import json
 import logging
 import multiprocessing
 import warnings
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from . import finders
+from . import finders, peers, replay, report
 from .grid import GRID_FILE, SEEDS, Truth, measure_seeds
-from .records import final_loss
+from .records import final_loss, recorded
 from .tasks import BY_NAME, SET_ASIDE, TASKS, TUNING
 
-SPREAD_SEEDS = range(5)
-PARTS = {"tuning": TUNING, "set-aside": SET_ASIDE}
+PARTS = {"tuning": TUNING, "set-aside": SET_ASIDE, "all": TASKS}
+LONG, DEFAULT_COST = 3000, 350
+OURS, HABIT = "`auto`", "A habitual rate"
 
 
 def prepare_worker():
@@ -30,65 +31,89 @@ def grid_entry(name):
     return measure_seeds(BY_NAME[name])
 
 
-def score(name, seed, with_peers, exact):
+def limits(task):
+    """The updates that each budget allows."""
+    return {None: DEFAULT_COST} | ({"25%": task.updates // 4, "100%": task.updates} if task.updates >= LONG else {})
+
+
+def row(family, budget):
+    return {"family": family, "finder": f"{family}, {budget}" if budget else family}
+
+
+def our_runs(task, seed, replays):
+    for budget, limit in limits(task).items():
+        if replays:
+            found = replay.answer(task, seed, budget and limit)
+            is_warned, cost = not found or bool(found.open_side) or not found.has_learnt, limit
+        else:
+            found = finders.ours(task, seed, budget=budget)
+            is_warned, cost = found.warning is not None, found.cost
+        answer = {"lr": found and found.suggestion, "range": found and found.good_range}
+        yield row(OURS, budget) | answer | {"is_warned": is_warned, "cost": cost, "limit": limit}
+
+
+def peer_runs(task, seed):
+    """Searches and optimizers, on the long tasks, and then the other finders."""
+    if task.updates >= LONG:
+        searches = {"A grid of short runs": peers.grid_of_short_runs, "Optuna with pruning": peers.optuna_with_pruning}
+        for family, search in searches.items():
+            for budget, limit in limits(task).items():
+                yield row(family, budget) | {"lr": search(task, seed, limit), "limit": limit}
+        for family, train in {"Schedule-free AdamW": peers.schedule_free, "Prodigy": peers.prodigy}.items():
+            yield row(family, None) | {"loss": train(task, seed), "limit": 0}
+    yield row(HABIT, None) | {"lr": peers.habitual_rate(task), "limit": 0}
+    lrs = {"`auto`, `trials=0`": finders.ours(task, seed, trials=0).suggestion} | finders.named_rules(task, seed)
+    for name, finder in {
+        "Lightning's Tuner": finders.lightning_tuner,
+        "torch-lr-finder": finders.torch_lr_finder,
+    }.items():
+        lrs[name] = recorded((name, task.name, seed), partial(finder, task, seed))
+    yield from ({"finder": name, "lr": lr} for name, lr in lrs.items())
+
+
+def score(name, seed, arguments):
     task = BY_NAME[name]
-    result = finders.ours(task, seed)
-    record = {"task": name, "seed": seed, "lr": result.suggestion, "range": result.good_range, "cost": result.updates}
-    if seed not in SEEDS:
-        return record
-    truth = Truth(task, seed)
-    lrs = {"auto": result.suggestion, "auto, trials=0": finders.ours(task, seed, trials=0).suggestion}
-    if with_peers:
-        lrs |= finders.named_rules(task, seed)
-        lrs["Lightning's Tuner"] = finders.lightning_tuner(task, seed)
-        lrs["torch-lr-finder"] = finders.torch_lr_finder(task, seed)
-    excess = {finder: truth.excess_of_rate(lr) for finder, lr in lrs.items()}
-    if exact:
-        loss = result.suggestion and final_loss(task, seed, result.suggestion)
-        excess = {"auto, by a full run at its rate": truth.excess_of_loss(loss), **excess}
-    return record | {"best": truth.best_lr, "excess": excess}
+    truth, runs = Truth(task, seed), list(our_runs(task, seed, arguments.replay))
+    runs += [] if arguments.no_peers or arguments.replay else peer_runs(task, seed)
+    for run in runs:
+        if arguments.exact and "lr" in run:
+            run["loss"] = run["lr"] and final_loss(task, seed, run["lr"])
+        run["excess"] = truth.excess_of_loss(run["loss"]) if "loss" in run else truth.excess_of_rate(run["lr"])
+        run |= {"task": name, "seed": seed, "best": truth.best_lr, "updates": task.updates}
+    return runs
 
 
-def report(part, records):
-    scored = [record for record in records if "excess" in record]
-    print(f"\n{part}: {len(scored) // len(SEEDS)} tasks, {len(SEEDS)} seeds each\n")
-    print("| Finder | Median excess | 90th percentile | Within 10% of the best |\n|---|---|---|---|")
-    for finder in scored[0]["excess"]:
-        excess = np.array([record["excess"][finder] for record in scored])
-        print(f"| {finder} | {np.median(excess):.1%} | {np.quantile(excess, 0.9):.0%} | {np.mean(excess <= 0.1):.0%} |")
-    names = list(dict.fromkeys(record["task"] for record in records))
-    suggestions = [[record["lr"] or np.nan for record in records if record["task"] == name] for name in names]
-    spreads = np.max(suggestions, 1) / np.min(suggestions, 1)
-    inside = [bool(record["range"]) and record["range"][0] <= record["best"] <= record["range"][1] for record in scored]
-    print(f"\nOver {len(SPREAD_SEEDS)} seeds, within a factor of 3: {np.mean(spreads <= 3):.0%} of the tasks")
-    print(f"Median factor: {np.nanmedian(spreads):.2f}. The good range holds the best rate: {np.mean(inside):.0%}")
-    print(f"Most updates: {max(record['cost'] for record in records)}. The worst tasks for auto:")
-    by_task = {name: [record for record in scored if record["task"] == name] for name in names}
-    means = {name: np.mean([record["excess"]["auto"] for record in runs]) for name, runs in by_task.items()}
-    for name in sorted(means, key=means.get)[:-6:-1]:
-        ratios = ", ".join(f"{(record['lr'] or np.nan) / record['best']:.2g}" for record in by_task[name])
-        print(f"  {name}: mean excess {means[name]:.0%}, suggestion over best rate {ratios}")
+def complete_grid(pool, regrid):
+    grid = {} if regrid else json.loads(GRID_FILE.read_text())
+    if missing := [task.name for task in TASKS if task.name not in grid]:
+        grid |= dict(zip(missing, pool.map(grid_entry, missing, 1), strict=True))
+        lines = [f"{json.dumps(task.name)}: {json.dumps(grid[task.name])}" for task in TASKS]
+        GRID_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=PARTS, help="by default both; tune on the tuning part alone")
+    parser.add_argument("--part", choices=PARTS, default="all", help="tune on the tuning part alone")
     parser.add_argument("--no-peers", action="store_true", help="score auto alone")
-    parser.add_argument("--exact", action="store_true", help="also make a full run at each of auto's suggestions")
-    parser.add_argument("--regrid", action="store_true", help="measure the stored grid again; about 80 core-minutes")
+    parser.add_argument("--replay", action="store_true", help="score auto's policies on recorded trials")
+    parser.add_argument("--exact", action="store_true", help="make a full run at each suggested rate")
+    parser.add_argument("--regrid", action="store_true", help="measure the stored grid again; several core-hours")
     parser.add_argument("--save", type=Path, help="a JSON file for every single result")
+    parser.add_argument("--plot", type=Path, help="a picture of excess against cost")
     arguments = parser.parse_args()
-    everything = []
     with multiprocessing.get_context("spawn").Pool(initializer=prepare_worker) as pool:
-        grid = {} if arguments.regrid else json.loads(GRID_FILE.read_text())
-        if missing := [task.name for task in TASKS if task.name not in grid]:
-            grid |= dict(zip(missing, pool.map(grid_entry, missing, 1), strict=True))
-            lines = [f"{json.dumps(task.name)}: {json.dumps(grid[task.name])}" for task in TASKS]
-            GRID_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        for part in [arguments.part] if arguments.part else PARTS:
-            options = (not arguments.no_peers, arguments.exact)
-            jobs = [(task.name, seed, *options) for task in PARTS[part] for seed in SPREAD_SEEDS]
-            everything += (records := pool.starmap(score, jobs, 1))
-            report(part, records)
+        complete_grid(pool, arguments.regrid)
+        jobs = [(task.name, seed, arguments) for task in PARTS[arguments.part] for seed in SEEDS]
+        runs = [run for scored in pool.starmap(score, jobs, 1) for run in scored]
     if arguments.save:
-        arguments.save.write_text(json.dumps(everything))
+        arguments.save.write_text(json.dumps(runs))
+    for_all = {run["finder"] for run in runs if run["updates"] < LONG}
+    long = [run for run in runs if run["updates"] >= LONG and "family" in run]
+    for part in PARTS if arguments.part == "all" else [arguments.part]:
+        names = {task.name for task in PARTS[part]}
+        report.tables(part, [run for run in runs if run["task"] in names and run["finder"] in for_all])
+        report.tables(f"{part}, {LONG} updates or more", [run for run in long if run["task"] in names])
+    report.worst(runs)
+    report.wins(long, row(OURS, "25%")["finder"])
+    if arguments.plot:
+        report.plot(long, arguments.plot)

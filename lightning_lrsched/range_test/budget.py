@@ -1,0 +1,159 @@
+"""What a test may cost, in updates or in time, and how much of that it has used."""
+
+import math
+import time
+
+from lightning_lrsched.schedules import Span
+from lightning_lrsched.schedules.clocks import STEP
+from lightning_lrsched.schedules.durations import DurationLike, parse_duration, parse_seconds, positive_duration
+from lightning_lrsched.schedules.run import Run
+
+FORWARD_SHARE = 1 / 3  # of an update, for a validation batch with as many rows as a training batch
+_REPORT_SECONDS, _REPORT_SHARE = 1.5, 0.2  # kept back to draw and log the result: whichever is less
+_SLACK = 0.92  # a trial that the clock cuts short is wasted, so plans leave room for a slower pace
+
+
+class BudgetSpent(BaseException):
+    """Ends a sweep or a trial between two batches."""
+
+
+class BudgetTooSmallError(ValueError):
+    """The budget cannot pay for a search."""
+
+    def __init__(self, budget: object, updates: float, needed: float | None) -> None:
+        super().__init__(budget, updates, needed)
+
+    def __str__(self) -> str:
+        budget, updates, needed = self.args
+        lack = "ended within the sweep" if needed is None else f"the range test needs at least {math.ceil(needed)}"
+        return (
+            f"`budget={budget!r}` is too small: it pays for {math.floor(max(updates, 0))} updates, and {lack}."
+            " Raise `budget`, or leave it out."
+        )
+
+
+def read_budget(name: str, value: DurationLike) -> DurationLike:
+    """Check the argument, and keep it as it was written."""
+    if (seconds := parse_seconds(value, name)) is not None:
+        return value if isinstance(value, str) else f"{seconds:g} s"
+    try:
+        return positive_duration(name, value)
+    except ValueError as error:
+        raise ValueError(f"{error} A budget can also be a time, such as '90 s', '10 min' or '2 h'.") from None
+
+
+def budget_in_updates(budget: DurationLike | None, run: Run) -> float:
+    """Infinite without a budget, and for one in time."""
+    if budget is None or parse_seconds(budget, "budget") is not None:
+        return math.inf
+    run = run.as_automatic()
+    (amount, unit), length = parse_duration(budget), STEP.length(run)
+    if unit != "share":
+        return Span(length, run=run).count(budget)
+    if length is None:
+        raise ValueError(
+            f"`budget={budget!r}` is a share of the run, whose length is unknown: {STEP.why_unknown(run)}."
+            " Write it as in '2000 steps' or '10 min'."
+        )
+    return math.floor(amount * length)
+
+
+class Meter:
+    """A budget in updates.
+
+    Attributes:
+        limit: The budget, in `unit`.
+        updates: Those made so far.
+        cost: The updates, and those that the validation batches count as.
+    """
+
+    unit = "updates"
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self.updates, self.cost = limit, 0, 0.0
+        self._most_in_a_batch = 1
+
+    @property
+    def used(self) -> float:
+        """In `unit`."""
+        return self.cost
+
+    @property
+    def pace(self) -> float:
+        """What an update uses."""
+        return 1.0
+
+    def left(self) -> float:
+        """The updates that a plan can count on."""
+        return self.limit - self.cost
+
+    def note_training(self, updates: int) -> None:
+        """Call after each batch."""
+        self.updates += updates
+        self.cost += updates
+        self._most_in_a_batch = max(self._most_in_a_batch, updates)
+
+    def note_validation(self, updates: float) -> None:
+        """Call before each batch, with the updates that it counts as."""
+        self.cost += updates
+
+    def note_validated(self) -> None:
+        """Call after each batch."""
+
+    def has_room(self, updates: float | None = None) -> bool:
+        """Whether it can pay for a batch that counts as `updates`, or else for a training batch."""
+        return self.cost + (self._most_in_a_batch if updates is None else updates) <= self.limit + 1e-9
+
+
+class Stopwatch(Meter):
+    """A budget in time. It keeps enough back for one more batch, the last restore and the report."""
+
+    unit = "s"
+
+    def __init__(self, limit: float) -> None:
+        super().__init__(limit)
+        self._start = self._last = time.monotonic()
+        self._longest = self._training_seconds = 0.0
+        self._timed_updates = 0
+        self._has_trained = False
+
+    @property
+    def used(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def pace(self) -> float:
+        return max(self._training_seconds / max(self._timed_updates, 1), 1e-6)
+
+    def left(self) -> float:
+        return _SLACK * self._seconds_left() / self.pace if self._timed_updates else math.inf
+
+    def note_training(self, updates: int) -> None:
+        super().note_training(updates)
+        seconds = self._lap()
+        if self._has_trained:  # the first batch may compile the model
+            self._longest = max(self._longest, seconds)
+            self._training_seconds += seconds
+            self._timed_updates += updates
+        self._has_trained = True
+
+    def note_validated(self) -> None:
+        seconds = self._lap()
+        if self._has_trained:
+            self._longest = max(self._longest, seconds)
+
+    def has_room(self, updates: float | None = None) -> bool:
+        return self._seconds_left() > 0
+
+    def _lap(self) -> float:
+        before, self._last = self._last, time.monotonic()
+        return self._last - before
+
+    def _seconds_left(self) -> float:
+        return self.limit - self.used - 3 * self._longest - min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
+
+
+def start_meter(budget: DurationLike | None, run: Run) -> Meter:
+    """The meter that goes with the budget's unit."""
+    seconds = None if budget is None else parse_seconds(budget, "budget")
+    return Meter(budget_in_updates(budget, run)) if seconds is None else Stopwatch(seconds)

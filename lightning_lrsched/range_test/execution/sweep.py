@@ -1,0 +1,88 @@
+"""The sweep: as fine as the budget allows, and on past the default `max_lr` while the loss has not turned upward."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_lrsched.range_test.allotment import affordable_points, least_for_trials
+from lightning_lrsched.range_test.budget import BudgetTooSmallError
+from lightning_lrsched.range_test.execution.display import Display
+from lightning_lrsched.range_test.execution.runner import Judge, Outcome, Point, Runner
+from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
+from lightning_lrsched.range_test.suggest.reading import FEWEST_POINTS, Reading, read_curve
+
+_MORE_POINTS = 0.25  # the share by which a sweep may grow past `max_lr`
+
+
+class Sweep:
+    """Runs once.
+
+    Attributes:
+        lrs, losses: Of each point that was reached. Lower losses are better.
+        extra_updates: Those that were made past `max_lr`.
+    """
+
+    outcome: Outcome
+
+    def __init__(self, runner: Runner, planned: list[float], judge: Judge) -> None:
+        self._runner, self._settings, self._planned, self.judge = runner, runner.settings, planned, judge
+        self.lrs: list[float] = []
+        self.losses: list[float] = []
+        self.extra_updates = 0
+        self._point_cost = 1.0
+
+    def run(self, display: Display) -> None:
+        """From the checkpoint."""
+        runner, settings, show = self._runner, self._settings, display.of("Sweeping the rate", self.judge.sign)
+
+        def on_point(rate: float, loss: float) -> None:
+            self.lrs.append(rate)
+            self.losses.append(loss)
+            self.extra_updates += settings.updates_per_point * (rate > settings.max_lr)
+            show(rate, loss)
+
+        has_rivals = len(runner.trainer.optimizers) > 1
+        watch = DivergenceWatch(settings.early_stop_threshold, settings.min_points, settings.smoother(), has_rivals)
+        points = (
+            Point([(rate, settings.momentum)] * settings.updates_per_point, settings.validates)
+            for rate in self._rates()
+        )
+        self.outcome = runner.run(points, self.judge, watch, on_point)
+        if self.outcome.is_cut_short:
+            raise BudgetTooSmallError(settings.budget, runner.meter.cost, None)
+
+    def _rates(self) -> Iterator[float]:
+        """The first few show what a point costs."""
+        runner, settings, rates = self._runner, self._settings, self._planned
+        yield rates[0]
+        before = runner.meter.used
+        yield from rates[1:FEWEST_POINTS]
+        if settings.budget is not None and len(rates) > FEWEST_POINTS:
+            measured = (runner.meter.used - before) / runner.meter.pace / (FEWEST_POINTS - 1)
+            self._point_cost, whole = runner.ranks.first((measured, runner.left() + runner.meter.cost))
+            points = affordable_points(settings, len(rates), self._point_cost, whole)
+            chosen = np.linspace(FEWEST_POINTS - 1, len(rates) - 1, points - FEWEST_POINTS + 1).round().astype(int)
+            rates = rates[:FEWEST_POINTS] + [rates[index] for index in chosen[1:]]
+        yield from rates[FEWEST_POINTS:]
+        reading = self.read(diverged=False)
+        if reading.never_rose and (reading.problem is None or reading.may_hide_a_fall):
+            yield from self._past_the_end(rates[-1], rates[-1] / rates[-2], round(_MORE_POINTS * len(rates)))
+
+    def _past_the_end(self, rate: float, factor: float, most: int) -> Iterator[float]:
+        needed = least_for_trials(self._settings) + self._point_cost
+        for _ in range(most):
+            if (rate := rate * factor) > self._settings.highest_lr or self._runner.left() < needed:
+                return
+            yield rate
+
+    @property
+    def kept(self) -> slice:
+        """The points that are read."""
+        return slice(self._settings.skip_start, max(len(self.lrs) - self._settings.skip_end, 0))
+
+    def read(self, diverged: bool) -> Reading:
+        """What its losses say."""
+        reading = read_curve(self.lrs[self.kept], self.losses[self.kept], diverged)
+        is_by_update = not self._settings.validates and self._runner.counter.count <= len(self.lrs)
+        return replace(reading, by_update=list(zip(self.lrs, self.losses, strict=True))) if is_by_update else reading
