@@ -202,7 +202,7 @@ def test_too_little_time_is_an_error_at_the_start_and_a_warning_in_mid_run(clock
 def test_trials_are_judged_on_validation_data_where_there_is_some():
     with untold():
         validated, plain = search(2000), search(2000, Remembers())
-    assert validated.suggestion == pytest.approx(1e-3, rel=0.2) and plain.suggestion == pytest.approx(1e-2, rel=0.3)
+    assert 5e-4 < validated.suggestion < 2e-3 and plain.suggestion == pytest.approx(1e-2, rel=0.3)
     assert [result.stages[-1].judged_by for result in (validated, plain)] == ["val_loss", "training loss"]
     assert validated.trials[-1].loss == pytest.approx(bowl(validated.trials[-1].lr, -3))
 

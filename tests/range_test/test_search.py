@@ -72,10 +72,10 @@ def test_movement_is_told_from_the_weights(optimizer, is_sign_based):
 
 
 class Moves(Scripted):
-    """Its weights move by about their own size in a trial."""
+    """One push, which momentum carries on until the weights have moved by about their own size."""
 
     def training_step(self, batch, batch_idx):
-        push = 100 * sum((weight * torch.randn_like(weight)).sum() for weight in self.parameters())
+        push = 20 * sum((weight * torch.randn_like(weight)).sum() for weight in self.parameters())
         return super().training_step(batch, batch_idx) + (push - push.detach()) * (self.global_step == 0)
 
 
@@ -85,7 +85,7 @@ class Moves(Scripted):
 )
 def test_only_momentum_that_sums_gradients_is_allowed_for(options, is_allowed_for):
     plain, other = (sweep(Moves(valley_at(-3), **given), max_lr=1e-3, **LONG) for given in ({}, options))
-    assert (other.suggestion < plain.suggestion) == is_allowed_for and other.trials == plain.trials
+    assert (other.suggestion < 0.8 * plain.suggestion) == is_allowed_for and other.trials == plain.trials
 
 
 class Shifted(Scripted):

@@ -78,15 +78,15 @@ def cosine(updates):
     return [step / warmup for step in range(warmup)] + falls
 
 
-def final_loss(task, seed, lr, updates=None, order=None):
+def full_run(task, seed, lr, updates=None, order=None):
     """The validation loss after the task's schedule, squeezed into `updates`, or None if the run diverged."""
-    updates, order = updates or task.updates, seed if order is None else order
+    model, rates = task.build(seed), [lr * share for share in cosine(updates or task.updates)]
+    *_, last = losses(task, model, task.optimizer(trainable(model), lr=lr), rates, seed if order is None else order)
+    final = validation_loss(task, model)
+    return final if math.isfinite(last + final) else None
 
-    def run():
-        model = task.build(seed)
-        optimizer = task.optimizer(trainable(model), lr=lr)
-        *_, last = losses(task, model, optimizer, [lr * share for share in cosine(updates)], order)
-        final = validation_loss(task, model)
-        return final if math.isfinite(last + final) else None
 
-    return recorded(("final", task.name, seed, f"{lr:.4g}", updates, order), run)
+def final_loss(task, seed, lr, updates=None, order=None):
+    """`full_run`, made once."""
+    key = "final", task.name, seed, f"{lr:.4g}", updates or task.updates, seed if order is None else order
+    return recorded(key, lambda: full_run(task, seed, lr, updates, order))
