@@ -16,7 +16,7 @@ _LEAST_FRICTION = 0.03  # a trial is too short to feel a momentum above 0.97
 _FURTHEST = 1.8  # decades of length, past which the best rate has stopped drifting
 _SIGN_DRIFT, _WANDER_DRIFT = 0.5, 0.5  # a random walk of n steps gets as far at n ** -0.5 times the rate
 _WANDER_FROM, _WANDER_FULLY, _WANDER_UPDATES = 2.0, 6.0, 50  # travels, and the updates in which they are made
-_GOOD, _WIDER_IF_LONGER = 0.35, 0.12  # on each side of the suggestion, and more for each decade of length
+_GOOD, _WIDER_IF_LONGER = 0.38, 0.14  # on each side of the suggestion, and more for each decade of length
 _WIDER_IF_FLAT, _WIDER_IN_DOUBT = 0.5, 1.0  # past an outermost trial that was good, and that was the best
 
 

@@ -11,6 +11,7 @@ USUAL_SWEEP, USUAL_TRIAL, SHORTEST_TRIAL = 100, 50, 8
 
 # Chosen on the benchmark's tuning tasks. Margins are in decades.
 FIRST_TRIAL_MARGIN = 0.1  # below the sweep's floor, where the best trial lies most often
+_HOLD_MARGIN = 0.04  # above the trials' floor: their long hold is harsher than a run's decay
 _MOMENTUM_MARGIN = 0.45  # for each decade by which momentum enlarges the step, and by which the run is longer
 _RUSHED = 0.3  # the travel from which that margin counts in full
 _CLEAN_SWEEP = 10  # a fall of this many times the noise shows reliably where the loss turns up
@@ -79,6 +80,7 @@ class Bracketing:
         # heavy-ball momentum that rate is unstable in a full run, whose steps grow by 1 / (1 - momentum).
         hurry = float(stage.height(floor - 0.5)) * min(stage.best.travel / _RUSHED, 1)
         for_momentum = _MOMENTUM_MARGIN * hurry * math.log10(scope.memory) * reach
+        floor += _HOLD_MARGIN
         middle = floor - max(for_momentum, random_walk_drift(stage) * reach)
         # A clean sweep shows where the loss turns up. Only a trial that got lower than it did may lead further.
         is_clean = reading.problem is None and not reading.never_rose and _CLEAN_SWEEP * reading.noise < stage.fall

@@ -174,9 +174,9 @@ class Stage:
         wanted += [best - stride] * (self.best is first) + [best + stride] * (self.best is last)
         wanted = [min(max(quarter, lowest), highest) for quarter in wanted]
         place = self.trials.index(self.best)
-        for neighbour in sorted(self.trials[max(place - 1, 0) : place + 2], key=lambda trial: trial.loss):
-            if fills_gaps or abs(neighbour.quarter - best) > 2:
-                wanted.append((best + neighbour.quarter) // 2)
+        neighbours = sorted(self.trials[max(place - 1, 0) : place + 2], key=lambda trial: trial.loss)
+        gaps = [trial.quarter - best for trial in neighbours]
+        wanted += [best + gap // 2 for gap in [wide for wide in gaps if abs(wide) > 2] + gaps * fills_gaps]
         wanted += [best - 2, best + 2] * fills_gaps
         known = {trial.quarter for trial in self.trials}
         new = [quarter for quarter in wanted if quarter not in known and lowest <= quarter <= highest]
