@@ -40,8 +40,9 @@ def test_a_sentence_encoder_with_adapters():
 def test_a_resnet_whose_sweep_is_chaotic():
     task = BY_NAME["resnet-momentum"]
     result, best = found(task), Truth(task, 0).best_lr
-    assert result.good_range[0] <= best <= result.good_range[1] or "learnt nothing" in result.warning
-    assert abs(math.log10(result.suggestion / best)) <= 0.5 or "learnt nothing" in result.warning
+    is_told = "learnt nothing" in (result.warning or "")
+    assert result.good_range[0] <= best <= result.good_range[1] or is_told
+    assert abs(math.log10(result.suggestion / best)) <= 0.5 or is_told
 
 
 def noisy_rows():
