@@ -96,6 +96,8 @@ def find_lr(
             " Write them as in `optimizer=torch.optim.SGD, loss_fn=torch.nn.CrossEntropyLoss()`."
         )
     test = _UnpublishedTest(stop_after=True, **options)
+    if val_data is not None and test._settings.budget is None and not test._settings.validates:
+        raise ValueError("`val_data` is only read with a `budget`, or with `loss_source='validation'`. Add one.")
     # The callback restores what the test changes. This restores what the Trainer around it does: the move to the
     # device, the cleared gradients and the first batch. Only a module's start hooks could change the weights too.
     has_hooks = isinstance(model, LightningModule) and any(is_overridden(hook, model) for hook in _START_HOOKS)
@@ -106,8 +108,8 @@ def find_lr(
             model.train()
         if optimizer is not None:
             vars(module)["configure_optimizers"] = lambda: _built(optimizer, module)
-        source = _as_loader(data, module, whole("batch_size", batch_size), shuffle)
-        held_out = _as_loader(val_data, module, batch_size, shuffle=False)
+        source = _as_loader("data", data, module, whole("batch_size", batch_size), shuffle)
+        held_out = _as_loader("val_data", val_data, module, batch_size, shuffle=False)
         if held_out is not None and isinstance(source, LightningDataModule):
             raise ValueError("A LightningDataModule brings its own `val_dataloader`. Leave `val_data` out.")
         if held_out is not None and isinstance(module, PlainModule):
@@ -138,13 +140,13 @@ def _built(optimizer: Optimizer | Callable[..., Optimizer], module: nn.Module) -
     return optimizer
 
 
-def _as_loader(data: Any, module: LightningModule, batch_size: int, shuffle: bool) -> Any:
+def _as_loader(name: str, data: Any, module: LightningModule, batch_size: int, shuffle: bool) -> Any:
     """Whatever can be indexed is a dataset of rows. Any other iterable already gives batches."""
     if isinstance(data, (DataLoader, CombinedLoader, LightningDataModule)):
         return data
     if isinstance(data, (tuple, Mapping, Tensor)):
         raise TypeError(
-            f"`data` must be a dataset or a loader, got a {type(data).__name__}. Try `TensorDataset(x, y)`."
+            f"`{name}` must be a dataset or a loader, got a {type(data).__name__}. Try `TensorDataset(x, y)`."
         )
     collate = module.collate if isinstance(module, PlainModule) else None
     if isinstance(data, IterableDataset):

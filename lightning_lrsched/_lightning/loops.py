@@ -10,6 +10,7 @@ from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
+from lightning_lrsched._lightning.loaders import with_sources
 from lightning_lrsched._restore.patches import Patches
 
 
@@ -58,14 +59,17 @@ class OwnValidation:
         self._loop.setup_data()
         return list(zip(getattr(self._loop._combined_loader, "flattened", ()), self._loop.max_batches, strict=True))
 
-    def run(self, batches: int) -> None:
-        """Validate on the first `batches` of each loader."""
+    def run(self, batches: int, stand_ins: Callable[[list[Any]], list[Any]]) -> None:
+        """Validate on the first `batches` of what stands in for each loader."""
         trainer, connector = self._trainer, self._trainer._logger_connector
         first_iteration = connector._first_loop_iter
         epoch_loop: Any = trainer.fit_loop.epoch_loop
         self._patches.set(vars(epoch_loop), "val_loop", self._loop)
         self._patches.set(vars(trainer), "limit_val_batches", batches)
         trainer.validating = True
+        self._loop.setup_data()
+        if (loaders := self._loop._combined_loader) is not None:
+            self._loop._combined_loader = with_sources(loaders, stand_ins(loaders.flattened))
         self._loop.run()
         trainer.training, connector._first_loop_iter = True, first_iteration
 

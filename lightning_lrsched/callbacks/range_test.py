@@ -64,7 +64,7 @@ class LRRangeTestCallback(Callback):
         dataloader: A loader for the test, in place of the training loader.
         momentum: A fixed momentum during the sweep.
         loss_source: Whose loss is recorded: training, or validation after each point.
-        val_batches: The validation batches for each point.
+        val_batches: The batches of each validation. With 0, a `budget` judges its trials by the training loss.
         smoothing: The running average: debiased, or plain (seeded with the first loss).
         smoothing_weight: The weight of a new loss in it. By default 0.02 if debiased and 0.05 if plain.
         early_stop_threshold: When the loss has diverged: auto, a multiple of the best loss such as 4, or None to stop
@@ -187,7 +187,7 @@ class LRRangeTestCallback(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rates, run = Rates.of(trainer.optimizers, self.optimizer_idx), measure_run(trainer)
-        require_enough(self._settings, run)
+        require_enough(self._settings, run, trainer.accumulate_grad_batches)
         self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
         if trainer.ckpt_path is not None:

@@ -16,18 +16,18 @@ def least_for_trials(settings: Settings) -> int:
     return min(settings.trials, _FEWEST_TRIALS) * (settings.trial_steps or _SHORTEST_TRIAL) if settings.searches else 0
 
 
-def require_enough(settings: Settings, run: Run) -> None:
+def require_enough(settings: Settings, run: Run, window: int) -> None:
     """Refuse a budget that is known to be too small. What validation and time cost shows only in the test."""
-    affordable_points(
-        settings, settings.points(run), settings.updates_per_point, budget_in_updates(settings.budget, run)
-    )
+    updates = budget_in_updates(settings.budget, run, window)
+    affordable_points(settings, settings.points(run), settings.updates_per_point, updates)
 
 
 def affordable_points(settings: Settings, points: int, point_cost: float, updates: float) -> int:
     """The points of the sweep under a budget of `updates`. Only the default sweep is made coarser."""
     fewest, for_trials = _COARSEST_SWEEP if settings.is_default("num_steps") else points, least_for_trials(settings)
     if updates < (needed := fewest * point_cost + for_trials):
-        raise BudgetTooSmallError(settings.budget, updates, needed)
+        raised = [name for name in ("num_steps", "updates_per_point", "trial_steps") if not settings.is_default(name)]
+        raise BudgetTooSmallError(settings.budget, updates, needed, raised + ["val_batches"] * settings.validates)
     share = min(_SWEEP_SHARE * updates if for_trials else updates, updates - for_trials)
     return max(math.floor(min(share / point_cost, points)), fewest)
 

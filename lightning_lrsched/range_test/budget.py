@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 from lightning_lrsched.schedules import Span
 from lightning_lrsched.schedules.clocks import STEP
@@ -20,15 +21,15 @@ class BudgetSpent(BaseException):
 class BudgetTooSmallError(ValueError):
     """The budget cannot pay for a search."""
 
-    def __init__(self, budget: object, updates: float, needed: float | None) -> None:
-        super().__init__(budget, updates, needed)
+    def __init__(self, budget: object, updates: float, needed: float | None, options: Sequence[str] = ()) -> None:
+        super().__init__(budget, updates, needed, options)
 
     def __str__(self) -> str:
-        budget, updates, needed = self.args
+        budget, updates, needed, options = self.args
         lack = "ended within the sweep" if needed is None else f"the range test needs at least {math.ceil(needed)}"
         return (
             f"`budget={budget!r}` is too small: it pays for {math.floor(max(updates, 0))} updates, and {lack}."
-            " Raise `budget`, or leave it out."
+            f" Raise `budget`, {''.join(f'lower `{option}`, ' for option in options)}or leave it out."
         )
 
 
@@ -38,18 +39,23 @@ def read_budget(name: str, value: DurationLike) -> DurationLike:
         return value if isinstance(value, str) else f"{seconds:g} s"
     try:
         return positive_duration(name, value)
-    except ValueError as error:
-        raise ValueError(f"{error} A budget can also be a time, such as '90 s', '10 min' or '2 h'.") from None
+    except ValueError:
+        raise ValueError(
+            f"Cannot read `budget` {value!r}. Write a share of the run ('25%', '150%'), a length ('2000 steps',"
+            " '3 epochs') or a time ('90 s', '10 min', '2 h')."
+        ) from None
 
 
-def budget_in_updates(budget: DurationLike | None, run: Run) -> float:
-    """Infinite without a budget, and for one in time."""
+def budget_in_updates(budget: DurationLike | None, run: Run, window: int) -> float:
+    """Infinite without a budget, and for one in time. Each update of a test has a full `window` of batches."""
     if budget is None or parse_seconds(budget, "budget") is not None:
         return math.inf
     run = run.as_automatic()
     (amount, unit), length = parse_duration(budget), STEP.length(run)
+    if unit in ("batch", "epoch"):
+        return Span(None, clock="batch", run=run).count(budget) // window
     if unit != "share":
-        return Span(length, run=run).count(budget)
+        return math.floor(amount)
     if length is None:
         raise ValueError(
             f"`budget={budget!r}` is a share of the run, whose length is unknown: {STEP.why_unknown(run)}."
@@ -98,7 +104,10 @@ class Meter:
         self.cost += updates
 
     def note_validated(self) -> None:
-        """Call after each batch."""
+        """Call after each batch, and after the hooks that end a validation."""
+
+    def expect(self, used: float) -> None:
+        """Validation will use this much again, apart from its batches."""
 
     def has_room(self, updates: float | None = None) -> bool:
         """Whether it can pay for a batch that counts as `updates`, or else for a training batch."""
@@ -140,7 +149,10 @@ class Stopwatch(Meter):
     def note_validated(self) -> None:
         seconds = self._lap()
         if self._has_trained:
-            self._longest = max(self._longest, seconds)
+            self.expect(seconds)
+
+    def expect(self, used: float) -> None:
+        self._longest = max(self._longest, used)
 
     def has_room(self, updates: float | None = None) -> bool:
         return self._seconds_left() > 0
@@ -150,10 +162,10 @@ class Stopwatch(Meter):
         return self._last - before
 
     def _seconds_left(self) -> float:
-        return self.limit - self.used - 3 * self._longest - min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
+        return self.limit - self.used - 2 * self._longest - min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
 
 
-def start_meter(budget: DurationLike | None, run: Run) -> Meter:
+def start_meter(budget: DurationLike | None, run: Run, window: int) -> Meter:
     """The meter that goes with the budget's unit."""
     seconds = None if budget is None else parse_seconds(budget, "budget")
-    return Meter(budget_in_updates(budget, run)) if seconds is None else Stopwatch(seconds)
+    return Meter(budget_in_updates(budget, run, window)) if seconds is None else Stopwatch(seconds)

@@ -15,11 +15,20 @@ _SCORES = re.compile(
 _COSTS = re.compile(r"loss|err|error|nll|mse|rmse|mae|perplexity|ppl|wer|cer|neg|negative|minus")
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+\d?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
+
+
+def names_a_score(name: str) -> bool:
+    """Whether a higher value is better, by the sound of it."""
+    return any(map(_SCORES.fullmatch, _words(name))) and not any(map(_COSTS.fullmatch, _words(name)))
+
+
 def of_the_direction(settings: Settings) -> str | None:
     """If the monitor's name says that `monitor_mode` is the wrong way round."""
-    words = re.findall(r"[a-z]+\d?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", settings.monitor or "").lower())
+    words = _words(settings.monitor or "")
     is_cost, is_score = (any(map(kind.fullmatch, words)) for kind in (_COSTS, _SCORES))
-    if settings.monitor_mode == "min" and is_score and not is_cost:
+    if settings.monitor_mode == "min" and names_a_score(settings.monitor or ""):
         return f"`monitor={settings.monitor!r}` is read as a loss. If higher is better, set `monitor_mode='max'`."
     if settings.monitor_mode == "max" and is_cost and not is_score and not {"neg", "negative", "minus"} & set(words):
         return f"`monitor={settings.monitor!r}` is read as a score. If lower is better, set `monitor_mode='min'`."
@@ -37,20 +46,33 @@ def _settling_budget(run_length: int | None, cost: float) -> str:
     return _larger_budget(run_length, 1.5 * cost) or f"`budget='{updates} steps'`"
 
 
+def of_no_trials(settings: Settings) -> str | None:
+    """If the user has paid for some."""
+    if settings.budget is None or not settings.searches:
+        return None
+    cure = "Raise `budget`" if settings.is_default("val_batches") else "Raise `budget`, or lower `val_batches`"
+    return (
+        f"`budget={settings.budget!r}` ended before the first trial, so the suggestion rests on the sweep alone and the"
+        f" best rate may lie on either side. {cure}."
+    )
+
+
 def of_the_trials(answer: Answer, scope: Scope, settings: Settings, cost: float) -> str | None:
     """A reason for a warning."""
     budget = _settling_budget(scope.run_length, cost)
     if settings.trial_steps or not settings.is_default("trials"):
         budget += f" without `{'trial_steps' if settings.trial_steps else 'trials'}`"
     if not answer.has_learnt:
+        is_as_long = _CLEARLY_MORE * answer.updates > (scope.run_length or math.inf)
+        cure = "The run is hardly longer." if is_as_long else f"Longer trials would settle it: {budget}."
         return (
             f"The trials of {answer.updates} updates learnt nothing that tells good rates from bad, so the suggestion"
-            f" is a cautious guess. Longer trials would settle it: {budget}."
+            f" is a guess. {cure}"
         )
     if answer.open_side:
         end, side, bound = ("lowest", "below", "min_lr") if answer.open_side < 0 else ("highest", "above", "max_lr")
-        move = "Lower" if answer.open_side < 0 else "Raise"
-        cure = f"{move} `{bound}`." if answer.is_at_a_bound else f"More trials would settle it: {budget}."
+        move = f"Lower `{bound}`." if answer.open_side < 0 else f"Raise `{bound}` past {scope.highest_lr:g}."
+        cure = move if answer.is_at_a_bound else f"More trials would settle it: {budget}."
         return f"The best trial had the {end} rate that was tried, so the best rate may lie {side} it. {cure}"
     if answer.allowance > _LARGE_ALLOWANCE:
         return (

@@ -42,7 +42,7 @@ def trial_lines(result: RangeTestResult) -> list[str]:
 
 def headline(result: RangeTestResult) -> str:
     """The outcome in one line."""
-    trials = f" and {len(result.trials)} trials" if result.trials else ""
+    trials = f" and {len(result.trials)} trial{'s' * (len(result.trials) > 1)}" if result.trials else ""
     cost = f"{len(result.lrs)} points{trials}, {result.updates} updates"
     if result.suggestion is None:
         return f"no suggestion ({cost})"

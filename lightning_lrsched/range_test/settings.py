@@ -95,7 +95,7 @@ class Settings:
     loss_source: Literal["training", "validation"] | str = _option(
         "training", _one_of("training", "validation", train="training", val="validation")
     )
-    val_batches: Count = _option(8, whole)
+    val_batches: Count = _option(8, _count)
     smoothing: Literal["debiased", "plain"] | str = _option("debiased", _one_of("debiased", "plain"))
     smoothing_weight: float | None = _option(None, optional(partial(positive, high=1)))
     early_stop_threshold: float | bool | str | None = _option("auto", _threshold)
@@ -115,6 +115,8 @@ class Settings:
             raise ValueError(f"`dataloader` takes a loader, got {self.dataloader!r}. Wrap a dataset in `DataLoader`.")
         if self.monitor_mode == "max" and self.monitor is None:
             raise ValueError("`monitor_mode='max'` is for a score. Name it, as in `monitor='val_acc'`.")
+        if self.validates and not self.val_batches:
+            raise ValueError("`loss_source='validation'` needs `val_batches` of 1 or more.")
         if not self.at_epochs:
             raise ValueError("`at_epochs` is empty, so the test would never run. Write `at_epochs=[0]`.")
         if parse_duration(self.num_steps).unit in ("tick", "step"):
@@ -126,7 +128,7 @@ class Settings:
         return listed(self.at_epochs)
 
     def is_default(self, name: str) -> bool:
-        """Whether the user has left that option to the test."""
+        """Whether the user has left that option to the test. By value, since a saved config spells out every one."""
         return bool(getattr(self, name) == getattr(Settings, name))
 
     @property

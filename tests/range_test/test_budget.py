@@ -21,6 +21,7 @@ from tests.helpers import Model, X, Y, cosine, fit, loader, on_ranks, our_warnin
 from tests.range_test.scenarios import SCENARIOS, Scenario, differences
 
 STEPS, ROWS = [], []  # (rate, momentum) of each training batch, and the rows of each validation batch
+LOOKED = []  # the targets of each validation
 CLOCK = SimpleNamespace(now=0.0)
 
 
@@ -125,6 +126,12 @@ def test_a_budget_counts_updates_under_accumulation():
     assert len(STEPS) == 2 * result.updates and 100 < result.cost <= 150
 
 
+@pytest.mark.parametrize("budget", ["1000 batches", "100 epochs"])
+def test_a_budget_in_batches_holds_where_an_epoch_ends_in_a_short_window(budget):
+    search(budget, Remembers(), data=loader(10), trainer={"accumulate_grad_batches": 8})
+    assert 700 < len(STEPS) <= 1000
+
+
 def test_a_budget_counts_each_of_several_updates_in_a_batch():
     class Thrice(Remembers):
         automatic_optimization = False
@@ -144,7 +151,7 @@ def test_a_budget_counts_each_of_several_updates_in_a_batch():
     [
         ("5%", {}, "pays for 20 updates, and the range test needs at least 60"),
         (200, {"num_steps": 190}, "at least 226"),
-        (200, {"trial_steps": 100}, "at least 324"),
+        (200, {"trial_steps": 100}, "at least 324.*lower `trial_steps`"),
         (80, {"loss_source": "validation"}, "at least 124"),
     ],
 )
@@ -157,7 +164,13 @@ def test_a_budget_that_is_too_small_is_refused_before_training(budget, options, 
 
 @pytest.mark.parametrize(
     ("budget", "message"),
-    [("5m", "'5 min', or '5e6 steps'"), ("soon", "can also be a time"), (0, "budget"), ("-3 min", "budget")],
+    [
+        ("5m", "'5 min', or '5e6 steps'"),
+        ("10 mnutes", "'10 min'"),
+        (1.5, "'150%'"),
+        (0, "budget"),
+        ("-3 min", "budget"),
+    ],
 )
 def test_a_budget_that_cannot_be_read(budget, message):
     with pytest.raises(ValueError, match=message):
@@ -197,6 +210,97 @@ def test_too_little_time_is_an_error_at_the_start_and_a_warning_in_mid_run(clock
     with told("too small.*keeps the configured rate"):
         search("30 s", model, stop_after=False, at_epochs=1, trainer={"max_steps": 110})
     assert model.lrs == [0.5] * 110
+
+
+class EndsSlowly(Validates):
+    seconds = (0.1, 0.01)
+
+    def on_validation_epoch_end(self):
+        CLOCK.now += 20
+
+
+def test_slow_validation_hooks_leave_the_time_to_trials_on_the_training_loss(clock, lines):
+    result = search("80 s", EndsSlowly())
+    assert CLOCK.now <= 80 and len(result.trials) >= 3 and result.stages[-1].judged_by == "training loss"
+    assert "because one validation would take over 5%" in lines()[0]
+
+
+def test_a_budget_that_ends_before_the_first_trial_says_so(clock):
+    with told("ended before the first trial"):
+        result = search("80 s", EndsSlowly(), monitor="val_loss")
+    assert CLOCK.now <= 80 and not result.trials
+
+
+def test_too_many_validation_batches_leave_it_to_the_training_loss():
+    result = search(200, val=loader(100), val_batches=100)
+    assert len(result.trials) >= 3 and result.stages[-1].judged_by == "training loss"
+
+
+@pytest.mark.parametrize("options", [{"budget": 300}, {"budget": None, "loss_source": "validation"}], ids=str)
+def test_a_part_of_a_sorted_validation_set_is_a_fair_sample_and_always_the_same(options):
+    class Looks(Validates):
+        def on_validation_epoch_start(self):
+            LOOKED.append([])
+
+        def validation_step(self, batch, batch_idx):
+            LOOKED[-1] += batch[1].tolist()
+            super().validation_step(batch, batch_idx)
+
+    LOOKED.clear()
+    search(model=Looks(), val=DataLoader(TensorDataset(torch.zeros(4000, 8), torch.arange(4000)), 8), **options)
+    samples = {tuple(rows) for rows in LOOKED[1:]}
+    assert len(samples) == 1 and {row // 1000 for row in samples.pop()} == {0, 1, 2, 3}
+
+
+class NeedsAllBatches(Validates):
+    def on_validation_epoch_end(self):
+        if self.global_rank == self.trainer.world_size - 1:
+            raise ValueError("Only one class is present")
+
+
+def test_an_error_in_a_validation_that_nobody_asked_for_is_a_warning():
+    with told("Only one class is present.*`val_batches=0`"):
+        result = search(200, NeedsAllBatches())
+    with untold():
+        assert search(200, NeedsAllBatches(), val_batches=0).suggestion == pytest.approx(result.suggestion, rel=0.3)
+    assert result.stages[-1].judged_by == "training loss" and not ROWS
+
+
+def _one_rank_cannot_validate():
+    return search(200, NeedsAllBatches(), trainer={"strategy": "ddp", "devices": 2})
+
+
+def test_all_ranks_leave_validation_out_if_one_cannot_validate():
+    first, second = on_ranks(2, _one_rank_cannot_validate)
+    assert first == second and first.stages[-1].judged_by == "training loss"
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"), [(Validates, r"logs \['val_acc', 'val_loss'\], and not 'val_ac'"), (Remembers, "no validation")]
+)
+def test_a_monitor_that_validation_does_not_give_names_the_cause(model, cause):
+    with pytest.raises(ValueError, match=cause):
+        search(200, model(), monitor="val_ac")
+
+
+@pytest.mark.parametrize(("name", "judged_by"), [("ce_loss", "ce_loss"), ("val_ce", "training loss")])
+def test_a_returned_accuracy_is_not_taken_for_the_loss(name, judged_by):
+    class ReturnsAccuracy(Validates):
+        def validation_step(self, batch, batch_idx):
+            loss = torch.tensor(bowl(self.peak, -3))
+            self.log_dict({name: loss, "val_acc": 2 - loss})
+            return 2 - loss
+
+    assert search(200, ReturnsAccuracy()).stages[-1].judged_by == judged_by
+
+
+def test_a_winner_that_ruins_the_training_loss_is_not_believed():
+    class ReturnsAScore(Remembers):
+        def validation_step(self, batch, batch_idx):
+            return -torch.tensor(math.log10(max(self.peak, 1e-30)))
+
+    with told("learnt nothing"):
+        assert search(1000, ReturnsAScore()).suggestion == pytest.approx(1e-2, rel=0.5)
 
 
 def test_trials_are_judged_on_validation_data_where_there_is_some():
@@ -383,3 +487,7 @@ def test_find_lr_takes_validation_data_for_a_plain_module():
         assert min(trial.loss for trial in result.trials) < nn.functional.cross_entropy(model(X[400:]), Y[400:])
     with pytest.raises(ValueError, match="`val_data` needs a `validation_step`"):
         find_lr(Model(), train, val_data=DataLoader(held, 8), budget=100)
+    with pytest.raises(ValueError, match="`val_data` is only read with a `budget`"):
+        find_lr(model, train, val_data=held)
+    with pytest.raises(TypeError, match="`val_data` must be a dataset"):
+        find_lr(model, train, val_data=(X, Y), budget=100)

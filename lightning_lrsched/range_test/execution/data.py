@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.loaders import (
@@ -48,6 +48,18 @@ def can_rewind(loader: Any) -> bool:
     reached = [obj for obj, *_ in walk([], sources)]
     own_workers = {id(worker_iterator(obj)) for obj in [loader, *reached] if isinstance(obj, DataLoader)}
     return not any(is_stream(obj) for obj in reached if id(obj) not in own_workers)
+
+
+def in_mixed_order(loader: Any) -> Any:
+    """A copy with its rows in a fixed random order, as they may be sorted. None unless it reads them in turn."""
+    batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
+    if type(batches) is not BatchSampler or not isinstance(batches.sampler, (SequentialSampler, DistributedSampler)):
+        return None
+    rows = np.random.default_rng(0).permutation(list(batches.sampler)).tolist()
+    mixed = copy.copy(loader)
+    # Not by attribute, which a DataLoader forbids. The copy starts workers of its own.
+    vars(mixed).update(batch_sampler=BatchSampler(rows, batches.batch_size, batches.drop_last), _iterator=None)
+    return mixed
 
 
 class _Loan:

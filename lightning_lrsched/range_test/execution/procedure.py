@@ -42,7 +42,7 @@ def run_test(
     rates, run = Rates.of(trainer.optimizers, settings.optimizer_idx), measure_run(trainer)
     if settings.momentum is not None:
         rates.require_momentum()
-    meter, test = start_meter(settings.budget, run), None
+    meter, test = start_meter(settings.budget, run, trainer.accumulate_grad_batches), None
     lrs = sweep_rates(settings.min_lr, settings.max_lr, settings.points(run), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
     peaks = look_ahead(trainer, rates).peaks if rates.count > 1 else [1.0]
@@ -82,6 +82,8 @@ class _Test:
         else:
             total, used = math.ceil(meter.limit), lambda: meter.used
             judged_by = judges.name(judges.quick, judges.validates_rehearsals)
+            if runner.validation.problem and settings.monitor is None:
+                judged_by += f", because {runner.validation.problem}"
             self._tell(report.plan(f"{meter.limit:.10g} {meter.unit}", outline and outline.name, judged_by))
         with progress(runner.trainer, total, meter.unit) as show:
             sweep, display = Sweep(runner, lrs, judges.quick), Display(show, used)
@@ -134,7 +136,7 @@ class _Test:
             judged_by=judged_by,
             monitor_mode="min" if sign > 0 else "max",
             stages=tuple(self.trials.stages),
-            cost=meter.cost,
+            cost=round(meter.cost, 6),
             extrapolation=max(scope.run_length / rests_on, 1.0) if scope.run_length and rests_on else None,
             advice=doubt.of_the_length(answer, scope, meter.cost) if answer and not warning else None,
         )
@@ -158,6 +160,7 @@ class _Test:
         found = (
             doubt.of_the_direction(settings)
             or doubt.of_the_batches(runner.sandbox.feed.repeats_after, longest * (settings.budget is not None))
+            or (not trials and doubt.of_no_trials(settings))
             or (answer and doubt.of_the_trials(answer, scope, settings, runner.meter.cost))
         )
         if not found and scope.reading.never_rose and all(trial.lr < suggestion * _CLEARLY_HIGHER for trial in trials):

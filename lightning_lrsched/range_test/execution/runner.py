@@ -228,10 +228,9 @@ class Runner:
                 " cannot be tested now. If it joins later, name that epoch with `at_epochs=`."
             )
         if judge.monitor is not None:
-            return (
-                f"`monitor={judge.monitor!r}` is not logged in `training_step`, which logs {logged}."
-                " For a validation metric, add `loss_source='validation'`."
-            )
+            cure = "For a validation metric, add `loss_source='validation'`, or a `budget` with `method='auto'`."
+            cure = f"Nor can validation give it: {self.validation.problem}." if self.validation.problem else cure
+            return f"`monitor={judge.monitor!r}` is not logged in `training_step`, which logs {logged}. {cure}"
         return (
             "`training_step` made an update but returned no loss. Return the loss, or name a logged one, as in"
             f" `monitor={(logged or ['loss'])[0]!r}`. The logged metrics are {logged}."

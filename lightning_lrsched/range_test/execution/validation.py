@@ -11,7 +11,8 @@ from lightning_lrsched._lightning.logged import validation_values
 from lightning_lrsched._lightning.loops import OwnValidation
 from lightning_lrsched._lightning.ranks import Ranks
 from lightning_lrsched.range_test.budget import FORWARD_SHARE, BudgetSpent, Meter
-from lightning_lrsched.range_test.execution.data import batch_size, can_rewind
+from lightning_lrsched.range_test.doubt import names_a_score
+from lightning_lrsched.range_test.execution.data import batch_size, can_rewind, in_mixed_order
 from lightning_lrsched.range_test.execution.sandbox import Sandbox
 
 _PLAIN_LOSS = re.compile(r"val(id(ation)?)?[\W_]loss|loss[\W_]val(id(ation)?)?|loss", re.IGNORECASE)
@@ -28,6 +29,8 @@ class Validation:
         key: The logged name that was read last, or None for what the step returns.
         dearest_batch: While this is finite, all ranks agree before each batch that it counts as no more updates.
         used_by_batches: What their steps have used of the budget, in its unit.
+        logged: The names that the last validation has logged.
+        problem: Why it cannot judge the trials of a budget, if that was found.
     """
 
     def __init__(self, sandbox: Sandbox, ranks: Ranks, meter: Meter, monitor: str | None, training_rows: int) -> None:
@@ -36,6 +39,10 @@ class Validation:
         self._returned: list[tuple[torch.Tensor, int]] = []
         self.key, self.dearest_batch = monitor, math.inf
         self.used_by_batches = self._used_before = 0.0
+        self.logged: list[str] = []
+        self.problem: str | None = None
+        self._mixed: list[Any] = []
+        self._has_chosen = monitor is not None
 
     def start_afresh(self) -> None:
         """Call after each restore."""
@@ -65,12 +72,17 @@ class Validation:
             self._returned.append((loss.detach().reshape(()).clone(), batch_size(batch)))
 
     def measure(self, batches: int) -> float:
-        """The value on the first `batches` of each loader, averaged over the ranks."""
+        """The value on the same `batches` of each loader every time, averaged over the ranks."""
         trainer = self._sandbox.trainer
         self._returned.clear()
-        self._loop.run(batches)
+        self._loop.run(batches, lambda loaders: self._stand_ins(loaders, batches))
+        self._meter.note_validated()
         logged = validation_values(trainer)
-        self.key = self._monitor or _name_of_the_loss(list(logged), bool(self._returned))
+        self.logged = sorted(logged)
+        if not self._has_chosen:
+            if _is_a_logged_score(self._returned, logged):
+                self._returned.clear()
+            self.key, self._has_chosen = _name_of_the_loss(list(logged), bool(self._returned)), True
         found = self._returned if self.key is None else [(logged[self.key], 1)] if self.key in logged else []
         if self._ranks.check(not found):
             raise NoValueError(
@@ -79,6 +91,20 @@ class Validation:
                 " name one with `monitor=`."
             )
         return self._ranks.mean([value for value, _ in found], [rows for _, rows in found])
+
+    def _stand_ins(self, loaders: list[Any], batches: int) -> list[Any]:
+        """A part of a loader has to be a fair sample of it."""
+        if not self._mixed:
+            self._mixed = list(map(in_mixed_order, loaders))
+        pairs = zip(loaders, self._mixed, strict=True)
+        return [mixed if mixed is not None and len(mixed) > batches else loader for loader, mixed in pairs]
+
+
+def _is_a_logged_score(returned: list[tuple[torch.Tensor, int]], logged: dict[str, torch.Tensor]) -> bool:
+    """Lightning ignores what `validation_step` returns, so some return their accuracy."""
+    mean = sum(float(value) * rows for value, rows in returned) / max(sum(rows for _, rows in returned), 1)
+    scores = [float(value) for name, value in logged.items() if names_a_score(name)]
+    return any(math.isclose(mean, score, rel_tol=1e-4) for score in scores)
 
 
 def _name_of_the_loss(names: list[str], has_returned: bool) -> str | None:

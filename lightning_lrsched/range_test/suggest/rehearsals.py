@@ -72,7 +72,8 @@ class Rehearsals:
             return guess
         *_, before, stage = [self._quick, *stages]
         assert stage is not None
-        if not stage.has_learnt:
+        # A winner whose training loss rose was judged by something that is no loss.
+        if not stage.has_learnt or stage.is_harmful(stage.best):
             answer = from_idle_trials(scope, stage)
             return guess._replace(has_learnt=False) if guess and guess.has_learnt else answer or guess
         floor, reach = stage.vertex, scope.reach(stage.updates)
