@@ -17,6 +17,7 @@ _FURTHEST = 1.8  # decades of length, past which the best rate has stopped drift
 _SIGN_DRIFT, _WANDER_DRIFT = 0.5, 0.5  # a random walk of n steps gets as far at n ** -0.5 times the rate
 _WANDER_FROM, _WANDER_FULLY, _WANDER_UPDATES = 2.0, 6.0, 50  # travels, and the updates in which they are made
 _GOOD, _WIDER_IF_LONGER = 0.38, 0.14  # on each side of the suggestion, and more for each decade of length
+_WIDER_BELOW = 0.2  # what trials miss, such as overfitting, mostly lowers the best rate
 _WIDER_IF_FLAT, _WIDER_IN_DOUBT = 0.5, 1.0  # past an outermost trial that was good, and that was the best
 
 
@@ -113,7 +114,9 @@ def from_stage(scope: Scope, stage: Stage, floor: float, middle: float) -> Answe
         middle = min(middle, stage.best.quarter / 4 - _OPEN_MARGIN * (side < 0))
     low, high = stage.good
     least = _GOOD + _WIDER_IF_LONGER * reach + allowance / 2
-    below = max(floor - low + _WIDER_IF_FLAT * (low == stage.decades[0]), least, _WIDER_IN_DOUBT * (side < 0))
+    below = max(
+        floor - low + _WIDER_IF_FLAT * (low == stage.decades[0]), least + _WIDER_BELOW, _WIDER_IN_DOUBT * (side < 0)
+    )
     above = max(high - floor + _WIDER_IF_FLAT * (high == stage.decades[-1]), least, _WIDER_IN_DOUBT * (side > 0))
     low, high = middle - below - _WIDER_IN_DOUBT * is_level, middle + above + _WIDER_IN_DOUBT * is_level
     answer = _within(scope, middle, low, high)
