@@ -77,9 +77,9 @@ def plot(runs, path):
             costs = [np.median([run["limit"] / run["updates"] for run in row]) for row in rows]
             excess = [np.quantile([run["excess"] for run in row], quantile) for row in rows]
             if len(costs) == 1:
-                ax.axhline(excess[0], color=colour, linestyle="--", linewidth=1.2, label=family)
+                ax.axhline(excess[0], color=colour, linestyle="--", linewidth=1.2, label=family.strip("`"))
             else:
-                ax.plot(costs, excess, "o-", color=colour, mec="white", label=family)
+                ax.plot(costs, excess, "o-", color=colour, mec="white", label=family.strip("`"))
         ax.set(xscale="log", yscale="log", title=name, xlabel="Cost of the search, as a share of the run")
         ax.set_xticks([0.1, 0.25, 1])
         low, high = ax.get_ylim()
