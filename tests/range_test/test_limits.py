@@ -143,7 +143,8 @@ class ManyRecords(Net):
 
 @pytest.mark.parametrize("limit", [None, 1000])
 def test_many_records_do_not_crowd_out_the_loaders_generator(limit, monkeypatch):
-    scenario = Scenario(ManyRecords, lambda: loader(8, shuffle=True, generator=torch.Generator()), test={"max_lr": 1e4})
+    no_doubt = {"max_lr": 1e4, "trials": 0}  # the two trials that fit so short a run would warn
+    scenario = Scenario(ManyRecords, lambda: loader(8, shuffle=True, generator=torch.Generator()), test=no_doubt)
     if limit:
         monkeypatch.setattr("lightning_lrsched._restore.walk.MOST_OBJECTS", limit)
     with told("could not restore a nested dict") if limit else untold():

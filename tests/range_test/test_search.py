@@ -48,7 +48,15 @@ def test_a_random_walk_gets_a_rate_that_falls_with_the_root_of_the_length(run_le
 
 def test_the_good_range_grows_with_the_length_of_the_run():
     widths = [math.log10(high / low) for low, high in (answer(length).good_range for length in (50, 500))]
-    assert widths == pytest.approx([0.76, 1.04], abs=0.005)
+    assert widths == pytest.approx([0.58 + 0.38, 0.58 + 0.38 + 2 * 0.14], abs=0.005)
+
+
+def test_the_suggestion_takes_no_step_toward_a_trial_that_did_harm():
+    def beside(end):
+        tried = [Tried(lr, 50, loss, [loss] * 50) for lr, loss in {10**-2.25: 0.5, 0.01: 0, 10**-1.75: end}.items()]
+        return Bracketing(Scope(READING, 10, 500), Allowed(3, 50)).answer(tried).suggestion
+
+    assert beside(READING.start + 1) == 0.01 < beside(READING.start - 0.1)
 
 
 @pytest.mark.parametrize(

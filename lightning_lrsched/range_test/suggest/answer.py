@@ -110,6 +110,8 @@ def from_stage(scope: Scope, stage: Stage, floor: float, middle: float) -> Answe
     reach, side, is_level = scope.reach(stage.updates), stage.open_side, stage.is_level
     allowance = max(floor - middle, 0)
     is_at_a_bound = stage.best.quarter == scope.quarters[side > 0]
+    if stage.is_below_a_cliff:  # whose edge may lie anywhere past the best trial
+        middle = min(middle, stage.best.quarter / 4)
     if side and not is_at_a_bound:
         middle = min(middle, stage.best.quarter / 4 - _OPEN_MARGIN * (side < 0))
     low, high = stage.good

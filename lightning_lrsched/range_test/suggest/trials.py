@@ -134,6 +134,11 @@ class Stage:
         """-1 if no trial lies below the best, 1 if none lies above it, and 0 if it is bracketed."""
         return -1 if self.best is self.trials[0] else 1 if self.best is self.trials[-1] else 0
 
+    @property
+    def is_below_a_cliff(self) -> bool:
+        """Whether the next trial above the best did harm."""
+        return self.best is not self.trials[-1] and self.is_harmful(self.trials[self.trials.index(self.best) + 1])
+
     def height(self, decades: np.ndarray | float) -> np.ndarray:
         """The loss above the best trial's, as a share of its fall, with straight lines between the trials."""
         heights = np.minimum([(trial.loss - self.best.loss) / self.fall for trial in self.trials], 1)

@@ -72,12 +72,13 @@ def plot(runs, path):
     for ax, (name, quantile) in zip(
         figure.subplots(1, 2), {"Median": 0.5, "90th percentile": 0.9}.items(), strict=True
     ):
+        dashes = iter(["--", ":", "-."])  # level lines can lie on each other
         for family, colour in zip(dict.fromkeys(run["family"] for run in runs), colours, strict=False):
             rows = _by_finder([run for run in runs if run["family"] == family]).values()
             costs = [np.median([run["limit"] / run["updates"] for run in row]) for row in rows]
             excess = [np.quantile([run["excess"] for run in row], quantile) for row in rows]
             if len(costs) == 1:
-                ax.axhline(excess[0], color=colour, linestyle="--", linewidth=1.2, label=family.strip("`"))
+                ax.axhline(excess[0], color=colour, linestyle=next(dashes), linewidth=1.2, label=family.strip("`"))
             else:
                 ax.plot(costs, excess, "o-", color=colour, mec="white", label=family.strip("`"))
         ax.set(xscale="log", yscale="log", title=name, xlabel="Cost of the search, as a share of the run")
