@@ -62,8 +62,13 @@ class Stage:
         self.trials, self._reading = sorted(trials), reading
         self.updates = trials[0].updates
         self.best = min(self.trials, key=lambda trial: trial.loss)
+        self._best_index = self.trials.index(self.best)
         self.fall = start - self.best.loss
         self.decades = np.array([trial.quarter for trial in self.trials]) / 4
+
+    def _around_the_best(self, below: int, above: int) -> list[Tried]:
+        """The best trial, with up to this many neighbours on each side."""
+        return self.trials[max(self._best_index - below, 0) : self._best_index + above + 1]
 
     def gain(self, trial: Tried) -> float:
         """How far its loss fell below the untrained model's, in standard errors: on the same batches, if possible."""
@@ -108,11 +113,9 @@ class Stage:
     @property
     def travel_slope(self) -> float:
         """From 0 if trials around the best all take the weights equally far, to 1 if the way grows with the rate."""
-        place = self.trials.index(self.best)
-        near = [trial for trial in self.trials[place : place + 2] if trial.travel]
-        near = (
-            near if len(near) > 1 else [trial for trial in self.trials[max(place - 1, 0) : place + 1] if trial.travel]
-        )
+        near = [trial for trial in self._around_the_best(0, 1) if trial.travel]
+        if len(near) < 2:
+            near = [trial for trial in self._around_the_best(1, 0) if trial.travel]
         if len(near) < 2:
             return 0.0
         return min(max(math.log(near[1].travel / near[0].travel) / math.log(near[1].lr / near[0].lr), 0), 1)
@@ -137,7 +140,7 @@ class Stage:
     @property
     def is_below_a_cliff(self) -> bool:
         """Whether the next trial above the best did harm."""
-        return self.best is not self.trials[-1] and self.is_harmful(self.trials[self.trials.index(self.best) + 1])
+        return self.best is not self.trials[-1] and self.is_harmful(self.trials[self._best_index + 1])
 
     def height(self, decades: np.ndarray | float) -> np.ndarray:
         """The loss above the best trial's, as a share of its fall, with straight lines between the trials."""
@@ -155,7 +158,7 @@ class Stage:
         """That of the parabola through the best trial and its neighbours."""
         if self.open_side:
             return self.best.quarter / 4
-        places = self.decades[self.trials.index(self.best) - 1 :][:3]
+        places = self.decades[self._best_index - 1 :][:3]
         slopes, middles = np.diff(self.height(places)) / np.diff(places), (places[1:] + places[:-1]) / 2
         return float(np.interp(0, slopes, middles))
 
@@ -178,8 +181,7 @@ class Stage:
         stride = 2 if len(self.trials) < 3 else 4
         wanted += [best - stride] * (self.best is first) + [best + stride] * (self.best is last)
         wanted = [min(max(quarter, lowest), highest) for quarter in wanted]
-        place = self.trials.index(self.best)
-        neighbours = sorted(self.trials[max(place - 1, 0) : place + 2], key=lambda trial: trial.loss)
+        neighbours = sorted(self._around_the_best(1, 1), key=lambda trial: trial.loss)
         gaps = [trial.quarter - best for trial in neighbours]
         wanted += [best + gap // 2 for gap in [wide for wide in gaps if abs(wide) > 2] + gaps * fills_gaps]
         wanted += [best - 2, best + 2] * fills_gaps
