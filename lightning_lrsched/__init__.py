@@ -5,6 +5,7 @@ from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.callbacks.schedule import LRScheduleCallback
 from lightning_lrsched.find import find_lr
 from lightning_lrsched.range_test.result import RangeTestResult
+from lightning_lrsched.scheduler import make_scheduler
 from lightning_lrsched.schedules.plateau import Plateau
 
-__all__ = ["LRRangeTestCallback", "LRScheduleCallback", "Plateau", "RangeTestResult", "find_lr"]
+__all__ = ["LRRangeTestCallback", "LRScheduleCallback", "Plateau", "RangeTestResult", "find_lr", "make_scheduler"]

@@ -5,6 +5,7 @@ import math
 import pkgutil
 import re
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
@@ -17,8 +18,15 @@ else:  # so that the command line takes `1e3`, and leaves it to `whole` to refus
     Count = int | float
 
 
+def is_from_hydra(value: Any) -> bool:
+    """Whether it is one of the containers that Hydra passes for a list, a mapping or a dataclass."""
+    return type(value).__module__.startswith("omegaconf.")
+
+
 def plain(value: Any) -> Any:
-    """A numpy or torch value as Python's own. A float32 is read as it prints, so that 0.1 stays a tenth."""
+    """A numpy, torch or Hydra value as Python's own. A float32 is read as it prints, so that 0.1 stays a tenth."""
+    if is_from_hydra(value):  # which has also taken apart each curve in a list
+        return sys.modules["omegaconf"].OmegaConf.to_object(value)
     if not hasattr(value, "tolist"):
         return value
     if getattr(value, "ndim", 0):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,12 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 from typing_extensions import override
 
-from lightning_lrsched._lightning.flavour import LightningModule
+from lightning_lrsched._lightning.flavour import PACKAGES, LightningModule, name_in
+
+if TYPE_CHECKING:
+    _Module = LightningModule
+else:
+    _Module = nn.Module  # each subclass adds one package's LightningModule
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -36,7 +41,7 @@ def _is_text(value: Any) -> bool:
     return any(isinstance(item, str) for item in (value[:1] if isinstance(value, (list, tuple)) else [value]))
 
 
-class PlainModule(LightningModule):
+class PlainModule(_Module):
     """Feeds tuples as (*inputs, target), and dicts by the names that `forward` accepts."""
 
     def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Tensor] | None) -> None:
@@ -114,3 +119,16 @@ class PlainModule(LightningModule):
     @override
     def configure_optimizers(self) -> Optimizer:
         return torch.optim.AdamW([parameter for parameter in self.parameters() if parameter.requires_grad])
+
+
+class _InTheUsualPackage(PlainModule, name_in(PACKAGES[0], "LightningModule")):  # type: ignore[misc]
+    pass
+
+
+class _InTheOtherPackage(PlainModule, name_in(PACKAGES[-1], "LightningModule")):  # type: ignore[misc]
+    pass
+
+
+def as_lightning_module(model: nn.Module, loss_fn: Callable[[Any, Any], Tensor] | None, package: str) -> PlainModule:
+    """The model, for a Trainer of that package."""
+    return (_InTheUsualPackage if package == PACKAGES[0] else _InTheOtherPackage)(model, loss_fn)

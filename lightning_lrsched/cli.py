@@ -4,8 +4,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_lrsched._lightning.cli import LightningArgumentParser, LightningCLI
-from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.cli import LightningArgumentParser, LightningCLI, on_top_of
+from lightning_lrsched._lightning.flavour import Trainer, package_of
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.callbacks.schedule import LRScheduleCallback
 
@@ -17,11 +17,19 @@ _CALLBACKS = {"lr_range_test": LRRangeTestCallback, "lr_schedule": LRScheduleCal
 class LRSchedCLI(LightningCLI):
     """A `LightningCLI` with `--lr_schedule.*` and `--lr_range_test.*`. Each callback is off until it gets a flag.
 
+    It runs in the Lightning package of `trainer_class`, `model_class` or `datamodule_class`.
+
     >>> from lightning.pytorch.demos.boring_classes import BoringModel
     >>> cli = LRSchedCLI(BoringModel, run=False, args=["--lr_schedule.warmup=5%", "--seed_everything=0"])
     >>> type(cli.trainer.callbacks[0]).__name__
     'LRScheduleCallback'
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "LRSchedCLI":
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, type)]
+        kind: type = cls
+        cli: LRSchedCLI = super().__new__(on_top_of(package_of(*given), kind))
+        return cli
 
     @override
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:

@@ -16,15 +16,17 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_lrsched._arguments import listed, whole
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.flavour import (
+    PACKAGES,
+    CallbackOfBoth,
     CombinedLoader,
     LightningDataModule,
     LightningModule,
-    PossibleUserWarning,
-    ProgressBar,
     Trainer,
     is_overridden,
+    name_in,
+    package_of,
 )
-from lightning_lrsched._plain_module import PlainModule
+from lightning_lrsched._plain_module import PlainModule, as_lightning_module
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.figures import Picture
 from lightning_lrsched._restore.snapshot import Snapshot
@@ -85,9 +87,7 @@ def find_lr(
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a `torch.nn.Module`, got {type(model).__name__}.")
     if hasattr(model, "training_step") and not isinstance(model, LightningModule) and loss_fn is None:
-        raise TypeError(
-            "This module has a `training_step`, but is no `lightning.pytorch.LightningModule`. Make it one."
-        )
+        raise TypeError("This module has a `training_step`, but is no `LightningModule`. Make it one.")
     if isinstance(model, LightningModule) and loss_fn is not None:
         raise ValueError("A LightningModule's loss is what its `training_step` returns. Leave `loss_fn` out.")
     if isinstance(loss_fn, type) or not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
@@ -98,12 +98,18 @@ def find_lr(
     test = _UnpublishedTest(stop_after=True, **options)
     if val_data is not None and test._settings.budget is None and not test._settings.validates:
         raise ValueError("`val_data` is only read with a `budget`, or with `loss_source='validation'`. Add one.")
+    extra = dict(trainer_kwargs or {})
+    given = listed(extra.get("callbacks") or [])
+    joining = [each for each in test._settings.company if not isinstance(each, type) and each not in given]
+    extra["callbacks"] = [*given, *joining]
+    in_extra = chain(*(value if isinstance(value, (list, tuple)) else [value] for value in extra.values()))
+    package = package_of(*(type(obj) for obj in (model, data, *in_extra) if not isinstance(obj, CallbackOfBoth)))
     # The callback restores what the test changes. This restores what the Trainer around it does: the move to the
     # device, the cleared gradients and the first batch. Only a module's start hooks could change the weights too.
     has_hooks = isinstance(model, LightningModule) and any(is_overridden(hook, model) for hook in _START_HOOKS)
     before = Snapshot([model, optimizer, loss_fn], data=[data, val_data], store=MemoryStore() if has_hooks else None)
     try:
-        module = model if isinstance(model, LightningModule) else PlainModule(model, loss_fn)
+        module = model if isinstance(model, LightningModule) else as_lightning_module(model, loss_fn, package)
         if not model.training:  # a model in training mode keeps the layers that were frozen in it
             model.train()
         if optimizer is not None:
@@ -116,8 +122,8 @@ def find_lr(
             vars(module)["validation_step"] = module.training_step
         if held_out is not None and not is_overridden("validation_step", module):
             raise ValueError("`val_data` needs a `validation_step` that returns or logs a loss. The module has none.")
-        with _quiet():
-            trainer = Trainer(**_trainer_arguments(test, device, run_steps, trainer_kwargs or {}))
+        with _quiet(package):
+            trainer = name_in(package, "Trainer")(**_trainer_arguments(package, test, device, run_steps, extra))
             trainer.fit(module, source, held_out)
     finally:
         before.restore()
@@ -158,14 +164,18 @@ def _as_loader(name: str, data: Any, module: LightningModule, batch_size: int, s
 
 
 def _trainer_arguments(
-    test: LRRangeTestCallback, device: str | int | torch.device | None, run_steps: int, extra: Mapping[str, Any]
+    package: str,
+    test: LRRangeTestCallback,
+    device: str | int | torch.device | None,
+    run_steps: int,
+    extra: Mapping[str, Any],
 ) -> dict[str, Any]:
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     chosen = torch.device(device)
     index = torch.cuda.current_device() if chosen.type == "cuda" and torch.cuda.is_available() else 0
     # The base class draws nothing, so only the test's own bar shows.
-    bar = [ProgressBar()] if extra.get("enable_progress_bar", True) else []
+    bar = [name_in(package, "callbacks.ProgressBar")()] if extra.get("enable_progress_bar", True) else []
     return {
         "accelerator": chosen.type,
         "devices": [index if chosen.index is None else chosen.index] if chosen.type == "cuda" else 1,
@@ -177,15 +187,15 @@ def _trainer_arguments(
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
         **extra,
-        "callbacks": [*listed(extra.get("callbacks") or []), *bar, test],
+        "callbacks": [*extra["callbacks"], *bar, test],
     }
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet(package: str) -> Iterator[None]:
     """The caller did not ask for a Trainer, and can do nothing about its tips."""
     # Lightning's two packages share one function for this, which writes to the one that was imported last.
-    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in ("lightning.pytorch", "pytorch_lightning")]
+    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in PACKAGES]
 
     def is_ours(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO or record.getMessage().startswith(report.PREFIX)
@@ -194,7 +204,7 @@ def _quiet() -> Iterator[None]:
         logger.addFilter(is_ours)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.simplefilter("ignore", name_in(package, "utilities.warnings.PossibleUserWarning"))
             yield
     finally:
         for logger in loggers:

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import torch
-from lightning.pytorch.cli import LightningCLI
 
 from lightning_lrsched.cli import LRSchedCLI
 from tests.helpers import Model, loader
+from tests.package import LightningCLI
 
 DEFAULTS = {"max_epochs": 2, "accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 

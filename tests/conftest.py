@@ -7,6 +7,15 @@ os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    packages = ["lightning.pytorch", "pytorch_lightning"]
+    parser.addoption("--lightning", choices=packages, default=packages[0], help="the package that the tests train with")
+
+
+def pytest_configure(config):
+    os.environ["TESTED_LIGHTNING"] = config.getoption("--lightning")
+
+
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

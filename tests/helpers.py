@@ -12,10 +12,11 @@ import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
-import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from tests.package import pl
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -68,7 +68,7 @@ def test_only_the_owner_of_rates_touches_an_optimizers_groups():
 
 def test_every_hook_is_marked_as_an_override():
     for callback in (lightning_lrsched.LRScheduleCallback, lightning_lrsched.LRRangeTestCallback):
-        hooks = [hook for name, hook in vars(callback).items() if name in vars(callback.__base__) and name[0] != "_"]
+        hooks = [hook for name, hook in vars(callback).items() if hasattr(callback.__base__, name) and name[0] != "_"]
         assert hooks and all(getattr(hook, "func", hook).__override__ for hook in hooks)
 
 
@@ -94,6 +94,7 @@ def test_the_public_names():
         "Plateau",
         "RangeTestResult",
         "find_lr",
+        "make_scheduler",
     ]
     for module in (lightning_lrsched, lightning_lrsched.schedules):
         assert [name for name in module.__all__ if ">>>" not in getattr(module, name).__doc__] == []

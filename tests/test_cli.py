@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from lightning.pytorch import Trainer
 
 from tests import cli_app
 from tests.helpers import FIXTURES, cosine, python
+from tests.package import Trainer
 from tests.scheduling.test_clocks import ByHand
 
 SCHEDULE = "--trainer.callbacks+=lightning_lrsched.LRScheduleCallback"

@@ -4,12 +4,12 @@ from operator import attrgetter
 
 import pytest
 import torch
-from lightning.pytorch import Callback
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
 from tests.helpers import Model, fit, loader
+from tests.package import Callback
 from tests.scheduling.test_clocks import ByHand
 from tests.scheduling.test_run_length import every_epoch
 

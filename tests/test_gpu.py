@@ -2,13 +2,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, find_lr
 from tests.helpers import Model, X, Y, fit
+from tests.package import Callback, MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, SHORT, differences
 from tests.scheduling.test_clocks import Overflows, ticks
 

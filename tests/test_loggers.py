@@ -10,12 +10,11 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from lightning.pytorch import loggers
-from lightning.pytorch.callbacks import LearningRateMonitor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
 from tests.helpers import Model, fit, loader, our_warnings
+from tests.package import LearningRateMonitor, loggers
 from tests.range_test.scenarios import Gan
 
 PNG = b"\x89PNG"

@@ -8,6 +8,7 @@ from lightning_lrsched._core.rates import DECAY, MOMENTUM, Loan, Rates
 from lightning_lrsched._core.targets import TARGETS, Momentum, Rate, Track
 from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._core.wrapped import WrappedSchedulers
+from lightning_lrsched.schedules.clocks import CLOCKS
 
 
 class Driver:
@@ -61,6 +62,11 @@ class Driver:
         """Put the present values in force."""
         for target, timeline in self.tracks:
             target.write(timeline)
+
+    def simulate(self, updates: int) -> None:
+        """Write the values after so many updates. Clocks that only a real run knows tick once an update."""
+        self.follow({name: clock.foresee(updates, self.plan.run) for name, clock in CLOCKS.items()})
+        self.write()
 
     def as_data(self) -> dict[str, Any]:
         """The plan as plain data, with the wrapped schedulers."""

@@ -2,14 +2,14 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from lightning_lrsched._arguments import choice, listed
+from lightning_lrsched._arguments import choice, is_from_hydra, listed, plain
 
 Factory = Callable[..., Any]
 LENGTHS = ("total_steps", "T_max", "num_training_steps", "t_initial")
@@ -18,7 +18,7 @@ WARMUP = "num_warmup_steps"
 
 def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory]:
     """The factories that `lr_scheduler` and `lr_scheduler_kwargs` stand for."""
-    factories = [_import(item) if isinstance(item, str) else item for item in listed([] if given is None else given)]
+    factories = [_factory(item) for item in listed([] if given is None else given)]
     for factory in factories:
         if not callable(factory):
             raise ValueError(
@@ -33,13 +33,19 @@ def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory
                 f"`lr_scheduler_kwargs` goes with exactly one `lr_scheduler`, got {len(factories)}."
                 " For several, give each its arguments with `functools.partial`."
             )
-        factories = [partial(factories[0], **{name: _numeric(value) for name, value in kwargs.items()})]
+        factories = [partial(factories[0], **{name: _numeric(_builtin(value)) for name, value in kwargs.items()})]
         accepted = inspect.signature(factories[0].func).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
             for name in kwargs.keys() - accepted.keys():
                 meant = choice("lr_scheduler_kwargs key", name, accepted)
                 raise ValueError(f"Unknown `lr_scheduler_kwargs` key {name!r}. Did you mean {meant!r}?")
     return factories
+
+
+def _factory(given: Any) -> Any:
+    if isinstance(given, partial) and any(map(is_from_hydra, given.keywords.values())):
+        return partial(given, **{name: plain(value) for name, value in given.keywords.items() if is_from_hydra(value)})
+    return _import(given) if isinstance(given, str) else given
 
 
 def _import(path: str) -> Any:
@@ -53,6 +59,14 @@ def _import(path: str) -> Any:
     if not hasattr(holder, name):
         name = choice("lr_scheduler", name, [item for item in dir(holder) if "sched" in item.lower() or "LR" in item])
     return getattr(holder, name)
+
+
+def _builtin(value: Any) -> Any:
+    """Schedulers test for `list` and `dict`, which a configuration library's containers are not."""
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        return {key: _builtin(item) for key, item in value.items()}
+    is_foreign = isinstance(value, Sequence) and not isinstance(value, (str, bytes, list, tuple))
+    return [_builtin(item) for item in value] if is_foreign else value
 
 
 def _numeric(value: Any) -> Any:

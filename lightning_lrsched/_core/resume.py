@@ -58,15 +58,15 @@ def go_on(
     driver = Driver(plan, rates, wrapped, set_lr=settings.lr != saved["lr"] or not has_bases)
     new = driver.as_data()
     old = version_1.plan_data(saved["figures"], new) if "figures" in saved else saved["plan"]
-    names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-    if not has_bases and "scheduler settings" in names:  # they hold the bases
-        names.remove("scheduler settings")
-    if settings.restart and names:
+    changes = differences(old, new)
+    if not has_bases:
+        changes.pop("scheduler settings", None)  # they hold the bases
+    if settings.restart and changes:
         return Driver(Plan(settings, run, dict(counts)), rates, None, set_lr=False), {}
     if settings.plateau is not None:
         # The best value of another metric or mode means nothing here, but its drops stay.
         state = PlateauState(**saved["plateau"])
-        driver.rate.plateau = PlateauState(state.scale) if "plateau" in names else state
+        driver.rate.plateau = PlateauState(state.scale) if "plateau" in changes else state
     if layout is not None and saved["expected"] != saved["layout"]:
         plan.expected = Run(**saved["expected"])
         for name, timeline in plan.timelines.items():
@@ -75,12 +75,18 @@ def go_on(
     rate = plan.rate
     rate.move_to(counts)
     if saved["curve_start"] is not None and rate.warmup.ticks:
-        if set(names) <= {"restart"}:
+        if changes.keys() <= {"restart"}:
             rate.end_warmup(saved["curve_start"])
         elif not rate.warm or rate.warmup.ends_at is None:  # a finished warmup stays finished
             rate.end_warmup(min(saved["curve_start"], int(rate.position)))
-    told = [name for name in names if name != "restart"]
-    return driver, {name: f"{name} was {in_words(old.get(name))}, is {in_words(new.get(name))}" for name in told}
+    changes.pop("restart", None)
+    return driver, changes
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Each part in which two plans' data differ, in words."""
+    names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+    return {name: f"{name} was {in_words(old.get(name))}, is {in_words(new.get(name))}" for name in names}
 
 
 def hand_over(driver: Driver, rates: Rates) -> Driver:

@@ -1,13 +1,14 @@
-"""The arguments of `LRScheduleCallback`, checked."""
+"""The arguments of `LRScheduleCallback` and `make_scheduler`, checked."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_lrsched._arguments import choice, is_path, listed, number, plain
+from lightning_lrsched._arguments import choice, flag, is_path, level, listed, number, plain, positive, whole
 from lightning_lrsched.schedules import Schedule
 from lightning_lrsched.schedules.clocks import CLOCKS, GLOBAL_STEP, Clock
-from lightning_lrsched.schedules.durations import DurationLike
+from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
+from lightning_lrsched.schedules.easing import easing
 from lightning_lrsched.schedules.names import as_schedule
 from lightning_lrsched.schedules.plateau import Plateau
 from lightning_lrsched.schedules.shapes import Constant
@@ -43,6 +44,7 @@ class Settings:
     plateau: Plateau | None
     factories: Sequence[Callable[..., Any]]
     restart: bool
+    replace_scheduler: bool = False
 
     def other_curves(self) -> dict[str, tuple[Schedule, Timing]]:
         """The curve of each value beside the rate, by the name of its target."""
@@ -53,16 +55,73 @@ class Settings:
         return {name: (curve, timing) for name, (curve, timing) in curves.items() if isinstance(curve, Schedule)}
 
 
-def read_interval(name: str, interval: Any) -> str:
+def read_settings(
+    schedule: Any,
+    *,
+    lr: Any,
+    warmup: Any,
+    end: Any,
+    frequency: Any,
+    momentum: Any,
+    weight_decay: Any,
+    warmup_start: Any,
+    warmup_shape: Any,
+    momentum_total: Any,
+    total: Any = None,
+    interval: Any = "step",
+    momentum_interval: Any = None,
+    plateau: Any = None,
+    factories: Sequence[Callable[..., Any]] = (),
+    restart: Any = False,
+    replace_scheduler: Any = False,
+) -> Settings:
+    """The arguments as the user has typed them. Those with a default only make sense under a Trainer."""
+    if factories and (schedule is not None or end is not None):
+        raise ValueError(
+            f"`{'end' if schedule is None else 'schedule'}` and `lr_scheduler` would both shape the rate."
+            " Give one of them. `warmup` and `plateau` work with either."
+        )
+    timing = Timing(
+        _read_interval("interval", interval),
+        whole("frequency", frequency),
+        None if total is None else positive_duration("total", total),
+        duration("warmup", 0 if warmup is None else warmup),
+        level("warmup_start", warmup_start),
+        easing("linear", "cosine")("warmup_shape", warmup_shape),
+    )
+    momentum_curve = _read_momentum(momentum)
+    if not isinstance(momentum_curve, Schedule) and (momentum_interval, momentum_total) != (None, None):
+        raise ValueError(
+            "`momentum_interval` and `momentum_total` need a curve, such as `momentum=Linear(0.85, 0.95)`."
+            " A pair mirrors the rate, so it has the rate's clock."
+        )
+    own_interval = _read_interval("momentum_interval", momentum_interval or timing.interval)
+    frequency, total = (timing.frequency, timing.total) if own_interval == timing.interval else (1, None)
+    total = total if momentum_total is None else positive_duration("momentum_total", momentum_total)
+    return Settings(
+        schedule=Constant() if factories else as_schedule("cosine" if schedule is None else schedule, end),
+        timing=timing,
+        lr=None if lr is None else positive("lr", lr),
+        momentum=momentum_curve,
+        momentum_timing=Timing(own_interval, frequency, total),
+        weight_decay=_read_weight_decay(weight_decay),
+        plateau=_read_plateau(plateau),
+        factories=factories,
+        restart=flag("restart", restart),
+        replace_scheduler=flag("replace_scheduler", replace_scheduler),
+    )
+
+
+def _read_interval(name: str, interval: Any) -> str:
     """The name of a clock."""
     clocks = [clock for clock in CLOCKS.values() if clock is not GLOBAL_STEP]
     spellings = {word: clock.name for clock in clocks if clock.spellings for word in (clock.plural, *clock.spellings)}
     return choice(name, interval, [clock.name for clock in clocks], spellings)
 
 
-def read_momentum(momentum: Any) -> Schedule | tuple[float, float] | None:
+def _read_momentum(momentum: Any) -> Schedule | tuple[float, float] | None:
     """A curve of absolute values, or a pair that mirrors the rate."""
-    if momentum is None:
+    if (momentum := plain(momentum)) is None:
         return None
     if isinstance(momentum, Schedule) or callable(momentum) or is_path(momentum):
         return as_schedule(momentum, name="momentum")
@@ -76,7 +135,7 @@ def read_momentum(momentum: Any) -> Schedule | tuple[float, float] | None:
     return Constant(values[0]) if len(values) == 1 else (values[0], values[1])
 
 
-def read_weight_decay(weight_decay: Any) -> Schedule | None:
+def _read_weight_decay(weight_decay: Any) -> Schedule | None:
     """A curve that multiplies each group's decay."""
     if isinstance(plain(weight_decay), (int, float)):
         raise ValueError(
@@ -86,9 +145,9 @@ def read_weight_decay(weight_decay: Any) -> Schedule | None:
     return None if weight_decay is None else as_schedule(weight_decay, name="weight_decay")
 
 
-def read_plateau(plateau: Any) -> Plateau | None:
+def _read_plateau(plateau: Any) -> Plateau | None:
     """A `Plateau`, or its arguments as a configuration file gives them."""
-    if isinstance(plateau, Mapping):
+    if isinstance(plateau := plain(plateau), Mapping):
         options = {choice("plateau key", key, Plateau.__dataclass_fields__): plateau[key] for key in plateau}
         if "monitor" not in options:
             raise ValueError(f"`plateau` needs a `monitor`, such as `{{'monitor': 'val_loss'}}`, got {dict(plateau)}.")

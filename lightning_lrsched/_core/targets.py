@@ -105,8 +105,7 @@ class WeightDecay(Target):
 
     @override
     def write(self, timeline: Timeline) -> None:
-        multiplier = timeline.value()
-        self._rates.write(DECAY, [base * multiplier if base else None for base in self._rates.base_decays()])
+        self._rates.multiply_decays(timeline.value())
 
 
 TARGETS = {"momentum": Momentum, "weight decay": WeightDecay}

@@ -56,6 +56,14 @@ class Checks:
             " schedule stays with that one. Assign the whole list, as in `trainer.optimizers = [optimizer]`.",
         )
 
+    def tell_of_lost_rates(self, scheduler: str, peak: float) -> None:
+        """Warn of a replaced scheduler that has overwritten the optimizer's rates where we could not see it."""
+        self.tell(
+            "lost",
+            f"The replaced {scheduler} has overwritten the rates that its optimizer was built with, so the schedule"
+            f" starts from that scheduler's peak, {peak:.3g}. Pass `lr=` to choose the peak.",
+        )
+
     def at_start(self, driver: Driver) -> None:
         """Raise if the plan does not fit, and warn of all that can be foreseen."""
         plan, settings, wrapped = driver.plan, driver.settings, driver.wrapped

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lrsched._core import resume, version_1
-from lightning_lrsched._core.rates import MOMENTUM, RATE, Knob, Rates, leftovers
+from lightning_lrsched._core.rates import MOMENTUM, RATE, Rates, as_built, leftovers
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._fit import agreement
 from lightning_lrsched._fit.changes import Resize, in_words_of_a_resume
@@ -15,9 +15,10 @@ from lightning_lrsched._fit.checks import Checks
 from lightning_lrsched._fit.length import RunLength, is_resized
 from lightning_lrsched._fit.metric import MetricWatch
 from lightning_lrsched._fit.position import Position
-from lightning_lrsched._fit.state import STATE_VERSION
+from lightning_lrsched._fit.state import STATE_VERSION, Remains
 from lightning_lrsched._lightning.flavour import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.run_length import batches_done, epoch_has_finished, measure_run
+from lightning_lrsched._lightning.set_aside import configs_of, set_aside
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._lightning.updates import lightning_steps
 from lightning_lrsched._restore.patches import Patches
@@ -37,20 +38,22 @@ class Fit:
     ) -> None:
         self.trainer, self._settings, self._optimizer_idx = trainer, settings, optimizer_idx
         self._strategy, self.patches = trainer.strategy, Patches()
-        self._last: dict[str, list[float]] = {}
         self._first_batch, self._is_epoch_start = batches_done(trainer), True
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
-        rates = self._find_rates()
+        rates = Rates.of(trainer.optimizers, optimizer_idx)
         if saved and saved["version"] == 1:
             saved = version_1.upgrade(saved, measure_run(trainer))
         self.position = Position(trainer, rates.optimizer, saved)
+        self._checks = Checks(trainer, self.position.counts)
         try:
+            self._become_the_only_writer(rates, is_restored=trainer.ckpt_path is not None)
             self._start_driver(rates, saved)
             self.watch = self._start_watch(monitor, saved)
             if trainer.world_size > 1:
                 agreement.require_one_plan(trainer, self.driver, self.watch is not None)
         except BaseException:
             self.position.updates.close()
+            self.patches.close()
             leftovers.release(rates)
             raise
         self._may_drift = trainer.world_size > 1 and agreement.may_drift_apart(self.driver)
@@ -61,19 +64,25 @@ class Fit:
         if not self._is_stale and not self._has_handed_over:
             self._write()
 
-    def _find_rates(self) -> Rates:
-        rates = Rates.of(self.trainer.optimizers, self._optimizer_idx)
-        for config in self.trainer.lr_scheduler_configs:
-            if config.scheduler.optimizer is rates.optimizer:
-                raise ValueError(
-                    f"Both `LRScheduleCallback` and the {type(config.scheduler).__name__} from `configure_optimizers`"
-                    " would write the rate. Return only the optimizer there; the scheduler can go in `lr_scheduler=`."
-                )
-        return rates
+    def _become_the_only_writer(self, rates: Rates, is_restored: bool) -> None:
+        configs = configs_of(self.trainer, rates.optimizer)
+        if not configs:
+            return
+        name = type(configs[0].scheduler).__name__
+        if not self._settings.replace_scheduler:
+            raise ValueError(
+                f"Both `LRScheduleCallback` and the {name} from `configure_optimizers` would write the rate."
+                " Return only the optimizer there, or pass `replace_scheduler=True` to set that scheduler aside. It can"
+                " also go in `lr_scheduler=`."
+            )
+        is_undone = is_restored or as_built.undo_schedulers(rates, [config.scheduler for config in configs])
+        if not is_undone and self._settings.lr is None:
+            self._checks.tell_of_lost_rates(name, max(rates.read(RATE)))
+        for config in configs:
+            set_aside(self.patches, self.trainer, config, "epoch" if self._settings.timing.clock.is_coarse else "step")
 
     def _start_driver(self, rates: Rates, saved: Mapping[str, Any] | None) -> None:
         counts, is_restored = self.position.counts, self.trainer.ckpt_path is not None
-        self._checks = Checks(self.trainer, counts)
         self._length = RunLength(self.trainer, *(saved["epoch_length"] if saved else ()))
         if saved and is_restored and not self._has_handed_over and (found := rates.foreign_write()):
             self._checks.tell_of_a_foreign_write(found)
@@ -137,7 +146,9 @@ class Fit:
         if lightning_steps(self.trainer, self.driver.rates.optimizer) and self._is_missing_from_the_trainer:
             self._checks.tell_of_an_optimizer_that_is_not_stepped(self._optimizer_idx)
             return
-        self.driver = resume.hand_over(self.driver, self._find_rates())
+        rates = Rates.of(self.trainer.optimizers, self._optimizer_idx)
+        self._become_the_only_writer(rates, is_restored=False)
+        self.driver = resume.hand_over(self.driver, rates)
         self.position.count_updates_of(self.driver.rates.optimizer)
         self._groups_seen = self.driver.rates.count
         self._checks.of_the_optimizer(self.driver)
@@ -255,14 +266,14 @@ class Fit:
 
     def close(self) -> None:
         """Let go of the optimizer."""
-        self._last = {knob.key: self.last(knob) for knob in (RATE, MOMENTUM)}  # a later fit resets a tensor
         self.position.updates.close()
         self.patches.close()
         leftovers.release(self.driver.rates)
 
-    def last(self, knob: Knob) -> list[float]:
-        """Each group's value for the next update."""
-        return list(self._last[knob.key]) if self._last else self.driver.rates.read(knob)
+    def remains(self) -> Remains:
+        """What outlasts the Trainer."""
+        rates, wrapped = self.driver.rates, self.driver.wrapped
+        return Remains(self.state(), rates.read(RATE), rates.read(MOMENTUM), wrapped.schedulers if wrapped else ())
 
     def state(self) -> dict[str, Any]:
         """Plain data."""

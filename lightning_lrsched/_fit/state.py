@@ -1,7 +1,7 @@
-"""The checkpoint state of `LRScheduleCallback`: what it must hold."""
+"""What `LRScheduleCallback` keeps of a fit, and what its checkpoint state must hold."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from lightning_lrsched._arguments import check_fields, check_version
 
@@ -31,6 +31,15 @@ _BY_VERSION: dict[int, dict[str, Any]] = {
     2: {"plan": dict, "layout": _RUN_FIELDS, "expected": _RUN_FIELDS, "paces": dict, "groups": list}
     | {"optimizer": str, "lr_is_in_force": bool, "epoch_length": list},
 }
+
+
+class Remains(NamedTuple):
+    """What can still be read after a fit. The values are copies, because a later fit resets a tensor."""
+
+    state: Mapping[str, Any] | None = None
+    lr: Sequence[float] = ()
+    momentum: Sequence[float] = ()
+    schedulers: Sequence[Any] = ()
 
 
 def check_state(state: Mapping[str, Any]) -> None:

@@ -1,5 +1,23 @@
 """LightningCLI, apart from the other names because importing it loads jsonargparse."""
 
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["LightningArgumentParser", "LightningCLI"]
+from lightning_lrsched._lightning.flavour import PACKAGES, name_in
+
+__all__ = ["LightningArgumentParser", "LightningCLI", "on_top_of"]
+
+if TYPE_CHECKING:
+    from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+else:
+    LightningArgumentParser = name_in(PACKAGES[0], "cli.LightningArgumentParser")
+    LightningCLI = name_in(PACKAGES[0], "cli.LightningCLI")
+
+
+@cache
+def on_top_of(package: str, kind: type) -> Any:
+    """A subclass of `LightningCLI` whose inherited methods are those of that package's."""
+    base = name_in(package, "cli.LightningCLI")
+    if issubclass(kind, base):
+        return kind
+    return type(kind.__name__, (kind, type(base.__name__, (base, LightningCLI), {})), {"__module__": kind.__module__})

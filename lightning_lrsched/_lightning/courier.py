@@ -7,8 +7,7 @@ rides on it drops its contents here when it is unpacked.
 import uuid
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning_lrsched._lightning.flavour import Trainer, own
 
 _delivered: dict[str, dict[str, Any]] = {}
 
@@ -49,4 +48,4 @@ class Mailbox:
 
 def reports_to_a_parent(trainer: Trainer) -> bool:
     """Whether this process was spawned or forked for the fit, by one that waits for its results."""
-    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+    return isinstance(trainer.strategy.launcher, own(trainer, "strategies.launchers._MultiProcessingLauncher"))

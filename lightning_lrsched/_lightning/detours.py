@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import step_tracker
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.torch_private import local_shard, version_of

@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
-from lightning.pytorch.trainer.states import RunningStage, TrainerFn
-from lightning.pytorch.utilities import CombinedLoader
+from lightning_lrsched._lightning.flavour import CombinedLoader, Trainer, own
 
 
 def training_loaders(trainer: Trainer) -> CombinedLoader:
@@ -34,14 +31,16 @@ def live_iterators(loaders: CombinedLoader) -> list[Iterator[Any]]:
 
 def prepare_loaders(trainer: Trainer, given: Any) -> CombinedLoader:
     """Loaders that Lightning has not seen, made ready as it would: with a distributed sampler and seeded workers."""
-    loaders = given if isinstance(given, CombinedLoader) else CombinedLoader(given, "max_size_cycle")
-    prepared = [_process_dataloader(trainer, TrainerFn.FITTING, RunningStage.TRAINING, dl) for dl in loaders.flattened]
-    return with_sources(loaders, prepared)
+    combine, states = own(trainer, "utilities.CombinedLoader"), own(trainer, "trainer.states")
+    prepare = own(trainer, "trainer.connectors.data_connector._process_dataloader")
+    loaders = given if isinstance(given, CombinedLoader) else combine(given, "max_size_cycle")
+    stage = states.TrainerFn.FITTING, states.RunningStage.TRAINING
+    return with_sources(loaders, [prepare(trainer, *stage, loader) for loader in loaders.flattened])
 
 
 def with_sources(loaders: CombinedLoader, sources: list[Any]) -> CombinedLoader:
     """The same structure over other iterables."""
-    other = object.__new__(CombinedLoader)
+    other: CombinedLoader = object.__new__(own(loaders, "utilities.CombinedLoader"))
     vars(other).update(vars(loaders), _iterator=None)
     other.flattened = sources
     return other

@@ -1,7 +1,8 @@
 """What a Trainer has logged, and when it logs."""
 
 import torch
-from lightning.pytorch import Trainer
+
+from lightning_lrsched._lightning.flavour import Trainer
 
 
 def logging_step(trainer: Trainer) -> int:

@@ -2,36 +2,32 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
-from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
-from lightning.pytorch.trainer import call
-from lightning.pytorch.trainer.states import RunningStage, TrainerFn
-
+from lightning_lrsched._lightning.flavour import Trainer, own
 from lightning_lrsched._lightning.loaders import with_sources
 from lightning_lrsched._restore.patches import Patches
 
 
 def takes_iterator(trainer: Trainer) -> bool:
     """Whether `training_step` takes a `dataloader_iter` and fetches its own batches."""
-    return isinstance(trainer.fit_loop._data_fetcher, _DataLoaderIterDataFetcher)
+    return isinstance(trainer.fit_loop._data_fetcher, own(trainer, "loops.fetchers._DataLoaderIterDataFetcher"))
 
 
 def to_device(trainer: Trainer, batch: Any) -> Any:
     """A batch as `training_step` receives it."""
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-    return call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
+    return own(trainer, "trainer.call")._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
 
 
 def train_on_batch(trainer: Trainer, batch: Any, batch_idx: int, iterator: Iterator[Any] | None) -> dict[str, Any]:
-    """One batch through Lightning's own optimization loop and the module's batch hooks. Returns the step's outputs."""
-    loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+    """One batch through Lightning's own optimization loop and the batch hooks. Returns the step's outputs."""
+    loop, connector, call = trainer.fit_loop.epoch_loop, trainer._logger_connector, own(trainer, "trainer.call")
     loop.batch_progress.current.ready = batch_idx + 1
     loop.batch_progress.is_last_batch = batch_idx + 1 == trainer.num_training_batches
     connector.on_batch_start(batch)
+    call._call_callback_hooks(trainer, "on_train_batch_start", batch, batch_idx)
     if call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, batch_idx) == -1:
         return {}
     kwargs = loop._build_kwargs(OrderedDict(), batch, batch_idx) if iterator is None else OrderedDict(any=iterator)
@@ -39,9 +35,17 @@ def train_on_batch(trainer: Trainer, batch: Any, batch_idx: int, iterator: Itera
         outputs = loop.automatic_optimization.run(trainer.optimizers[0], batch_idx, kwargs)
     else:
         outputs = loop.manual_optimization.run(kwargs)
+    call._call_callback_hooks(trainer, "on_train_batch_end", outputs, batch, batch_idx)
     call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, batch_idx)
     connector.on_batch_end()
     return outputs
+
+
+def set_optimizer_mode(trainer: Trainer, mode: Literal["train", "eval"]) -> None:
+    """A schedule-free optimizer has two modes, with other weights in each. Whoever switches it may be silent now."""
+    for optimizer in trainer.optimizers:
+        if all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")):
+            getattr(optimizer, mode)()
 
 
 class OwnValidation:
@@ -49,7 +53,9 @@ class OwnValidation:
 
     def __init__(self, patches: Patches, trainer: Trainer) -> None:
         self._patches, self._trainer = patches, trainer
-        self._loop = _EvaluationLoop(trainer, TrainerFn.FITTING, RunningStage.VALIDATING, False, inference_mode=False)
+        kind, states = own(trainer, "loops.evaluation_loop._EvaluationLoop"), own(trainer, "trainer.states")
+        stage = states.TrainerFn.FITTING, states.RunningStage.VALIDATING
+        self._loop = kind(trainer, *stage, False, inference_mode=False)
         self._loop._data_source = trainer.fit_loop.epoch_loop.val_loop._data_source
 
     def loaders(self) -> list[tuple[Any, float]]:
@@ -70,7 +76,9 @@ class OwnValidation:
         self._loop.setup_data()
         if (loaders := self._loop._combined_loader) is not None:
             self._loop._combined_loader = with_sources(loaders, stand_ins(loaders.flattened))
+        set_optimizer_mode(trainer, "eval")
         self._loop.run()
+        set_optimizer_mode(trainer, "train")
         trainer.training, connector._first_loop_iter = True, first_iteration
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torchmetrics import MeanMetric
+
+from lightning_lrsched._lightning.flavour import Trainer
 
 
 class Status(IntEnum):

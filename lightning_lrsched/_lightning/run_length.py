@@ -4,10 +4,13 @@ import math
 import warnings
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging, Timer
-from lightning.pytorch.loops.utilities import _parse_loop_limits
-
+from lightning_lrsched._lightning.flavour import (
+    GradientAccumulationScheduler,
+    StochasticWeightAveraging,
+    Timer,
+    Trainer,
+    own,
+)
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched.schedules.run import Run
 
@@ -35,7 +38,8 @@ def max_epochs_is_stand_in(trainer: Trainer) -> bool:
         return False
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return trainer.max_epochs is _parse_loop_limits(None, -1, None, None, trainer)[1]
+        _, stand_in = own(trainer, "loops.utilities._parse_loop_limits")(None, -1, None, None, trainer)
+    return trainer.max_epochs is stand_in
 
 
 def batch_tracker(trainer: Trainer) -> Any:

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, Trainer
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.profilers import Profiler
-from lightning.pytorch.strategies import Strategy
-
+from lightning_lrsched._lightning.flavour import Trainer, in_each
 from lightning_lrsched._restore.kinds import Data, Machinery, State
 
-State.register(Callback)
-Data.register(LightningDataModule)
-for _kind in (Trainer, Strategy, Logger, Profiler, _Loop):
-    Machinery.register(_kind)
+for _role, _paths in {
+    State: ["Callback"],
+    Data: ["LightningDataModule"],
+    Machinery: ["Trainer", "strategies.Strategy", "loggers.Logger", "profilers.Profiler", "loops.loop._Loop"],
+}.items():
+    for _path in _paths:
+        for _kind in in_each(_path):
+            _role.register(_kind)
 
 
 def loop_state(trainer: Trainer) -> tuple[list[Any], list[Any]]:

@@ -2,11 +2,12 @@
 
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lrsched._core.rates.schedulers import with_nested
+from lightning_lrsched._lightning.flavour import OLDEST_VERSION, Callback, CallbackOfBoth, LightningModule, Trainer
+from lightning_lrsched._lightning.set_aside import StandIn
 from lightning_lrsched._restore.patches import Patches
 
 T = TypeVar("T")
@@ -25,11 +26,11 @@ class _DrivesSchedulers(Protocol):
 
 
 def require_lightning_trainer(trainer: Any) -> None:
-    """Lightning ships as two packages whose classes do not mix."""
+    """Refuse one from a package that is too old."""
     if not isinstance(trainer, Trainer):
         raise TypeError(
-            f"lightning_lrsched is built on `lightning.pytorch`, but this Trainer is from `{type(trainer).__module__}`."
-            " Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`: the API is the same."
+            f"This Trainer is from `{type(trainer).__module__}`, but lightning_lrsched needs one from `lightning` or"
+            f" `pytorch-lightning` {OLDEST_VERSION} or newer. Upgrade that package."
         )
 
 
@@ -52,6 +53,7 @@ def our_schedule(trainer: Trainer, optimizer_idx: int) -> _DrivesSchedulers | No
 def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:
     """(scheduler, its interval) of those from `configure_optimizers`, and those that the module or a callback steps."""
     found: list[tuple[Any, str]] = [(config.scheduler, config.interval) for config in trainer.lr_scheduler_configs]
+    found = [(scheduler, interval) for scheduler, interval in found if not isinstance(scheduler, StandIn)]
     returned = with_nested(scheduler for scheduler, _ in found)
     held = {id(each): each for each in vars(trainer.lightning_module).values() if isinstance(each, LRScheduler)}
     phases = [inner for each in held.values() for inner in with_nested([each]) if inner is not each]
@@ -73,5 +75,10 @@ def skip_idle_hooks(patches: Patches, trainer: Trainer, callback: Callback) -> N
     """Lightning skips a hook that is None. Calling an empty one costs as much as a quarter of a tick."""
     if any(callback is other for other in vars(trainer)["callbacks"]):  # or else someone else calls its hooks
         for hook in ("on_before_zero_grad", "on_after_backward"):
-            if hook not in vars(callback) and getattr(type(callback), hook) is getattr(Callback, hook):
+            if hook not in vars(callback) and getattr(type(callback), hook) is getattr(CallbackOfBoth, hook):
                 patches.set(vars(callback), hook, None)
+
+
+def without_patched_hooks(callback: Callback) -> dict[str, Any]:
+    """A callback's attributes for a copy, which may be made while some of its hooks are switched off."""
+    return {name: value for name, value in vars(callback).items() if value is not None or not name.startswith("on_")}

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.detours import Detours, runs_step_hooks, was_skipped
+from lightning_lrsched._lightning.flavour import Trainer, is_overridden
 from lightning_lrsched._lightning.run_length import step_tracker
 from lightning_lrsched._restore.patches import Patches
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
+
+from lightning_lrsched._lightning.flavour import Trainer
 
 
 def reducer_resetter(trainer: Trainer, trainable: set[int]) -> Callable[[], None]:

@@ -1,6 +1,7 @@
-"""Figures and text for the loggers that can show them."""
+"""Scalars, figures and text, as each logger can take them."""
 
 import io
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,10 +17,29 @@ from lightning_lrsched._lightning.flavour import (
 )
 from lightning_lrsched._reporting.figures import Picture
 
+_LONGEST_FOR_MLFLOW = 150  # of its 250 characters, which the logger's own prefix needs some of
+
 
 def shows_figures(logger: Logger) -> bool:
     """Whether `log_figure` does anything for this logger."""
     return isinstance(logger, (TensorBoardLogger, WandbLogger, MLFlowLogger, CometLogger))
+
+
+def log_scalars(logger: Logger, values: Mapping[str, float], step: int) -> None:
+    """Log values under names of the form `prefix/name`, in which `name` may be a user's text."""
+    names = _for_mlflow(values) if isinstance(logger, MLFlowLogger) else values
+    logger.log_metrics(dict(zip(names, values.values(), strict=True)), step=step)
+
+
+def _for_mlflow(names: Iterable[str]) -> list[str]:
+    """It takes few characters, and stores each name as a path, so that `enc` and `enc/bias` cannot both exist."""
+    taken: dict[str, str] = {}
+    for index, (prefix, _, name) in enumerate(name.partition("/") for name in names):
+        safe = f"{prefix}/{re.sub(r'[^A-Za-z0-9_. -]', '_', name)[:_LONGEST_FOR_MLFLOW]}"
+        while safe.lower() in taken:
+            safe = f"{safe}_{index}"
+        taken[safe.lower()] = safe
+    return list(taken.values())
 
 
 def log_figure(logger: Logger, name: str, picture: Picture, step: int) -> None:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
-
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
@@ -87,15 +85,14 @@ def preview_from_the_start(settings: Settings, run: Run, updates: int, points: i
 
 
 def simulate(settings: Settings, run: Run, origin: Counts, base: float, updates: int, points: int) -> Preview:
-    """Drive a stand-in optimizer through `updates` updates. Clocks that only a real run knows tick once an update."""
+    """Drive a stand-in optimizer through `updates` updates."""
     run = run.as_automatic()
-    stand_in = Rates(torch.optim.SGD([torch.zeros(1)], lr=base, momentum=0.9, weight_decay=1.0))
+    stand_in = Rates.stand_in([base])
     driver = Driver(Plan(settings, run, origin), stand_in, None, set_lr=False)
     driver.plan.rate.check()
     steps, rows = [origin["step"] + index for index in _spread(updates, points)], []
     for step in steps:
-        driver.follow({name: clock.foresee(step, run) for name, clock in CLOCKS.items()})
-        driver.write()
+        driver.simulate(step)
         rows.append([stand_in.read(knob)[0] for knob in (RATE, MOMENTUM, DECAY)])
     rates, momenta, decays = map(list, zip(*rows, strict=True))
     moves_momentum = settings.momentum is not None or len(set(momenta)) > 1

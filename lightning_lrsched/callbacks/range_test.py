@@ -9,16 +9,23 @@ from typing_extensions import override
 from lightning_lrsched._arguments import signature_of
 from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._lightning import courier
-from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
-from lightning_lrsched._lightning.trainer import callbacks_of, is_dry_run, our_schedule, require_lightning_trainer
+from lightning_lrsched._lightning.trainer import (
+    callbacks_of,
+    is_dry_run,
+    our_schedule,
+    require_lightning_trainer,
+    without_patched_hooks,
+)
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.range_test import report
 from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first_open_epoch, tell_of_a_miss
 from lightning_lrsched.range_test.allotment import require_enough
 from lightning_lrsched.range_test.apply import apply_suggestion, has_other_rates, set_module_rates
 from lightning_lrsched.range_test.budget import BudgetTooSmallError
+from lightning_lrsched.range_test.company import left_out, taking_part
 from lightning_lrsched.range_test.execution.data import batches_owed_by_resumable_streams
 from lightning_lrsched.range_test.execution.procedure import run_test
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
@@ -33,9 +40,10 @@ class _StopFit(BaseException):
     """Ends the fit loop before its first update."""
 
 
-class LRRangeTestCallback(Callback):
+class LRRangeTestCallback(CallbackOfBoth):
     """Find a learning rate when `fit` starts: checkpoint, sweep the rate, restore everything, log a suggestion.
 
+    >>> from lightning.pytorch import Trainer
     >>> callback = LRRangeTestCallback(apply=True)
     >>> trainer = Trainer(max_epochs=20, callbacks=[callback], logger=False)
     >>> callback.result is None  # until `trainer.fit(model)` has started
@@ -74,6 +82,8 @@ class LRRangeTestCallback(Callback):
         skip_end: The last points to leave out when the curve is read.
         at_epochs: The epochs at whose start the test runs.
         checkpoint_dir: A local folder for the checkpoint, in place of host memory.
+        with_callbacks: The Trainer's callbacks that keep their batch, backward and optimizer hooks during the test,
+            such as mixup: classes, instances or import paths.
     """
 
     _upkeep: Upkeep | None = None
@@ -92,6 +102,10 @@ class LRRangeTestCallback(Callback):
         self._trainable: set[int] = set()
         self._epoch_has_started = False
         self._mailbox = courier.Mailbox()
+
+    def __getstate__(self) -> dict[str, Any]:
+        results = list(self.results)  # first, as it takes in those of a spawned process
+        return without_patched_hooks(self) | {"_results": results, "_trainable": set()}
 
     @property
     def result(self) -> RangeTestResult | None:
@@ -131,6 +145,7 @@ class LRRangeTestCallback(Callback):
         require_lightning_trainer(trainer)
         if stage == "fit" and not is_dry_run(trainer):
             require_restorable(trainer)
+            taking_part(trainer, self._settings.company)
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
                 self._forget()
             if self._settings.apply:
@@ -272,10 +287,9 @@ class LRRangeTestCallback(Callback):
             rank_zero_warn(f"{error} Training keeps the configured rate.")
             return
         self._results.append(result)
-        self._publish(trainer, result, suffix)
-        line = report.headline(result)
-        if result.suggestion is not None and settings.apply:
-            line += self._apply(trainer, result.suggestion)
+        path = self._publish(trainer, result, suffix)
+        peaks, hint = self._apply(trainer, result.suggestion) if result.suggestion and settings.apply else ([], None)
+        line = report.outcome(result, peaks, left_out(trainer, settings.company), path, hint)
         for each in filter(None, [*report.trial_lines(result), line, result.advice]):
             tell(each)
         self._mailbox.send(trainer, self.state_dict())
@@ -291,11 +305,11 @@ class LRRangeTestCallback(Callback):
         suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{self.optimizer_idx}"
         return suffix if trainer.current_epoch == self._settings.epochs[0] else f"{suffix}_epoch{trainer.current_epoch}"
 
-    def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
-        report.publish(trainer, result, suffix)
+    def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> str | None:
+        return report.publish(trainer, result, suffix)
 
-    def _apply(self, trainer: Trainer, suggestion: float) -> str:
-        """Returns what the console is to say of it."""
+    def _apply(self, trainer: Trainer, suggestion: float) -> tuple[list[float], str | None]:
+        """Returns each group's peak, and the flags that would repeat the run."""
         rates = Rates.of(trainer.optimizers, self.optimizer_idx)
         # One `lr` attribute cannot follow two optimizers.
         is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
@@ -306,6 +320,4 @@ class LRRangeTestCallback(Callback):
             self._upkeep.after_applying(trainer, rates)
         if self._settings.stop_after:  # so the suggestion is meant for the next fit
             rates.take_bases_as_given()
-        text = f"; applied, peak rate{'s' if len(peaks) > 1 else ''} {', '.join(f'{peak:.3g}' for peak in peaks)}"
-        hint = trainer.current_epoch == 0 and repeat_hint(trainer, self, factor, max(rates.bases()))
-        return f"{text}\nTo repeat this run without the test, add: {hint}" if hint else text
+        return peaks, None if trainer.current_epoch else repeat_hint(trainer, self, factor, max(rates.bases()))

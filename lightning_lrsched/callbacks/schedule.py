@@ -10,29 +10,28 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
-from lightning_lrsched._arguments import Count, flag, level, positive, text, whole
+from lightning_lrsched._arguments import Count, text, whole
 from lightning_lrsched._core.factories import read_factories
-from lightning_lrsched._core.rates import MOMENTUM, RATE, leftovers
-from lightning_lrsched._core.settings import (
-    Settings,
-    Timing,
-    read_interval,
-    read_momentum,
-    read_plateau,
-    read_weight_decay,
-)
+from lightning_lrsched._core.rates import MOMENTUM, RATE, as_built, leftovers
+from lightning_lrsched._core.settings import read_settings
 from lightning_lrsched._fit import report
 from lightning_lrsched._fit.fit import Fit
-from lightning_lrsched._fit.state import check_state
-from lightning_lrsched._lightning.flavour import Callback, LightningModule, Trainer
+from lightning_lrsched._fit.state import Remains, check_state
+from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule, Trainer
 from lightning_lrsched._lightning.logged import logging_step
-from lightning_lrsched._lightning.trainer import callbacks_of, require_lightning_trainer, skip_idle_hooks
+from lightning_lrsched._lightning.shelf import Tie
+from lightning_lrsched._lightning.trainer import (
+    callbacks_of,
+    require_lightning_trainer,
+    skip_idle_hooks,
+    without_patched_hooks,
+)
+from lightning_lrsched._reporting.loggers import log_scalars
 from lightning_lrsched._reporting.preview import USUAL_POINTS, Preview, preview_from_the_start
-from lightning_lrsched.schedules import Constant, Schedule
+from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched.schedules import Schedule
 from lightning_lrsched.schedules.clocks import STEP
-from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
-from lightning_lrsched.schedules.easing import easing
-from lightning_lrsched.schedules.names import as_schedule
+from lightning_lrsched.schedules.durations import DurationLike
 from lightning_lrsched.schedules.plateau import Plateau
 from lightning_lrsched.schedules.run import Run
 
@@ -41,12 +40,13 @@ Interval = Literal["step", "batch", "epoch", "manual"] | str
 SchedulerFactory = str | Callable[[Optimizer], LRScheduler]
 
 
-class LRScheduleCallback(Callback):
+class LRScheduleCallback(CallbackOfBoth):
     """Move an optimizer's rate, momentum and weight decay, with no code in the module.
 
     A group's rate is its base rate, times the curve, times the plateau scale. A duration is a whole number of ticks,
     or has a unit: "500 steps", "80 batches", "0.5 epochs", "10%".
 
+    >>> from lightning.pytorch import Trainer
     >>> callback = LRScheduleCallback("linear", lr=0.1, warmup="50%")
     >>> callback.preview(4).lr
     [0.0, 0.05, 0.1, 0.05]
@@ -76,14 +76,18 @@ class LRScheduleCallback(Callback):
         momentum_total: The length of a momentum curve. By default `total` on the same clock, or else the whole run.
         monitor: The metric for a wrapped `ReduceLROnPlateau`. With `plateau`, that one's metric serves both.
         restart: On resuming a checkpoint of another plan, start the new curve from its beginning.
+        replace_scheduler: Set aside the scheduler that `configure_optimizers` returns for this optimizer, and start
+            from the rates that the optimizer was built with.
     """
 
-    _fit: Fit | None = None
-    _trainer: Trainer | None = None  # the one that `_fit` and `_loaded` belong to
-    _loaded: Mapping[str, Any] = MappingProxyType({})
+    _fit: Fit | None = None  # while one runs
+    _ended = Remains()
+    _tie: Tie | None = None  # to the Trainer that `_ended` and `_loaded` belong to. It keeps the fit that has ended
+    _loaded: Mapping[str, Any] = MappingProxyType({})  # the state that the coming fit goes on from
     _to_log: Mapping[str, float] = MappingProxyType({})
+    _until_the_start: Patches | None = None
     _stage: str | None = None
-    _is_running = _has_announced = False
+    _has_announced = False
     _early_ticks = 0
 
     def __init__(
@@ -100,7 +104,7 @@ class LRScheduleCallback(Callback):
         weight_decay: Schedule | str | None = None,
         plateau: Plateau | None = None,
         lr_scheduler: SchedulerFactory | Sequence[SchedulerFactory] | None = None,
-        lr_scheduler_kwargs: dict[str, Any] | None = None,
+        lr_scheduler_kwargs: Mapping[str, Any] | None = None,
         optimizer_idx: Count = 0,
         warmup_start: float | str = 0.0,
         warmup_shape: Literal["linear", "cosine"] | str = "linear",
@@ -108,44 +112,38 @@ class LRScheduleCallback(Callback):
         momentum_total: DurationLike | None = None,
         monitor: str = "val_loss",
         restart: bool = False,
+        replace_scheduler: bool = False,
     ) -> None:
-        factories = read_factories(lr_scheduler, lr_scheduler_kwargs)
-        if factories and (schedule is not None or end is not None):
-            raise ValueError(
-                f"`{'end' if schedule is None else 'schedule'}` and `lr_scheduler` would both shape the rate."
-                " Give one of them. `warmup` and `plateau` work with either."
-            )
-        timing = Timing(
-            read_interval("interval", interval),
-            whole("frequency", frequency),
-            None if total is None else positive_duration("total", total),
-            duration("warmup", 0 if warmup is None else warmup),
-            level("warmup_start", warmup_start),
-            easing("linear", "cosine")("warmup_shape", warmup_shape),
-        )
-        momentum_curve = read_momentum(momentum)
-        if not isinstance(momentum_curve, Schedule) and (momentum_interval, momentum_total) != (None, None):
-            raise ValueError(
-                "`momentum_interval` and `momentum_total` need a curve, such as `momentum=Linear(0.85, 0.95)`."
-                " A pair mirrors the rate, so it has the rate's clock."
-            )
-        own_interval = read_interval("momentum_interval", momentum_interval or timing.interval)
-        frequency, total = (timing.frequency, timing.total) if own_interval == timing.interval else (1, None)
-        total = total if momentum_total is None else positive_duration("momentum_total", momentum_total)
-        self._settings = Settings(
-            schedule=Constant() if factories else as_schedule("cosine" if schedule is None else schedule, end),
-            timing=timing,
-            lr=None if lr is None else positive("lr", lr),
-            momentum=momentum_curve,
-            momentum_timing=Timing(own_interval, frequency, total),
-            weight_decay=read_weight_decay(weight_decay),
-            plateau=read_plateau(plateau),
-            factories=factories,
-            restart=flag("restart", restart),
+        self._settings = read_settings(
+            schedule,
+            lr=lr,
+            warmup=warmup,
+            end=end,
+            total=total,
+            interval=interval,
+            frequency=frequency,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            plateau=plateau,
+            factories=read_factories(lr_scheduler, lr_scheduler_kwargs),
+            warmup_start=warmup_start,
+            warmup_shape=warmup_shape,
+            momentum_interval=momentum_interval,
+            momentum_total=momentum_total,
+            restart=restart,
+            replace_scheduler=replace_scheduler,
         )
         self.optimizer_idx = whole("optimizer_idx", optimizer_idx, low=0)
         self._monitor = self._settings.plateau.monitor if self._settings.plateau else text("monitor", monitor)
         self._prefix = f"lr_schedule_{self.optimizer_idx}" if self.optimizer_idx else "lr_schedule"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = without_patched_hooks(self)
+        for name in ("_fit", "_stage", "_to_log", "_until_the_start"):
+            state.pop(name, None)
+        if self._fit or self._ended.lr:  # without the wrapped schedulers, which hold the optimizer
+            state["_ended"] = Remains(self.state_dict(), self.last_lr, self.last_momentum)
+        return state
 
     @property
     def interval(self) -> str:
@@ -155,26 +153,36 @@ class LRScheduleCallback(Callback):
     @property
     def last_lr(self) -> list[float]:
         """Each group's rate for the next update. Empty before training starts."""
-        return self._fit.last(RATE) if self._fit else []
+        return self._fit.driver.rates.read(RATE) if self._fit else list(self._ended.lr)
 
     @property
     def last_momentum(self) -> list[float]:
         """Each group's momentum for the next update. Empty before training starts, and without a momentum."""
-        return self._fit.last(MOMENTUM) if self._fit else []
+        return self._fit.driver.rates.read(MOMENTUM) if self._fit else list(self._ended.momentum)
 
     @property
     def schedulers(self) -> list[Any]:
         """The wrapped schedulers. Empty before training starts."""
-        return list(self._fit.driver.wrapped.schedulers) if self._fit and self._fit.driver.wrapped else []
+        wrapped = self._fit and self._fit.driver.wrapped
+        return list(wrapped.schedulers if wrapped else self._ended.schedulers)
 
     def step(self) -> None:
         """Make one tick of the `"manual"` clock."""
+        if self._stage is None and not (self._tie and self._tie.trainer):
+            raise RuntimeError(
+                "No Trainer runs this callback, so it has no optimizer to move. Under Fabric or in a loop of your own,"
+                " use `lightning_lrsched.make_scheduler(optimizer, ...)`. Under a Trainer, `step()` is for"
+                " `interval='manual'`, once `fit` has been called."
+            )
         if "manual" not in (self.interval, self._settings.momentum_timing.interval):
             raise RuntimeError(f"This callback ticks by itself, once a {self.interval}. Pass `interval='manual'`.")
-        if self._fit is None or self._loaded:
-            self._early_ticks += 1
-        else:
+        if self._fit:
             self._fit.step()
+        elif self._tie and (ended := self._tie.kept):
+            ended.step()
+            self._ended = ended.remains()
+        else:
+            self._early_ticks += 1
 
     def preview(
         self,
@@ -221,26 +229,26 @@ class LRScheduleCallback(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._loaded) or (self._fit.state() if self._fit else {})
+        return self._fit.state() if self._fit else dict(self._loaded or self._ended.state or {})
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_state(state_dict)
         if self._stage is None:  # by hand, for whichever Trainer comes next
-            self._trainer = self._fit = None
+            self._tie, self._ended = None, Remains()
         if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too, but nothing goes on from it
             self._loaded = state_dict
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         state = checkpoint.get("callbacks", {}).get(self.state_key)
-        if state and self._is_running and self._fit and self._fit.watch and self._fit.watch.is_due:
+        if state and self._fit and self._fit.watch and self._fit.watch.is_due:
             state["watch"]["carried"] = self._fit.watch.peek(trainer)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._stage == "fit":  # whether or not it holds a state of ours
-            self._fit, self._loaded = None, {}
+            self._ended, self._loaded = Remains(), {}
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -252,17 +260,19 @@ class LRScheduleCallback(Callback):
                 " Keep one, or give each its own `optimizer_idx`."
             )
         if stage == "fit":
-            if self._trainer not in (None, trainer):
-                self._fit, self._loaded, self._early_ticks = None, {}, 0
-            # Taken now, before the module builds its optimizer again or a checkpoint is loaded into it.
-            self._trainer, self._loaded = trainer, self.state_dict()
+            if self._tie and not self._tie.cut_from(trainer):
+                self._ended, self._loaded, self._early_ticks = Remains(), {}, 0
+            self._tie, self._loaded, self._until_the_start = Tie(trainer), self.state_dict(), Patches()
             leftovers.reset_tensors()
+            if self._settings.replace_scheduler:
+                self._until_the_start.enter_context(as_built.noting_what_is_overwritten())
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
         # Not sooner: on a resume, the optimizer and the counters are only restored by now.
         self._fit = Fit(trainer, self._settings, self.optimizer_idx, self._monitor, self._loaded or None)
-        self._loaded, self._to_log, self._is_running, self._has_announced = {}, {}, True, False
+        self._ended, self._loaded, self._to_log, self._has_announced = Remains(), {}, {}, False
         skip_idle_hooks(self._fit.patches, trainer, self)
         ticks, self._early_ticks = self._early_ticks, 0
         for _ in range(ticks):
@@ -301,13 +311,13 @@ class LRScheduleCallback(Callback):
             self._to_log = report.values_in_use(self._fit.driver, self._prefix)
         if self._to_log:
             for logger in trainer.loggers:
-                logger.log_metrics(dict(self._to_log), step=logging_step(trainer))
+                log_scalars(logger, self._to_log, logging_step(trainer))
             self._to_log = {}
         self._fit.after_batch()
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit and self._is_running:
+        if self._fit:
             self._fit.after_validation()
 
     @override
@@ -332,6 +342,11 @@ class LRScheduleCallback(Callback):
         self._stop()
 
     def _stop(self) -> None:
-        if self._fit and self._is_running:
-            self._fit.close()
-        self._is_running = False
+        if self._until_the_start:
+            self._until_the_start.close()
+        fit, self._fit, self._until_the_start = self._fit, None, None
+        if fit:
+            fit.close()
+            self._ended = fit.remains()
+        if fit and self._tie:
+            self._tie.keep(fit)

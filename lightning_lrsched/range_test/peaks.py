@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from lightning_lrsched._core.rates import MOMENTUM, RATE, Loan, Rates
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import measure_run
+from lightning_lrsched._lightning.set_aside import configs_of
 from lightning_lrsched._lightning.trainer import schedulers_of
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import MemoryStore
@@ -82,7 +83,7 @@ def values_ahead(trainer: Trainer, rates: Rates, points: int) -> tuple[list[floa
     None unless Lightning steps the schedulers, and by the clock alone.
     """
     run, done = measure_run(trainer), {"step": trainer.global_step, "epoch": trainer.current_epoch}
-    configs = [config for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is rates.optimizer]
+    configs = configs_of(trainer, rates.optimizer)
     lengths = [CLOCKS[config.interval].length(run) or 0 for config in configs]
     is_foreseeable = trainer.lightning_module.automatic_optimization and not any(c.reduce_on_plateau for c in configs)
     if not (configs and is_foreseeable and all(0 < length <= _MOST_STEPS for length in lengths)):
@@ -94,7 +95,7 @@ def values_ahead(trainer: Trainer, rates: Rates, points: int) -> tuple[list[floa
         for point in range(points):
             for index, (config, length) in enumerate(zip(configs, lengths, strict=True)):
                 while stepped[index] < point * (length - done[config.interval]) // points // config.frequency:
-                    config.scheduler.step()  # type: ignore[call-arg]
+                    config.scheduler.step()
                     stepped[index] += 1
             shares.append(rates.read(RATE)[top] / peaks[top])
             momenta += rates.read(MOMENTUM)[top : top + 1]

@@ -10,6 +10,7 @@ from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.figures import Picture
+from lightning_lrsched._reporting.folder import own_folder, place_of_reports
 from lightning_lrsched.range_test.result import RangeTestResult, staged
 
 PREFIX = "lr_range_test"
@@ -49,6 +50,19 @@ def headline(result: RangeTestResult) -> str:
     return f"suggested lr {result.suggestion:.3g}{_good(result.good_range)} ({result.method}; {cost})"
 
 
+def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path: str | None, flags: str | None) -> str:
+    """The headline, with what was applied, the callbacks that the test left out, and where the result is."""
+    parts = [headline(result)]
+    if peaks:
+        parts.append(f"applied, peak rate{'s' * (len(peaks) > 1)} {', '.join(f'{peak:.3g}' for peak in peaks)}")
+    if silent:
+        parts.append(f"tested without {', '.join(silent)} (see `with_callbacks`)")
+    if path:
+        parts.append(f"saved to {path}")
+    line = "; ".join(parts)
+    return f"{line}\nTo repeat this run without the test, add: {flags}" if flags else line
+
+
 def summary(result: RangeTestResult) -> str:
     """The outcome in full."""
     lines = [headline(result), f"the sweep ended at {result.lrs[-1]:.3g}: {result.stop_reason}"]
@@ -66,14 +80,16 @@ def write_files(result: RangeTestResult, folder: str, suffix: str, picture: Pict
     filesystem.pipe_file(posixpath.join(path, f"curve{suffix}.png"), picture.png)
 
 
-def publish(trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
-    """Write the files and log the result. Every rank has to call this."""
-    folder = str(trainer.log_dir or trainer.default_root_dir)
+def publish(trainer: Trainer, result: RangeTestResult, suffix: str) -> str | None:
+    """Write the files and log the result. Returns its path, if it was written here. Every rank has to call this."""
+    place, file, path = place_of_reports(trainer, PREFIX), f"result{suffix}.json", None
     if not trainer.is_global_zero:
-        return
+        return None
     picture, step = cache(lambda: Picture(result.plot())), logging_step(trainer)
-    with loggers.warn_on_failure(f"the range test's report to {folder!r}"):
-        write_files(result, posixpath.join(folder, PREFIX), suffix, picture())
+    with loggers.warn_on_failure(f"the range test's report to {place!r}"):
+        folder = own_folder(trainer, place, file)
+        write_files(result, folder, suffix, picture())
+        path = posixpath.join(folder, file)
     curves = {f"{PREFIX}/sweep_loss{suffix}": result.losses, f"{PREFIX}/sweep_lr{suffix}": result.lrs}
     for logger in trainer.loggers:
         with loggers.warn_on_failure(f"the range test's result to {type(logger).__name__}"):
@@ -81,3 +97,4 @@ def publish(trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
                 logger.log_metrics({f"{PREFIX}/suggested_lr{suffix}": result.suggestion}, step=step)
             loggers.log_figure(logger, f"{PREFIX}/curve{suffix}", picture(), step)
             loggers.log_details(logger, (f"{PREFIX}/summary{suffix}", summary(result)), curves, step)
+    return path

@@ -20,7 +20,9 @@ from lightning_lrsched._arguments import (
     text,
     whole,
 )
+from lightning_lrsched._lightning.flavour import Callback
 from lightning_lrsched.range_test.budget import read_budget
+from lightning_lrsched.range_test.company import read_company
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.schedules import Span
@@ -60,6 +62,7 @@ def _option(default: Any, read: Callable[[str, Any], Any]) -> Any:
     return field(default=default, metadata={"read": read})
 
 
+_Named = str | type[Callback] | Callback
 _count = partial(whole, low=0)
 
 
@@ -104,6 +107,7 @@ class Settings:
     skip_end: Count = _option(0, _count)
     at_epochs: Count | Sequence[Count] = _option(0, _epochs)
     checkpoint_dir: str | os.PathLike[str] | None = None
+    with_callbacks: Sequence[_Named] | _Named | None = _option(None, read_company)
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -126,6 +130,11 @@ class Settings:
     def epochs(self) -> tuple[int, ...]:
         """The epochs at whose start the test runs, in order."""
         return listed(self.at_epochs)
+
+    @property
+    def company(self) -> tuple[Any, ...]:
+        """The classes and instances of `with_callbacks`."""
+        return listed(self.with_callbacks or ())
 
     def is_default(self, name: str) -> bool:
         """Whether the user has left that option to the test. By value, since a saved config spells out every one."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
 
 from lightning_lrsched._arguments import Count, listed, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
@@ -165,3 +166,7 @@ class Repeat(_Composed):
 
     def _check(self, span: Span) -> None:
         self._parts[0]._check(span.part(self._round(0, span)[2]))
+
+
+# Hydra checks the fields of a dataclass in a list, and refuses a union with a class. LightningCLI reads `__init__`.
+Repeat.__annotations__["schedule"] = Any

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
-from typing import Literal
 
 from lightning_lrsched._arguments import Count, choice, flag, level, number, positive, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
@@ -98,8 +97,8 @@ class OneCycle(Schedule):
     end: float = 0.0
     peak: float = 1.0
     peak_at: float | str = 0.3
-    rise: Literal["linear", "cosine"] | str = "cosine"
-    fall: Literal["linear", "cosine", "half_cosine"] | str = "cosine"
+    rise: str = "cosine"
+    fall: str = "cosine"
     rise_exponent: float = 1.0
     fall_exponent: float = 1.0
     three_phase: bool | None = None
@@ -167,7 +166,7 @@ class CosineRestarts(Schedule):
         decay: The height of a cycle over that of the one before.
     """
 
-    cycles: Count | Literal["auto"] | str = "auto"
+    cycles: Count | str = "auto"
     start: float = 1.0
     end: float = 0.0
     growth: float = 1.0

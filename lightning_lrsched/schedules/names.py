@@ -4,7 +4,7 @@ import warnings
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from lightning_lrsched._arguments import choice, imported, is_path, level
+from lightning_lrsched._arguments import choice, imported, is_path, level, plain
 from lightning_lrsched.schedules import cycles, shapes
 from lightning_lrsched.schedules.base import Schedule
 from lightning_lrsched.schedules.description import describe
@@ -51,7 +51,7 @@ _NEED_OPTIONS = {
 def as_schedule(given: Any, end: float | str | None = None, name: str = "schedule") -> Schedule:
     """The curve for a name, a curve or a function of the progress, ending at `end` if that is given."""
     end = None if end is None else level("end", end)
-    given = imported(name, given) if is_path(given) else given
+    given = imported(name, given) if is_path(given) else plain(given)
     if isinstance(given, str):
         key = choice(name, given, CURVES, _SPELLINGS | {word: word for word in _NEED_OPTIONS})
         if key in _NEED_OPTIONS:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 from lightning_lrsched._arguments import Count, choice, number, text, whole
 
@@ -36,11 +35,11 @@ class Plateau:
     """
 
     monitor: str
-    mode: Literal["min", "max"] | str = "min"
+    mode: str = "min"
     patience: Count = 10
     factor: float = 0.1
     threshold: float = 1e-4
-    threshold_mode: Literal["rel", "abs"] | str = "rel"
+    threshold_mode: str = "rel"
     cooldown: Count = 0
     min_lr: float = 0.0
 

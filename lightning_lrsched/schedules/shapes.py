@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 from lightning_lrsched._arguments import flag, level, listed, number, positive, share
 from lightning_lrsched.schedules.base import Schedule, Span
@@ -189,7 +189,7 @@ class WarmupStableDecay(_Between):
     """
 
     cooldown: DurationLike = "20%"
-    fall: Literal["linear", "cosine", "sqrt"] | str = "linear"
+    fall: str = "linear"
 
     def __post_init__(self) -> None:
         self._clean(start=level, end=level, cooldown=duration, fall=easing("linear", "cosine", "sqrt"))

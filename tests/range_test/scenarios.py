@@ -8,20 +8,17 @@ from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
 import torchmetrics
-from lightning.pytorch import callbacks as cb
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.optim import lr_scheduler as sched
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
 from tests.helpers import X, Y, fit, loader
+from tests.package import CombinedLoader, CSVLogger, MixedPrecision, pl
+from tests.package import callbacks as cb
 
 CALLS = []  # out of a restore's reach, so it shows that a test ran
 SHORT = {"min_lr": 1e-4, "max_lr": 1.0, "num_steps": 20, "trials": 2, "trial_steps": 4}

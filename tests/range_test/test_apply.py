@@ -2,12 +2,12 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
 from lightning_lrsched.schedules import Piecewise
 from tests.helpers import Model, every_step, fit, loader, our_warnings, rates
+from tests.package import ModelCheckpoint
 from tests.scheduling.test_values import TwoParts, Unfreeze
 
 FOUND = 0.3

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.optim import lr_scheduler as sched
 from torch.utils.data import DataLoader, TensorDataset
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult, find_lr
 from lightning_lrsched.range_test import budget as budgets
 from tests.helpers import Model, X, Y, cosine, fit, loader, on_ranks, our_warnings, told, untold
+from tests.package import is_overridden
 from tests.range_test.scenarios import SCENARIOS, Scenario, differences
 
 STEPS, ROWS = [], []  # (rate, momentum) of each training batch, and the rows of each validation batch

@@ -4,12 +4,12 @@ import os
 
 import pytest
 import torch
-from lightning.pytorch import strategies
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.fsdp import fully_shard
 
 from lightning_lrsched import LRRangeTestCallback
 from tests.helpers import fit, loader, on_ranks
+from tests.package import strategies
 from tests.range_test.scenarios import CALLS, SHORT, Gan, Net, Scenario, differences
 from tests.range_test.test_sweep import Scripted
 

@@ -5,11 +5,10 @@ import signal
 
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.loggers import CSVLogger
 
 from lightning_lrsched import LRRangeTestCallback
 from tests.helpers import fit, loader, on_ranks, python
+from tests.package import Callback, CSVLogger
 from tests.range_test.scenarios import CALLS, SHORT, Net, digest
 
 STAGES = ["checkpoint", "sweep", "trial", "rule", "report"]

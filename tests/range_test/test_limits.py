@@ -15,8 +15,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.optim import lr_scheduler as sched
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
@@ -25,6 +23,7 @@ from lightning_lrsched import LRRangeTestCallback, find_lr
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import FolderStore, MemoryStore
 from tests.helpers import Model, X, Y, fit, loader, python, rates, told, untold
+from tests.package import Callback, ModelCheckpoint
 from tests.range_test.scenarios import SHORT, Net, Scenario, differences, digest
 from tests.range_test.test_apply import FOUND, finder
 from tests.range_test.test_sweep import Scripted, sweep

@@ -3,14 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from tests.helpers import QUIET, Model, fit, loader, our_warnings
+from tests.package import BatchSizeFinder, DDPStrategy, FSDPStrategy, Trainer
 from tests.range_test.scenarios import Gan, scaler
 
 SEEN = []  # the groups at each training step, out of a restore's reach

@@ -1,13 +1,11 @@
 import pytest
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.plugins import MixedPrecision
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_cosine_schedule_with_warmup
 
 from lightning_lrsched import LRScheduleCallback
 from tests.helpers import QUIET, Model, Unsized, cosine, fit, loader, on_ranks, our_warnings, rates
+from tests.package import GradientAccumulationScheduler, MixedPrecision, Trainer
 from tests.schedules.test_curves import theirs
 
 

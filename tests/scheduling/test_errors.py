@@ -1,12 +1,11 @@
 import pytest
-import pytorch_lightning
 import torch
 import transformers
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
+from lightning_lrsched import LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Linear
-from tests.helpers import QUIET, Model, Unsized, fit, loader
+from tests.helpers import Model, Unsized, fit
 
 
 @pytest.mark.parametrize(
@@ -91,11 +90,3 @@ def test_two_callbacks_on_one_optimizer():
         fit(Model(), [LRScheduleCallback(), LRScheduleCallback("linear")])
     with pytest.raises(ValueError, match="own `optimizer_idx`"):
         fit(Model(), [LRScheduleCallback(), Subclass()])
-
-
-@pytest.mark.parametrize("callback", [LRScheduleCallback, LRRangeTestCallback])
-def test_the_other_lightning_package_is_named(callback):
-    from pytorch_lightning.demos.boring_classes import BoringModel
-
-    with pytest.raises((TypeError, ValueError), match=r"pytorch_lightning|Expected a parent"):
-        pytorch_lightning.Trainer(**QUIET, max_epochs=1, callbacks=[callback()]).fit(BoringModel(), loader())

@@ -6,12 +6,11 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from lightning.pytorch import Callback
-from lightning.pytorch.loggers import CSVLogger
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
 from tests.helpers import Model, cosine, every_step, fit, loader, rates, told, untold
+from tests.package import Callback, CSVLogger
 from tests.range_test.test_apply import FOUND, finder
 from tests.scheduling.test_plateau import Stuck
 from tests.scheduling.test_values import TwoParts

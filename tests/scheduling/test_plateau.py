@@ -1,9 +1,9 @@
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_lrsched import LRScheduleCallback, Plateau
 from tests.helpers import Model, cosine, loader, on_ranks, rates
+from tests.package import ModelCheckpoint
 
 
 class Stuck(Model):

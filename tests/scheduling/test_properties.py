@@ -8,14 +8,13 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor
-from lightning.pytorch.loggers import CSVLogger
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Chain, Linear, Milestones, Repeat, StepDecay
 from lightning_lrsched.schedules.names import CURVES
 from tests.helpers import Model, Unsized, cosine, every_step, fit, loader, our_warnings, untold
+from tests.package import CSVLogger, GradientAccumulationScheduler, LearningRateMonitor
 from tests.range_test.scenarios import scaler
 from tests.scheduling.test_clocks import ByHand
 from tests.scheduling.test_run_length import every_epoch, overstated

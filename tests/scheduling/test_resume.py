@@ -3,12 +3,11 @@ import random
 
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched.schedules import Milestones
 from tests.helpers import QUIET, Model, cosine, every_step, fit, loader, our_warnings, rates
+from tests.package import Callback, ModelCheckpoint, Trainer
 from tests.scheduling.test_clocks import ByHand, Ticks
 
 

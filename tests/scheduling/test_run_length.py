@@ -4,14 +4,13 @@ from itertools import islice
 
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import lr_scheduler as sched
 from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Chain, Milestones, StepDecay
 from tests.helpers import QUIET, Model, Unsized, cosine, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.package import Callback, ModelCheckpoint, Trainer
 from tests.scheduling.test_clocks import ByHand
 
 

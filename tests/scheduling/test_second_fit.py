@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRScheduleCallback
 from tests.helpers import QUIET, Model, cosine, every_step, fit, loader, rates, told, untold
+from tests.package import Trainer
 from tests.range_test.test_apply import FOUND, finder
 from tests.scheduling.test_plateau import Stuck, halving
 
@@ -202,8 +202,9 @@ def test_a_users_tensor_starts_from_what_it_was_given(earlier, lr):
 
 def test_manual_ticks_of_one_fold_do_not_reach_the_next():
     callback = LRScheduleCallback("linear", interval="manual", total=4)
+    first = fit(Model(), callback, max_epochs=0)
     callback.step()
-    fit(Model(), callback, max_epochs=0)
+    del first
     Trainer(**QUIET, max_epochs=1, callbacks=[callback], enable_checkpointing=False).fit(Model(), loader(1))
     assert callback.last_lr == [1]
 

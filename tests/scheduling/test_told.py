@@ -7,13 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import StochasticWeightAveraging, Timer
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Chain, Constant, Linear, Milestones
 from tests.helpers import Model, Unsized, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.package import Callback, StochasticWeightAveraging, Timer
 from tests.range_test.test_apply import finder
 from tests.scheduling.test_plateau import Stuck
 

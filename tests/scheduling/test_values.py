@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.optim.lr_scheduler import StepLR
@@ -10,6 +9,7 @@ from torch.optim.lr_scheduler import StepLR
 from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched.schedules import Linear
 from tests.helpers import Model, cosine, fit, loader, rates
+from tests.package import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging
 
 
 def test_groups_keep_their_ratio():

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from lightning_lrsched._core.rates.groups import Groups
 from lightning_lrsched._core.rates.keys import BASE, DECAY, GIVEN_DEFAULT, KNOBS, OVERRIDE, PEAK, RATE, RAW, Group
@@ -38,6 +39,12 @@ class Rates(Groups):
                 " such as `lr=1e-3`. Adafactor then also needs `relative_step=False`."
             )
         return rates
+
+    @classmethod
+    def stand_in(cls, bases: Sequence[float]) -> "Rates":
+        """Those of an optimizer that trains nothing. Its weight decay is 1, and so shows a curve's multiplier."""
+        groups = [{"params": [torch.zeros(1)], "lr": base} for base in bases]
+        return cls(SGD(groups, lr=bases[0], momentum=0.9, weight_decay=1.0))
 
     def bases(self) -> list[float]:
         """The rate that each group's schedule is a multiple of, whoever schedules it."""
@@ -169,6 +176,10 @@ class Rates(Groups):
     def base_decays(self) -> list[float]:
         """The weight decay that each group had before a curve moved it."""
         return [group.get(DECAY.given, 0.0) for group in self._groups]
+
+    def multiply_decays(self, multiplier: float) -> None:
+        """Give each group that has a weight decay this multiple of it."""
+        self.write(DECAY, [base * multiplier if base else None for base in self.base_decays()])
 
     def rescale(self, schedulers: Iterable[Any], old: float, new: float, groups: Iterable[Group] | None = None) -> None:
         """Multiply every rate by `new / old`: in the groups, and in the copies that schedulers keep."""

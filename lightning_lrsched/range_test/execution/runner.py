@@ -13,14 +13,15 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_lrsched._core.rates import MOMENTUM, RATE, Rates
-from lightning_lrsched._lightning.flavour import Callback, LightningModule, SIGTERMException, Trainer
+from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule, Trainer, own
 from lightning_lrsched._lightning.logged import logged_names, take_logged
-from lightning_lrsched._lightning.loops import takes_iterator, to_device, train_on_batch
+from lightning_lrsched._lightning.loops import set_optimizer_mode, takes_iterator, to_device, train_on_batch
 from lightning_lrsched._lightning.ranks import PeerError, Ranks, Status
 from lightning_lrsched._lightning.run_length import batches_per_epoch
 from lightning_lrsched._lightning.updates import UpdateCounter, has_scaler
 from lightning_lrsched._restore.torch_private import local_shard
 from lightning_lrsched.range_test.budget import BudgetSpent, Meter
+from lightning_lrsched.range_test.company import taking_part
 from lightning_lrsched.range_test.execution.data import BatchIterator, batch_size
 from lightning_lrsched.range_test.execution.sandbox import Sandbox
 from lightning_lrsched.range_test.execution.validation import Validation
@@ -63,8 +64,8 @@ class Outcome:
     error: str | None = None
 
 
-class _Listener(Callback):
-    """The only callback that is heard during the test."""
+class _Listener(CallbackOfBoth):
+    """The callback through which the test hears its own batches."""
 
     def __init__(self, runner: "Runner") -> None:
         self.runner = runner
@@ -106,6 +107,7 @@ class Runner:
         others = [Rates(other) for other in trainer.optimizers if other is not rates.optimizer]
         self._others = [(other, other.bases()) for other in others if other.exist]
         self._ratios = [peak / max(peaks) if max(peaks) else 1.0 for peak in peaks]
+        self._company = taking_part(trainer, settings.company)
         self._rate = 0.0
         self._momentum: float | None = None
         self._has_seen_a_loss = self._is_spent = False
@@ -130,7 +132,8 @@ class Runner:
 
     def rewind(self) -> None:
         """Go back to the checkpoint."""
-        self.sandbox.rewind(_Listener(self))
+        self.sandbox.rewind(_Listener(self), self._company)
+        set_optimizer_mode(self.trainer, "train")
         self.validation.start_afresh()
 
     def run(
@@ -200,7 +203,7 @@ class Runner:
     def _one_batch(self, iterator: BatchIterator, judge: Judge) -> tuple[torch.Tensor | None, int]:
         trainer = self.trainer
         if trainer.received_sigterm:
-            raise SIGTERMException
+            raise own(trainer, "utilities.exceptions.SIGTERMException")
         index = self._index % self._period if self._period else self._index
         self._index += 1
         self.write_rates()

@@ -73,11 +73,11 @@ class Sandbox:
         """A batch ended halfway, which leaves the wrappers of several processes expecting the rest of it."""
         self._was_cut_short = True
 
-    def rewind(self, listener: Callback) -> None:
-        """Go back to the checkpoint, with `listener` as the only callback that hears anything."""
+    def rewind(self, listener: Callback, kept: list[Callback]) -> None:
+        """Go back to the checkpoint, with `listener` and `kept` as the only callbacks that hear anything."""
         self.restore(is_final=False)
         self._is_dirty = True
-        silence(self.patches, self.trainer, self._snapshot.objects, listener)
+        silence(self.patches, self.trainer, self._snapshot.objects, listener, kept)
 
     def restore(self, is_final: bool) -> None:
         """Put everything back as it was."""

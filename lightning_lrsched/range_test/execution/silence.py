@@ -5,23 +5,22 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from lightning_lrsched._lightning.flavour import Callback, DummyLogger, Logger, PassThroughProfiler, Trainer
+from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Logger, Trainer, own
 from lightning_lrsched._lightning.trainer import callbacks_of, schedulers_of
 from lightning_lrsched._restore.patches import Patches, do_nothing
 from lightning_lrsched._restore.torch_private import detach_workers, hook_tables
+from lightning_lrsched.range_test.company import KEPT_HOOKS
 
 # Lightning skips a hook that is None. It calls the checkpoint hooks without asking.
-_HOOKS = [name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name]
+_HOOKS = {name for name in dir(CallbackOfBoth) if name.startswith("on_") and "checkpoint" not in name}
 _WATCHERS = ("wandb.", "comet_ml.")  # they hook the model, and log past the Trainer's loggers
 
 
 class _SilentLogger:
     """Passes for the real logger and answers for its settings, but its methods and its experiment do nothing."""
 
-    experiment = DummyLogger().experiment
-
     def __init__(self, real: Logger) -> None:
-        self._real = real
+        self._real, self.experiment = real, own(real, "loggers.logger.DummyLogger")().experiment
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -32,14 +31,14 @@ class _SilentLogger:
         return do_nothing if callable(value) else value
 
 
-def silence(patches: Patches, trainer: Trainer, reached: list[Any], listener: Callback) -> None:
-    """Leave `listener` the only one that hears anything, and still the schedulers and workers among `reached`."""
+def silence(patches: Patches, trainer: Trainer, reached: list[Any], listener: Callback, kept: list[Callback]) -> None:
+    """Silence all callbacks but `listener` and some hooks of `kept`, and the schedulers and workers among `reached`."""
     callbacks = callbacks_of(trainer, Callback)
     for callback in callbacks:
-        for hook in _HOOKS:
+        for hook in _HOOKS.difference(KEPT_HOOKS) if any(callback is other for other in kept) else _HOOKS:
             patches.set(vars(callback), hook, None)
     patches.set(vars(trainer), "callbacks", [*callbacks, listener])
-    patches.set(vars(trainer), "profiler", PassThroughProfiler())
+    patches.set(vars(trainer), "profiler", own(trainer, "profilers.PassThroughProfiler")())
     patches.callback(setattr, trainer, "loggers", trainer.loggers)
     trainer.loggers = [_SilentLogger(logger) for logger in trainer.loggers]  # type: ignore[misc]
     for obj in reached:

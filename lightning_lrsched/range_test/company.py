@@ -1,0 +1,66 @@
+"""Which of the Trainer's other callbacks take part in a test."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_lrsched._arguments import imported, listed
+from lightning_lrsched._lightning.flavour import PACKAGES, Callback, CallbackOfBoth, Checkpoint, Trainer
+from lightning_lrsched._lightning.trainer import callbacks_of
+
+_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", "on_validation_batch_start", "on_validation_batch_end")
+KEPT_HOOKS = (*_BATCH_HOOKS, *_GRADIENT_HOOKS)
+_NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
+
+
+def read_company(name: str, value: Any) -> tuple[Any, ...]:
+    """Classes and instances."""
+    items = [imported(name, item) if isinstance(item, str) else item for item in listed(() if value is None else value)]
+    for item in items:
+        if not issubclass(_kind(item), Callback):
+            raise ValueError(f"`{name}` takes callbacks, their classes or their import paths, got {item!r}.")
+    return tuple(items)
+
+
+def _kind(item: Any) -> type[Callback]:
+    return item if isinstance(item, type) else type(item)
+
+
+def taking_part(trainer: Trainer, wanted: Sequence[Any]) -> list[Callback]:
+    """The Trainer's callbacks that `with_callbacks` names."""
+    found = [callback for item in wanted for callback in _matches(trainer, item)]
+    for callback in found:
+        if isinstance(callback, (Checkpoint, CallbackOfBoth)):
+            raise ValueError(
+                f"`with_callbacks` names {type(callback).__name__}, which must not hear the test: it would"
+                f" {'save its weights' if isinstance(callback, Checkpoint) else 'set its rates'}. Leave it out."
+            )
+    return found
+
+
+def _matches(trainer: Trainer, item: Any) -> list[Callback]:
+    name, alike = _kind(item).__name__, callbacks_of(trainer, _kind(item))
+    if not alike:
+        present = [type(callback).__name__ for callback in callbacks_of(trainer, Callback)]
+        raise ValueError(f"`with_callbacks` names {name}, but the Trainer has only {present}. Add it there too.")
+    if any(callback is item for callback in alike):
+        return [item]
+    # A configuration file builds the same entry twice, and a library may have copied one of the two.
+    if len(alike) > 1 and not isinstance(item, type):
+        raise ValueError(
+            f"The {name} in `with_callbacks` is none of the Trainer's {len(alike)}. Pass the same object, or the class"
+            " for all of them."
+        )
+    return alike
+
+
+def left_out(trainer: Trainer, wanted: Sequence[Any]) -> list[str]:
+    """The names of the user's callbacks that work on gradients or the optimizer, and stay silent."""
+    kept = set(map(id, taking_part(trainer, wanted)))
+    silent = [callback for callback in callbacks_of(trainer, Callback) if id(callback) not in kept]
+    return list(dict.fromkeys(type(callback).__name__ for callback in silent if _touches_gradients(callback)))
+
+
+def _touches_gradients(callback: Callback) -> bool:
+    hooks = filter(None, (getattr(callback, name, None) for name in _GRADIENT_HOOKS))
+    return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS) for hook in hooks)

@@ -1,0 +1,170 @@
+"""The callback's curves as a torch scheduler."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from typing_extensions import override
+
+from lightning_lrsched._arguments import check_fields, check_version, optional, whole
+from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._core.plan import Plan
+from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
+from lightning_lrsched._core.resume import differences
+from lightning_lrsched._core.settings import Settings, read_settings
+from lightning_lrsched.schedules import Schedule, Span
+from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched.schedules.doubts import doubt_about
+from lightning_lrsched.schedules.durations import DurationLike, parse_duration, positive_duration
+from lightning_lrsched.schedules.run import Run, UnknownLengthError
+
+STATE_VERSION = 1
+_START = dict.fromkeys(CLOCKS, 0)
+
+
+def make_scheduler(
+    optimizer: Optimizer,
+    schedule: Schedule | str | Callable[[float], float] = "cosine",
+    *,
+    total: DurationLike | None,
+    warmup: DurationLike = 0,
+    end: float | str | None = None,
+    lr: float | None = None,
+    steps_per_epoch: int | None = None,
+    frequency: int = 1,
+    momentum: float | tuple[float, float] | Schedule | str | None = None,
+    weight_decay: Schedule | str | None = None,
+    warmup_start: float | str = 0.0,
+    warmup_shape: str = "linear",
+    momentum_total: DurationLike | None = None,
+) -> LRScheduler:
+    """A torch scheduler with the values of `LRScheduleCallback`. Call its `step()` after each update.
+
+    The arguments that are not listed here mean what they do in the callback.
+
+    >>> import torch
+    >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    >>> scheduler = make_scheduler(optimizer, "linear", total=4, warmup="50%")
+    >>> for _ in range(4):
+    ...     print(scheduler.get_last_lr())
+    ...     optimizer.step()
+    ...     scheduler.step()
+    [0.0]
+    [0.05]
+    [0.1]
+    [0.05]
+
+    Args:
+        optimizer: Its rates are the bases, unless `lr` is given.
+        total: The updates of warmup and curve together. None for a curve without an end, such as inverse_sqrt.
+        steps_per_epoch: The updates in an epoch, for durations in epochs and for cosine_restarts.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"`make_scheduler` takes the optimizer first, got {optimizer!r}.")
+    settings = read_settings(
+        schedule,
+        lr=lr,
+        warmup=warmup,
+        end=end,
+        frequency=frequency,
+        momentum=momentum,
+        weight_decay=weight_decay,
+        warmup_start=warmup_start,
+        warmup_shape=warmup_shape,
+        momentum_total=momentum_total,
+    )
+    per_epoch = optional(whole)("steps_per_epoch", steps_per_epoch)
+    if total is not None and parse_duration(positive_duration("total", total)).unit == "share":
+        raise ValueError(f"`total={total!r}` is a share, but of nothing. Write the updates, such as `total=1000`.")
+    try:
+        run = Run(per_epoch, max_steps=None if total is None else Span(None, run=Run(per_epoch)).count(total))
+        for timeline in Plan(settings, run, _START).timelines.values():
+            timeline.check()
+    except UnknownLengthError as error:  # whose text speaks of a Trainer
+        missing = [name for name, size in (("total", total), ("steps_per_epoch", per_epoch)) if size is None]
+        raise ValueError(
+            f"This schedule depends on the length of the run or of an epoch. Pass `{'=` or `'.join(missing)}=`."
+        ) from error
+    return _Scheduler(optimizer, settings, run)
+
+
+class _Scheduler(LRScheduler):
+    """Drives a stand-in for the optimizer, and copies its values. So `base_lrs` are the bases, as torch has it."""
+
+    _driver: Driver | None = None
+
+    def __init__(self, optimizer: Optimizer, settings: Settings, run: Run) -> None:
+        self._settings, self._run, rates = settings, run, Rates.of([optimizer], 0)
+        if settings.momentum is not None:
+            rates.require_momentum()
+        if settings.lr is not None and any(rates.bases()):
+            rates.rescale([], max(rates.bases()), settings.lr)
+        elif settings.lr is not None:
+            rates.write(RATE, [settings.lr] * rates.count)
+        elif not any(rates.bases()):
+            warnings.warn("The optimizer's rate is 0, and the schedule multiplies it. Pass `lr=`.", stacklevel=1)
+        if doubt := doubt_about(settings.schedule, max(rates.bases())):
+            warnings.warn(doubt, stacklevel=1)
+        super().__init__(optimizer)
+
+    def _drive(self, bases: list[float]) -> Driver:
+        driver = self._driver
+        if driver is None or driver.rates.own_bases() != bases or driver.plan.rate.ticks > self.last_epoch:
+            plan = Plan(self._settings, self._run, _START)
+            driver = self._driver = Driver(plan, Rates.stand_in(bases), None, set_lr=False)
+        driver.simulate(max(self.last_epoch, 0))
+        return driver
+
+    @override
+    def get_lr(self) -> list[float | Tensor]:
+        rates, settings = Rates(self.optimizer), self._settings
+        if rates.count > len(self.base_lrs):
+            self.base_lrs += rates.bases()[len(self.base_lrs) :]
+        bases = list(map(float, self.base_lrs))
+        self.base_lrs, stand_in = list(bases), self._drive(bases).rates
+        if settings.momentum is not None:
+            rates.write(MOMENTUM, stand_in.read(MOMENTUM))
+        if settings.weight_decay is not None:
+            rates.claim(DECAY)
+            rates.multiply_decays(stand_in.read(DECAY)[0])
+        self._tell_of_a_dead_end(stand_in.read(RATE))
+        return list(stand_in.read(RATE))
+
+    def _tell_of_a_dead_end(self, rates: list[float]) -> None:
+        total = self._run.max_steps
+        if total and self.last_epoch == total + max(total // 3, 2) and not any(rates):
+            warnings.warn(
+                f"The scheduler has been stepped {self.last_epoch} times, and its rate has been 0 since `total`, which"
+                f" is {total}. Step it once for each update, and make `total` the number of updates.",
+                stacklevel=1,
+            )
+
+    @property
+    def _plan(self) -> dict[str, Any]:
+        return Plan(self._settings, self._run, _START).data
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        position = {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
+        return {"version": STATE_VERSION, **position, "plan": self._plan}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        what = "The state for `make_scheduler`'s scheduler"
+        check_version(what, state_dict, STATE_VERSION)
+        check_fields(what, state_dict, {"last_epoch": int, "base_lrs": list, "plan": dict})
+        if changes := differences(state_dict["plan"], self._plan):
+            warnings.warn(
+                f"The schedule differs from the saved one: {'; '.join(changes.values())}. It keeps its position and"
+                " follows the new curve.",
+                stacklevel=1,
+            )
+        if "lr" not in changes or self._settings.lr is None:
+            self.base_lrs = state_dict["base_lrs"][: Rates(self.optimizer).count]
+        self.last_epoch = state_dict["last_epoch"]
+        self._step_count = self.last_epoch + 1
+        self._last_lr = self.get_lr()
+        Rates(self.optimizer).write(RATE, map(float, self._last_lr))
