@@ -33,6 +33,7 @@ from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import MemoryStore
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.range_test import report
+from lightning_lrsched.range_test.company import not_among
 from lightning_lrsched.range_test.result import RangeTestResult
 
 _START_HOOKS = ("setup", "on_fit_start", "on_train_start", "on_train_epoch_start")
@@ -100,8 +101,7 @@ def find_lr(
         raise ValueError("`val_data` is only read with a `budget`, or with `loss_source='validation'`. Add one.")
     extra = dict(trainer_kwargs or {})
     given = listed(extra.get("callbacks") or [])
-    joining = [each for each in test._settings.company if not isinstance(each, type) and each not in given]
-    extra["callbacks"] = [*given, *joining]
+    extra["callbacks"] = [*given, *not_among(given, test._settings.company)]
     in_extra = chain(*(value if isinstance(value, (list, tuple)) else [value] for value in extra.values()))
     package = package_of(*(type(obj) for obj in (model, data, *in_extra) if not isinstance(obj, CallbackOfBoth)))
     # The callback restores what the test changes. This restores what the Trainer around it does: the move to the

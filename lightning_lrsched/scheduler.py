@@ -85,8 +85,9 @@ def make_scheduler(
             timeline.check()
     except UnknownLengthError as error:  # whose text speaks of a Trainer
         missing = [name for name, size in (("total", total), ("steps_per_epoch", per_epoch)) if size is None]
+        other = ", or write `CosineRestarts(cycles=3)`" if "`cosine_restarts`" in str(error) else ""
         raise ValueError(
-            f"This schedule depends on the length of the run or of an epoch. Pass `{'=` or `'.join(missing)}=`."
+            f"This schedule depends on the length of the run or of an epoch. Pass `{'=` or `'.join(missing)}=`{other}."
         ) from error
     return _Scheduler(optimizer, settings, run)
 
@@ -106,6 +107,8 @@ class _Scheduler(LRScheduler):
             rates.write(RATE, [settings.lr] * rates.count)
         elif not any(rates.bases()):
             warnings.warn("The optimizer's rate is 0, and the schedule multiplies it. Pass `lr=`.", stacklevel=1)
+        if settings.weight_decay is not None and not any(rates.read(DECAY) + rates.base_decays()):
+            warnings.warn("No group has a weight decay for `weight_decay=` to multiply.", stacklevel=1)
         if doubt := doubt_about(settings.schedule, max(rates.bases())):
             warnings.warn(doubt, stacklevel=1)
         super().__init__(optimizer)

@@ -1,5 +1,6 @@
 """Small modules and real Trainers for the tests."""
 
+import logging
 import math
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from lightning_utilities.core import rank_zero
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -122,6 +124,18 @@ def untold():
     with our_warnings() as texts:
         yield
     assert texts == []
+
+
+@contextmanager
+def console():
+    """The lines that are printed through Lightning, under either package."""
+    lines, handler, log = [], logging.Handler(), rank_zero.log
+    handler.emit = lambda record: lines.append(record.getMessage())
+    log.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        log.removeHandler(handler)
 
 
 def _rank(rank, ranks, port, folder, function, arguments):

@@ -15,6 +15,7 @@ from tests.helpers import ROOT, python
 
 EXAMPLES = ROOT / "examples"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs/recipes.md"  # its code is run by tests/integrations
 
 
 @pytest.fixture
@@ -69,7 +70,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != RECIPES and blocks(page, "python")], ids=lambda page: page.name
+)
 def test_the_python_in_the_docs_runs(page, example, monkeypatch):
     """A page's blocks share a namespace, with a `model` for the digits. Each fit is cut to a few batches."""
     from digits import Classifier

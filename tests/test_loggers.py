@@ -13,7 +13,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
-from tests.helpers import Model, fit, loader, our_warnings
+from tests.helpers import Model, console, fit, loader, our_warnings, untold
 from tests.package import LearningRateMonitor, loggers
 from tests.range_test.scenarios import Gan
 
@@ -130,12 +130,27 @@ def test_wandb_watch_hears_nothing_of_the_test(tmp_path):
     assert tested == plain and plain[1] > 0
 
 
-def test_comet_offline(tmp_path):
+def offline_comet(folder):
     # Not `online=False`, with which Lightning switches the experiment off altogether.
     os.environ.update(COMET_START_ONLINE="false", COMET_DISABLE_AUTO_LOGGING="1", COMET_ERROR_TRACKING_ENABLE="false")
     pytest.importorskip("comet_ml")
     silent = dict.fromkeys(("log_env_details", "log_git_metadata", "log_git_patch", "log_code"), False)
-    logger = loggers.CometLogger(offline_directory=str(tmp_path), auto_output_logging=None, **silent)
+    return loggers.CometLogger(offline_directory=str(folder), auto_output_logging=None, **silent)
+
+
+def test_two_comet_runs_keep_their_reports(tmp_path):
+    made = []
+
+    def new_logger():
+        made.append(offline_comet(tmp_path))
+        return made[-1]
+
+    folders = two_reports(new_logger, lambda: made[-1].experiment.end())
+    assert folders == [f"lr_range_test/{logger.version}" for logger in made]
+
+
+def test_comet_offline(tmp_path):
+    logger = offline_comet(tmp_path)
     experiment = logger.experiment
     _, result = main_job(logger)
     experiment.end()
@@ -150,6 +165,75 @@ def test_the_files_are_written_without_a_logger():
     _, result = main_job(False)
     assert RangeTestResult.load("lr_range_test/result.json") == result
     assert Path("lr_range_test/curve.png").read_bytes().startswith(PNG)
+
+
+def two_reports(new_logger, after_each=lambda: None, **options):
+    """The paths that the console gives for two runs in one folder. Each holds its own run's result."""
+    tests = [LRRangeTestCallback(num_steps=points, method=lambda *_: 0.1) for points in (3, 4)]
+    with console() as lines, untold():
+        for test in tests:
+            fit(Model(), test, loader(1), logger=new_logger(), **options)
+            after_each()
+    paths = re.findall(r"saved to (.*)", "\n".join(lines))
+    assert [RangeTestResult.load(path) for path in paths] == [test.result for test in tests]
+    return [os.path.relpath(os.path.dirname(path)) for path in paths]
+
+
+@pytest.mark.parametrize(
+    ("new_logger", "folders"),
+    [
+        (lambda: False, ["lr_range_test", "lr_range_test-v1"]),
+        (lambda: loggers.CSVLogger(".", "a"), ["a/version_0/lr_range_test", "a/version_1/lr_range_test"]),
+        (lambda: loggers.TensorBoardLogger(".", "a"), ["a/version_0/lr_range_test", "a/version_1/lr_range_test"]),
+        (lambda: loggers.TensorBoardLogger(".", "a", "b"), ["a/b/lr_range_test", "a/b/lr_range_test-v1"]),
+    ],
+)
+def test_two_runs_in_one_folder_keep_both_reports(new_logger, folders):
+    assert two_reports(new_logger) == folders
+
+
+def test_a_test_that_is_repeated_on_one_trainer_keeps_both_reports():
+    trainer = fit(Model(), LRRangeTestCallback(num_steps=3, method=lambda *_: 0.1, stop_after=True))
+    trainer.fit(Model(), loader())
+    assert len(list(Path().glob("lr_range_test*/result.json"))) == 2
+
+
+@pytest.mark.parametrize("root", [".", "mlruns"])
+def test_two_mlflow_runs_keep_their_reports_outside_its_store(tmp_path, root):
+    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
+    pytest.importorskip("mlflow")
+    made = [loggers.MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns") for _ in range(2)]
+    folders = two_reports(iter(made).__next__, default_root_dir=root)
+    assert folders == [f"lr_range_test/{logger.run_id}" for logger in made]
+
+
+def test_two_wandb_runs_keep_their_reports(tmp_path):
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
+    wandb = pytest.importorskip("wandb")
+    made = (loggers.WandbLogger(offline=True, id=name) for name in "ab")
+    folders = two_reports(made.__next__, wandb.finish)
+    wandb.teardown()
+    assert folders == ["lr_range_test/a", "lr_range_test/b"]
+
+
+def test_mlflow_takes_any_names_of_groups(tmp_path):
+    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
+    pytest.importorskip("mlflow")
+    names = ["enc", "enc/bias", "enc_bias", "head/", "../up", "编码", "解码", "x" * 300, "x" * 301]
+
+    class Named(Model):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            for index, name in enumerate(names):
+                optimizer.add_param_group({"params": [torch.zeros(1)], "name": name, "lr": index + 2.0})
+            optimizer.param_groups[0]["name"] = "first"
+            return optimizer
+
+    logger = loggers.MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns")
+    fit(Named(), LRScheduleCallback("constant"), loader(1), logger=logger, log_every_n_steps=1)
+    logged = logger.experiment.get_run(logger.run_id).data.metrics
+    assert sorted(rate for name, rate in logged.items() if name.startswith("lr_schedule/lr_")) == list(range(1, 11))
+    assert (logged["lr_schedule/lr_enc"], logged["lr_schedule/lr_enc_bias"]) == (2, 3)
 
 
 def test_a_remote_log_folder():

@@ -79,6 +79,15 @@ def skip_idle_hooks(patches: Patches, trainer: Trainer, callback: Callback) -> N
                 patches.set(vars(callback), hook, None)
 
 
-def without_patched_hooks(callback: Callback) -> dict[str, Any]:
-    """A callback's attributes for a copy, which may be made while some of its hooks are switched off."""
-    return {name: value for name, value in vars(callback).items() if value is not None or not name.startswith("on_")}
+def let_go_of_the_module(attributes: dict[str, Any]) -> None:
+    """Lightning gives each callback two methods of the module whenever a run starts, and never takes them back."""
+    for name in ("log", "log_dict"):
+        if isinstance(getattr(attributes.get(name), "__self__", None), LightningModule):
+            del attributes[name]
+
+
+def attributes_to_copy(callback: Callback) -> dict[str, Any]:
+    """A copy may be made in mid-run, while some of its hooks are switched off."""
+    found = {name: value for name, value in vars(callback).items() if value is not None or not name.startswith("on_")}
+    let_go_of_the_module(found)
+    return found

@@ -13,11 +13,12 @@ from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
 from lightning_lrsched._lightning.trainer import (
+    attributes_to_copy,
     callbacks_of,
     is_dry_run,
+    let_go_of_the_module,
     our_schedule,
     require_lightning_trainer,
-    without_patched_hooks,
 )
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.range_test import report
@@ -105,7 +106,7 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     def __getstate__(self) -> dict[str, Any]:
         results = list(self.results)  # first, as it takes in those of a spawned process
-        return without_patched_hooks(self) | {"_results": results, "_trainable": set()}
+        return attributes_to_copy(self) | {"_results": results, "_trainable": set()}
 
     @property
     def result(self) -> RangeTestResult | None:
@@ -256,13 +257,16 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._upkeep is not None:
-            self._upkeep.release()
+        self._leave()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._leave()
+
+    def _leave(self) -> None:
         if self._upkeep is not None:
             self._upkeep.release()
+        let_go_of_the_module(vars(self))
 
     @staticmethod
     def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:

@@ -21,10 +21,11 @@ from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule
 from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._lightning.shelf import Tie
 from lightning_lrsched._lightning.trainer import (
+    attributes_to_copy,
     callbacks_of,
+    let_go_of_the_module,
     require_lightning_trainer,
     skip_idle_hooks,
-    without_patched_hooks,
 )
 from lightning_lrsched._reporting.loggers import log_scalars
 from lightning_lrsched._reporting.preview import USUAL_POINTS, Preview, preview_from_the_start
@@ -138,7 +139,7 @@ class LRScheduleCallback(CallbackOfBoth):
         self._prefix = f"lr_schedule_{self.optimizer_idx}" if self.optimizer_idx else "lr_schedule"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = without_patched_hooks(self)
+        state = attributes_to_copy(self)
         for name in ("_fit", "_stage", "_to_log", "_until_the_start"):
             state.pop(name, None)
         if self._fit or self._ended.lr:  # without the wrapped schedulers, which hold the optimizer
@@ -333,13 +334,16 @@ class LRScheduleCallback(CallbackOfBoth):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._stage = None
-        self._stop()
+        self._leave()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._leave()
+
+    def _leave(self) -> None:
         self._stage = None
         self._stop()
+        let_go_of_the_module(vars(self))
 
     def _stop(self) -> None:
         if self._until_the_start:

@@ -54,6 +54,12 @@ def _matches(trainer: Trainer, item: Any) -> list[Callback]:
     return alike
 
 
+def not_among(callbacks: Sequence[Callback], wanted: Sequence[Any]) -> list[Callback]:
+    """The instances that a Trainer needs beside `callbacks`, to have all that `with_callbacks` names."""
+    missing = [item for item in wanted if not any(isinstance(callback, _kind(item)) for callback in callbacks)]
+    return [item() if isinstance(item, type) else item for item in missing]
+
+
 def left_out(trainer: Trainer, wanted: Sequence[Any]) -> list[str]:
     """The names of the user's callbacks that work on gradients or the optimizer, and stay silent."""
     kept = set(map(id, taking_part(trainer, wanted)))

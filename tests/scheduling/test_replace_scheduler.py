@@ -1,0 +1,144 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.optim import lr_scheduler as sched
+
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
+from tests.helpers import Model, cosine, every_step, fit, loader, told, untold
+from tests.package import Callback, CSVLogger, LearningRateMonitor
+from tests.test_loggers import column
+
+COSINE = [cosine(t, 10) for t in range(10)]
+ONE_CYCLE = partial(sched.OneCycleLR, max_lr=3.0, total_steps=4)
+SCHEDULERS = {
+    "a warmup from 0": lambda o: sched.LambdaLR(o, lambda t: t / 100),
+    "a warmup from a share": lambda o: sched.LinearLR(o, 0.1),
+    "phases": lambda o: sched.SequentialLR(o, [sched.ConstantLR(o, 0.5), sched.StepLR(o, 1)], [2]),
+    "one cycle": ONE_CYCLE,
+    "cycles": partial(sched.CyclicLR, base_lr=1e-4, max_lr=3.0),
+    "two cycles": lambda o: sched.SequentialLR(o, [ONE_CYCLE(o), ONE_CYCLE(o)], [2]),
+    "a plateau on a metric that is not logged": sched.ReduceLROnPlateau,
+}
+
+
+class Scheduled(Model):
+    def __init__(self, scheduler, lr=0.1):
+        super().__init__(lr=lr, ratios=(1, 0.5), momentum=0.3)
+        self.build = scheduler
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        config = {"scheduler": self.build(optimizer), "interval": "step", "monitor": "missing"}
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+
+def replacing(**options):
+    return LRScheduleCallback(replace_scheduler=True, **options)
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_the_curve_starts_from_what_the_optimizer_was_built_with_and_resumes(name):
+    with untold():
+        fit(model := Scheduled(SCHEDULERS[name]), [replacing(), every_step()])
+        fit(resumed := Scheduled(SCHEDULERS[name]), replacing(), ckpt_path="ckpt/step=4.ckpt")
+    assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
+    assert model.values(group=1) == pytest.approx([0.05 * share for share in COSINE])
+    assert resumed.lrs == model.lrs[4:] and set(model.values("momentum") + resumed.values("momentum")) == {0.3}
+    assert not hasattr(sched.OneCycleLR.__init__, "__wrapped__")
+
+
+def test_the_error_about_two_writers_names_the_option():
+    with pytest.raises(ValueError, match="replace_scheduler=True"):
+        fit(Scheduled(ONE_CYCLE), LRScheduleCallback())
+
+
+def test_it_is_harmless_where_there_is_no_scheduler():
+    with untold():
+        fit(model := Model(), replacing())
+    assert model.lrs == pytest.approx(COSINE)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", ["a warmup from 0", "one cycle"])
+def test_a_suggestion_is_the_peak_of_our_curve(name, order):
+    test = LRRangeTestCallback(num_steps=3, method=lambda *_: 0.25, apply=True)
+    with untold():
+        fit(model := Scheduled(SCHEDULERS[name]), [test, replacing()][::order])
+    assert model.lrs == pytest.approx([0.25 * share for share in COSINE])
+
+
+def test_a_second_fit_goes_on():
+    model = Scheduled(ONE_CYCLE)
+    trainer = fit(model, replacing(total=10), loader(5))
+    trainer.fit_loop.max_epochs = 2
+    with untold():
+        trainer.fit(model, loader(5))
+    assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
+
+
+def test_a_scheduler_that_is_built_again_in_mid_run_is_set_aside_too():
+    class Rebuilds(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                trainer.strategy.setup_optimizers(trainer)
+
+    with untold():
+        fit(model := Scheduled(SCHEDULERS["a warmup from 0"]), [Rebuilds(), replacing()], loader(5), max_epochs=2)
+    assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
+
+
+def test_rates_that_were_overwritten_before_the_fit_are_told():
+    def module():
+        model = Scheduled(ONE_CYCLE)
+        built = model.configure_optimizers()
+        model.configure_optimizers = lambda: built
+        return model
+
+    with told("OneCycleLR has overwritten.*peak, 3.*`lr=`"):
+        fit(model := module(), replacing())
+    with untold():
+        fit(with_lr := module(), replacing(lr=0.5))
+    assert (model.lrs[0], with_lr.lrs[0]) == (3, 0.5)
+
+
+class StepsItsSchedulers(Model):
+    """Steps the first through its attribute, and the second through Lightning."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.seen = False, []
+
+    def configure_optimizers(self):
+        first, second = (torch.optim.SGD(self.net[index].parameters(), 1.0) for index in (0, 2))
+        self.scheduler = sched.LambdaLR(first, lambda t: 5 * t)
+        return [first, second], [self.scheduler, sched.StepLR(second, 3, 0.5)]
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.seen.append([scheduler.get_last_lr()[0] for scheduler in self.lr_schedulers()])
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+        self.scheduler.step()
+        self.lr_schedulers()[1].step()
+
+
+def test_a_module_may_step_and_read_it_and_another_optimizers_scheduler_stays():
+    def run(*callbacks, **options):
+        test = LRRangeTestCallback(num_steps=3, method=lambda *_: 0.25, apply=True, monitor="loss")
+        model = StepsItsSchedulers()
+        model.on_train_batch_end = lambda *_: model.log("loss", 1.0)
+        fit(model, [test, replacing(total=10), *callbacks], **options)
+        return model
+
+    with untold():
+        whole, resumed = run(every_step()), run(ckpt_path="ckpt/step=8.ckpt")
+    assert whole.seen == [pytest.approx([0.25 * COSINE[t], 0.5 ** (t // 3)]) for t in range(10)]
+    assert resumed.seen == whole.seen[4:] and type(whole.scheduler) is sched.LambdaLR
+
+
+def test_lightnings_rate_monitor_sees_our_rates():
+    model, logger = Scheduled(sched.ReduceLROnPlateau), CSVLogger("csv")
+    fit(model, [LearningRateMonitor(), replacing()], logger=logger, log_every_n_steps=1)
+    assert column(logger, "lr-SGD/pg1") == list(enumerate(model.lrs))

@@ -1,0 +1,124 @@
+"""Libraries keep, copy and pickle their callbacks."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import StepLR
+
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
+from tests.helpers import Model, cosine, fit, loader, rates, untold
+from tests.package import Callback
+from tests.scheduling.test_plateau import Stuck
+
+COPIES = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))]
+SCHEDULES = {
+    "curve": {"warmup": 2, "momentum": (0.95, 0.85), "plateau": Plateau("val_loss")},
+    "wrapped": {"lr_scheduler": StepLR, "lr_scheduler_kwargs": {"step_size": 2}},
+}
+
+
+def quarter(lrs, losses):
+    return 0.25
+
+
+def a_test():
+    return LRRangeTestCallback(num_steps=3, method=quarter, apply=True)
+
+
+class Large(Stuck):
+    def __init__(self):
+        super().__init__()
+        self.net[0].ballast = torch.nn.Parameter(torch.zeros(100_000))
+        self.unpicklable = lambda: None
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_callback_pickles_small_during_and_after_a_fit(name):
+    callbacks, sizes = [a_test(), LRScheduleCallback(**SCHEDULES[name])], []
+
+    def measure(*_):
+        sizes.extend(len(pickle.dumps(callback)) for callback in callbacks)
+
+    model = Large()
+    model.on_train_batch_end = measure  # which also runs inside the range test
+    fit(model, callbacks, loader(3), loader(1))
+    measure()
+    assert len(sizes) == 2 * (3 + 3 + 1) and max(sizes) < 5_000
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_used_callback_keeps_no_trainer_module_or_optimizer_alive(fails):
+    class Fails(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            alive.extend(map(weakref.ref, (trainer, module, *trainer.optimizers)))
+            assert not fails
+
+    alive, test, schedule = [], a_test(), LRScheduleCallback("linear")
+    try:
+        fit(Model(), [test, schedule, Fails()], loader(4), max_epochs=1)
+    except AssertionError:
+        assert fails
+    gc.collect()
+    assert [each() for each in alive] == [None] * 3
+    assert (schedule.last_lr, test.result.suggestion, schedule.state_dict()["updates"]) == ([0], 0.25, 4)
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+@pytest.mark.parametrize("moment", ["in the test", "in the run", "after it"])
+def test_a_copy_of_a_used_callback_starts_a_new_run_afresh(duplicate, moment):
+    callbacks, copies, model = [a_test(), LRScheduleCallback()], [], Model()
+
+    def take(*_):
+        if (callbacks[0].on_train_end is None) == (moment == "in the test"):
+            copies.append(duplicate(callbacks))
+
+    model.on_train_batch_end = take
+    fit(model, callbacks, loader(3))
+    if moment == "after it":
+        test, schedule = (copies := [duplicate(callbacks)])[0]
+        assert (test.results, schedule.last_lr) == (callbacks[0].results, [0])
+    with untold():
+        assert rates(copies[-1], loader(6)) == pytest.approx([0.25 * cosine(t, 6) for t in range(6)])
+
+
+class Copyable(Model):
+    def watched(self, optimizer):
+        return optimizer
+
+    def on_train_batch_start(self, *_):
+        self.used.append([{"lr": self.optimizers().param_groups[0]["lr"]}])
+
+
+def test_a_copy_of_the_whole_trainer_goes_on_with_its_plateau_drops():
+    class Validates(Copyable):
+        validation_step = Stuck.validation_step
+
+    schedule = LRScheduleCallback("constant", plateau=Plateau("val_loss", patience=0, factor=0.5))
+    trainer = copy.deepcopy(fit(Validates(), schedule, loader(1), loader(1), max_epochs=3))
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(model := Validates(), loader(1), loader(1))
+    assert model.lrs == [0.25]
+
+
+def test_a_tick_between_two_fits_counts():
+    schedule, model = LRScheduleCallback("linear", interval="manual", total=4), Model()
+    trainer = fit(model, schedule, loader(1), max_epochs=1)
+    schedule.step()
+    assert schedule.last_lr == [0.75]
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, loader(1))
+    assert model.lrs == [1, 0.75]
+
+
+@pytest.mark.parametrize("interval", ["manual", "step"])
+def test_a_step_with_no_trainer_names_make_scheduler(interval):
+    unused, used = (LRScheduleCallback("constant", interval=interval) for _ in range(2))
+    trainer = fit(Model(), used, loader(1))
+    for callback in (unused, copy.deepcopy(used)):
+        with pytest.raises(RuntimeError, match="make_scheduler"):
+            callback.step()
+    assert trainer.global_step == 1
