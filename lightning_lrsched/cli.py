@@ -4,6 +4,7 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_lrsched._arguments import signature_of
 from lightning_lrsched._lightning.cli import LightningArgumentParser, LightningCLI, on_top_of
 from lightning_lrsched._lightning.flavour import Trainer, package_of
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
@@ -25,11 +26,12 @@ class LRSchedCLI(LightningCLI):
     'LRScheduleCallback'
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "LRSchedCLI":
+    @signature_of(LightningCLI)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, type)]
-        kind: type = cls
-        cli: LRSchedCLI = super().__new__(on_top_of(package_of(*given), kind))
-        return cli
+        kind: type = type(self)
+        self.__class__ = on_top_of(package_of(*given), kind)
+        super().__init__(*args, **kwargs)
 
     @override
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:

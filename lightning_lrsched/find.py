@@ -33,14 +33,14 @@ from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import MemoryStore
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.range_test import report
-from lightning_lrsched.range_test.company import not_among
+from lightning_lrsched.range_test.kept_callbacks import not_among
 from lightning_lrsched.range_test.result import RangeTestResult
 
 _START_HOOKS = ("setup", "on_fit_start", "on_train_start", "on_train_epoch_start")
 
 
 class _UnpublishedTest(LRRangeTestCallback):
-    def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> None:
+    def _publish(self, trainer: Trainer, suffix: str) -> None:
         """`find_lr` writes only to a folder that the user names."""
 
 
@@ -101,7 +101,7 @@ def find_lr(
         raise ValueError("`val_data` is only read with a `budget`, or with `loss_source='validation'`. Add one.")
     extra = dict(trainer_kwargs or {})
     given = listed(extra.get("callbacks") or [])
-    extra["callbacks"] = [*given, *not_among(given, test._settings.company)]
+    extra["callbacks"] = [*given, *not_among(given, test._settings.callback_entries)]
     in_extra = chain(*(value if isinstance(value, (list, tuple)) else [value] for value in extra.values()))
     package = package_of(*(type(obj) for obj in (model, data, *in_extra) if not isinstance(obj, CallbackOfBoth)))
     # The callback restores what the test changes. This restores what the Trainer around it does: the move to the

@@ -10,9 +10,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
 from lightning_lrsched._arguments import check_fields, check_version, optional, whole
+from lightning_lrsched._core import futile
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.plan import Plan
-from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
+from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates, leftovers
 from lightning_lrsched._core.resume import differences
 from lightning_lrsched._core.settings import Settings, read_settings
 from lightning_lrsched.schedules import Schedule, Span
@@ -96,22 +97,24 @@ class _Scheduler(LRScheduler):
     """Drives a stand-in for the optimizer, and copies its values. So `base_lrs` are the bases, as torch has it."""
 
     _driver: Driver | None = None
+    _has_told_of_a_writer = False
 
     def __init__(self, optimizer: Optimizer, settings: Settings, run: Run) -> None:
         self._settings, self._run, rates = settings, run, Rates.of([optimizer], 0)
-        if settings.momentum is not None:
+        self.cycle_momentum = settings.momentum is not None  # as torch's schedulers call it
+        if self.cycle_momentum:
             rates.require_momentum()
-        if settings.lr is not None and any(rates.bases()):
-            rates.rescale([], max(rates.bases()), settings.lr)
-        elif settings.lr is not None:
-            rates.write(RATE, [settings.lr] * rates.count)
-        elif not any(rates.bases()):
-            warnings.warn("The optimizer's rate is 0, and the schedule multiplies it. Pass `lr=`.", stacklevel=1)
-        if settings.weight_decay is not None and not any(rates.read(DECAY) + rates.base_decays()):
-            warnings.warn("No group has a weight decay for `weight_decay=` to multiply.", stacklevel=1)
-        if doubt := doubt_about(settings.schedule, max(rates.bases())):
-            warnings.warn(doubt, stacklevel=1)
+        leftovers.hand_to_a_scheduler(rates)
+        self._given = bases = rates.bases()
+        if settings.lr is not None:
+            bases = [base / max(bases) * settings.lr if any(bases) else settings.lr for base in bases]
         super().__init__(optimizer)
+        self.base_lrs = list(bases)
+        self._last_lr = self.get_lr()
+        driver = self._drive(bases)
+        doubts = [*futile.of_the_optimizer(driver, rates), *futile.of_the_frequency(driver, run.max_steps)]
+        for text in filter(None, [*dict(doubts).values(), doubt_about(settings.schedule, max(bases))]):
+            warnings.warn(text, stacklevel=1)
 
     def _drive(self, bases: list[float]) -> Driver:
         driver = self._driver
@@ -122,23 +125,37 @@ class _Scheduler(LRScheduler):
         return driver
 
     @override
+    def step(self, epoch: int | None = None) -> None:
+        rates = Rates(self.optimizer)
+        is_watching = self._step_count > 1 and epoch is None and not self._has_told_of_a_writer
+        if is_watching and not rates.are_tensors and (found := rates.foreign_write()):
+            self._has_told_of_a_writer = True
+            warnings.warn(f"{found} The scheduler overwrites it at each step. Remove the other writer.", stacklevel=1)
+        super().step(epoch)
+        if self._step_count > 1:  # only now, because a `SequentialLR` builds all its phases first
+            rates.claim_as_given(self._given)
+        self._tell_of_a_dead_end()
+
+    @override
     def get_lr(self) -> list[float | Tensor]:
-        rates, settings = Rates(self.optimizer), self._settings
-        if rates.count > len(self.base_lrs):
-            self.base_lrs += rates.bases()[len(self.base_lrs) :]
-        bases = list(map(float, self.base_lrs))
+        """The rates at `last_epoch`. This also puts them in force, with the momentum and the weight decay."""
+        rates, bases = Rates(self.optimizer), list(map(float, self.base_lrs))
+        if rates.count > len(bases):
+            present = rates.bases()
+            bases += [base * bases[0] / present[0] if present[0] else base for base in present[len(bases) :]]
         self.base_lrs, stand_in = list(bases), self._drive(bases).rates
-        if settings.momentum is not None:
+        rates.write(RATE, stand_in.read(RATE))
+        if self.cycle_momentum:
+            rates.claim(MOMENTUM)
             rates.write(MOMENTUM, stand_in.read(MOMENTUM))
-        if settings.weight_decay is not None:
+        if self._settings.weight_decay is not None:
             rates.claim(DECAY)
             rates.multiply_decays(stand_in.read(DECAY)[0])
-        self._tell_of_a_dead_end(stand_in.read(RATE))
         return list(stand_in.read(RATE))
 
-    def _tell_of_a_dead_end(self, rates: list[float]) -> None:
+    def _tell_of_a_dead_end(self) -> None:
         total = self._run.max_steps
-        if total and self.last_epoch == total + max(total // 3, 2) and not any(rates):
+        if total and self.last_epoch == total + max(total // 3, 2) and not any(self._last_lr):
             warnings.warn(
                 f"The scheduler has been stepped {self.last_epoch} times, and its rate has been 0 since `total`, which"
                 f" is {total}. Step it once for each update, and make `total` the number of updates.",
@@ -170,4 +187,3 @@ class _Scheduler(LRScheduler):
         self.last_epoch = state_dict["last_epoch"]
         self._step_count = self.last_epoch + 1
         self._last_lr = self.get_lr()
-        Rates(self.optimizer).write(RATE, map(float, self._last_lr))

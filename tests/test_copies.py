@@ -122,3 +122,34 @@ def test_a_step_with_no_trainer_names_make_scheduler(interval):
         with pytest.raises(RuntimeError, match="make_scheduler"):
             callback.step()
     assert trainer.global_step == 1
+
+
+def test_an_instance_in_with_callbacks_does_not_bring_the_module_along():
+    test = LRRangeTestCallback(num_steps=3, method=quarter, with_callbacks=[other := Callback()])
+    fit(Large(), [test, other], loader(1))
+    assert len(pickle.dumps(test)) < 5_000
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    class Mine(LRScheduleCallback):
+        def __init__(self):
+            super().__init__()
+            self.on_drop = None
+
+    assert copy.deepcopy(Mine()).on_drop is None
+
+
+def test_a_change_to_a_wrapped_scheduler_between_two_fits_counts():
+    schedule = LRScheduleCallback(lr_scheduler=lambda optimizer: StepLR(optimizer, 1, 0.5))
+    trainer = fit(model := Model(), schedule, loader(2))
+    schedule.schedulers[0].gamma, trainer.fit_loop.max_epochs = 0.9, 2
+    trainer.fit(model, loader(2))
+    assert model.lrs == pytest.approx([1, 0.5, 0.25, 0.225])
+
+
+def test_a_wrapped_scheduler_need_not_have_a_state():
+    class Stateless(StepLR):
+        def state_dict(self):
+            raise NotImplementedError
+
+    assert rates(LRScheduleCallback(lr_scheduler=lambda optimizer: Stateless(optimizer, 1, 0.5)), loader(2)) == [1, 0.5]

@@ -13,7 +13,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
-from tests.helpers import Model, console, fit, loader, our_warnings, untold
+from tests.helpers import Model, console, every_step, fit, loader, our_warnings, untold
 from tests.package import LearningRateMonitor, loggers
 from tests.range_test.scenarios import Gan
 
@@ -192,6 +192,24 @@ def test_two_runs_in_one_folder_keep_both_reports(new_logger, folders):
     assert two_reports(new_logger) == folders
 
 
+def test_a_resumed_run_finds_its_folder_and_an_empty_one_is_free():
+    def run(points, *callbacks, **options):
+        test = LRRangeTestCallback(
+            num_steps=points, method=lambda *_: 0.1, at_epochs=[0, 1], checkpoint_dir="lr_range_test"
+        )
+        with our_warnings():  # of the test at epoch 1, where the run is shorter
+            fit(Model(), [test, *callbacks], loader(2), **options)
+
+    run(3)
+    run(4, every_step())
+    run(4, max_epochs=2, ckpt_path="ckpt/step=2.ckpt")
+    assert sorted(map(str, Path().glob("lr_range_test*/*.json"))) == [
+        "lr_range_test-v1/result.json",
+        "lr_range_test-v1/result_epoch1.json",
+        "lr_range_test/result.json",
+    ]
+
+
 def test_a_test_that_is_repeated_on_one_trainer_keeps_both_reports():
     trainer = fit(Model(), LRRangeTestCallback(num_steps=3, method=lambda *_: 0.1, stop_after=True))
     trainer.fit(Model(), loader())
@@ -219,7 +237,20 @@ def test_two_wandb_runs_keep_their_reports(tmp_path):
 def test_mlflow_takes_any_names_of_groups(tmp_path):
     os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
     pytest.importorskip("mlflow")
-    names = ["enc", "enc/bias", "enc_bias", "head/", "../up", "编码", "解码", "x" * 300, "x" * 301]
+    names = [
+        "enc",
+        "enc/bias",
+        "enc_bias",
+        "head/",
+        "../up",
+        "编码",
+        "解码",
+        "x" * 300,
+        "x" * 301,
+        "dec/w",
+        "dec",
+        "a/../b",
+    ]
 
     class Named(Model):
         def configure_optimizers(self):
@@ -232,8 +263,8 @@ def test_mlflow_takes_any_names_of_groups(tmp_path):
     logger = loggers.MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns")
     fit(Named(), LRScheduleCallback("constant"), loader(1), logger=logger, log_every_n_steps=1)
     logged = logger.experiment.get_run(logger.run_id).data.metrics
-    assert sorted(rate for name, rate in logged.items() if name.startswith("lr_schedule/lr_")) == list(range(1, 11))
-    assert (logged["lr_schedule/lr_enc"], logged["lr_schedule/lr_enc_bias"]) == (2, 3)
+    assert sorted(rate for name, rate in logged.items() if name.startswith("lr_schedule/lr_")) == list(range(1, 14))
+    assert [logged[f"lr_schedule/lr_{name}"] for name in ("enc", "enc_bias", "dec/w")] == [2, 3, 11]
 
 
 def test_a_remote_log_folder():

@@ -1,5 +1,6 @@
 """Both of Lightning's packages in one process. `pytest --lightning=` runs every other test under either."""
 
+import pickle
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -98,3 +99,16 @@ def test_either_cli(pl, short, monkeypatch):
     cli = Mine(module_class(pl), trainer_defaults=TRAINER, args=arguments, save_config_callback=None)
     assert cli.model.lrs == pytest.approx([1 - t / 10 for t in range(10)])
     assert type(cli.trainer) is pl.Trainer and isinstance(cli, Mine) and Path("ours").exists()
+
+
+class BringsItsModel(LRSchedCLI):
+    def __init__(self, package):
+        model = import_module(".demos.boring_classes", package).BoringModel
+        super().__init__(model, run=False, args=["--lr_schedule.warmup=1"], seed_everything_default=0)
+
+
+def test_a_cli_that_brings_its_model_pickles_as_for_a_spawned_process(pl, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["app"])
+    cli = BringsItsModel(pl.__name__)
+    again = pickle.loads(pickle.dumps(cli))
+    assert type(again) is type(cli) and type(again.trainer) is pl.Trainer

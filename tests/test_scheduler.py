@@ -133,6 +133,10 @@ def test_what_cannot_be_meant_is_told():
         values(*built(total=6), 20)
     with told("rate is 0"):
         make_scheduler(Model(lr=0.0).configure_optimizers(), total=4)
+    with told("`frequency=100` is more"):
+        built(frequency=100)
+    with told("Rprop"):
+        make_scheduler(Model(torch.optim.Rprop).configure_optimizers(), total=4)
     with told("gets the run's progress"):
         built(schedule=lambda step: min(1, step / 500))
     with told("`weight_decay=` to multiply"):
@@ -158,3 +162,38 @@ def test_bad_input_changes_nothing(options, message):
     with pytest.raises(ValueError, match=message):
         make_scheduler(optimizer, lr=0.5, **options)
     assert optimizer.state_dict()["param_groups"] == before
+
+
+def by_the_callback(optimizer):
+    model = Model()
+    model.configure_optimizers = lambda: optimizer
+    fit(model, LRScheduleCallback(lr=0.5, weight_decay="cosine", momentum=0.5))
+
+
+def by_another(optimizer):
+    values(optimizer, make_scheduler(optimizer, total=4, lr=0.5, weight_decay="cosine", momentum=0.5), 4)
+
+
+@pytest.mark.parametrize("earlier", [by_the_callback, by_another])
+@pytest.mark.parametrize(("by_hand", "lr", "peak"), [(None, None, 0.1), (None, 0.2, 0.2), (0.3, None, 0.3)])
+def test_an_optimizer_that_was_scheduled_before_starts_from_what_it_was_given(earlier, by_hand, lr, peak):
+    earlier(optimizer := Model(**MODEL).configure_optimizers())
+    if by_hand:
+        optimizer.param_groups[0]["lr"] = by_hand
+    with untold():
+        rows = values(optimizer, make_scheduler(optimizer, "linear", total=2, lr=lr), 2)
+    assert [row[:3] for row in rows] == [pytest.approx([peak * share, 0.9, 0.01]) for share in (1, 0.5)]
+
+
+def test_lr_is_the_peak_after_a_one_cycle_too():
+    sched.OneCycleLR(optimizer := Model(**MODEL).configure_optimizers(), 1.0, total_steps=10)
+    assert lrs(optimizer, make_scheduler(optimizer, "linear", total=2, lr=0.2), 2) == [0.2, 0.1]
+
+
+def test_another_writer_is_told_once():
+    optimizer, scheduler = built(schedule="constant")
+    with told("`lr` of group 1 to 0.7, where the schedule had 0.05"):
+        for _ in range(3):
+            values(optimizer, scheduler, 2)
+            optimizer.param_groups[1]["lr"] = 0.7
+            scheduler.step()

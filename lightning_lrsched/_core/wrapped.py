@@ -156,7 +156,7 @@ def _storable_state(scheduler: Any) -> Any:
         return None
     try:
         return _plain(scheduler.state_dict())
-    except TypeError:
+    except (NotImplementedError, TypeError):
         return None
 
 

@@ -2,9 +2,9 @@
 
 import warnings
 
-from torch.optim import Rprop
 from torch.optim.lr_scheduler import MultiStepLR, StepLR
 
+from lightning_lrsched._core import futile
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.rates import ForeignWrite
 from lightning_lrsched._core.timeline import Counts, Timeline
@@ -42,9 +42,8 @@ class Checks:
         if "foreign" not in self._told:
             self._told.add("foreign")
             warnings.warn(  # on any rank, since only that one may have been written to
-                f"Something else has set `{found.key}` of {found.group} to {found.theirs:.6g}, where the schedule had"
-                f" {found.ours:.6g}. That value holds until the schedule next writes its own. Remove the other"
-                " writer, or give its rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`.",
+                f"{found} That value holds until the schedule next writes its own. Remove the other writer, or give its"
+                " rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`.",
                 stacklevel=1,
             )
 
@@ -60,8 +59,8 @@ class Checks:
         """Warn of a replaced scheduler that has overwritten the optimizer's rates where we could not see it."""
         self.tell(
             "lost",
-            f"The replaced {scheduler} has overwritten the rates that its optimizer was built with, so the schedule"
-            f" starts from that scheduler's peak, {peak:.3g}. Pass `lr=` to choose the peak.",
+            f"The replaced {scheduler} has not kept the rates that its optimizer was built with, so the schedule takes"
+            f" its peak from that scheduler: {peak:.3g}. Pass `lr=` to choose the peak.",
         )
 
     def at_start(self, driver: Driver) -> None:
@@ -91,32 +90,16 @@ class Checks:
 
     def of_the_optimizer(self, driver: Driver) -> None:
         """Warn of an optimizer on which the schedule has no hold."""
-        if driver.settings.weight_decay is not None and not any(driver.rates.base_decays()):
-            self.tell("decay", "No group has a weight decay for `weight_decay=` to multiply. Set one on the optimizer.")
-        if not any(driver.rates.bases()) and not (driver.wrapped and driver.wrapped.has_rates_of_its_own):
-            self.tell(
-                "zero",
-                "The optimizer's rate is 0, and the schedule multiplies it, so nothing will be learnt."
-                " Build the optimizer with the peak rate, or pass `lr=`.",
-            )
-        if isinstance(driver.rates.optimizer, Rprop) and (driver.moves or driver.needs_metric):
-            self.tell(
-                "deaf",
-                "Rprop reads the rate at its first update only, so the schedule has no effect after it, and a warmup"
-                " leaves its steps tiny. Train Rprop without a schedule, or use another optimizer.",
-            )
+        for cause, text in futile.of_the_optimizer(driver, driver.rates):
+            self.tell(cause, text)
 
     def _of_the_length(self, driver: Driver, rate: Timeline) -> None:
         length, unit = rate.clock.length(driver.plan.expected), rate.clock.plural
         if length is None or not driver.moves:
             return
         length -= rate.origin[rate.clock.name]
-        if rate.timing.frequency > length:
-            self.tell(
-                "zero",
-                f"`frequency={rate.timing.frequency}` is more than the run's {length} {unit}, so the schedule will"
-                " never move from its first value. Lower `frequency`.",
-            )
+        for cause, text in futile.of_the_frequency(driver, length):
+            self.tell(cause, text)
         may_skip = rate.clock is STEP and is_overridden("optimizer_step", self._trainer.lightning_module)
         is_foreseeable = not (driver.wrapped or may_skip or callbacks_of(self._trainer, StochasticWeightAveraging))
         if rate.timing.total is not None and rate.real_total is not None and is_foreseeable:

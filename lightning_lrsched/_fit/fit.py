@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lrsched._core import resume, version_1
-from lightning_lrsched._core.rates import MOMENTUM, RATE, Rates, as_built, leftovers
+from lightning_lrsched._core.rates import MOMENTUM, RATE, AsBuilt, Rates, leftovers
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._fit import agreement
 from lightning_lrsched._fit.changes import Resize, in_words_of_a_resume
@@ -31,13 +31,20 @@ class Fit:
 
     Args:
         saved: The state to go on from: a checkpoint's, or that of this Trainer's last fit.
+        as_built: What has been noted of the optimizers, for `replace_scheduler`.
     """
 
     def __init__(
-        self, trainer: Trainer, settings: Settings, optimizer_idx: int, monitor: str, saved: Mapping[str, Any] | None
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        optimizer_idx: int,
+        monitor: str,
+        saved: Mapping[str, Any] | None,
+        as_built: AsBuilt,
     ) -> None:
         self.trainer, self._settings, self._optimizer_idx = trainer, settings, optimizer_idx
-        self._strategy, self.patches = trainer.strategy, Patches()
+        self._strategy, self.patches, self._as_built = trainer.strategy, Patches(), as_built
         self._first_batch, self._is_epoch_start = batches_done(trainer), True
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
         rates = Rates.of(trainer.optimizers, optimizer_idx)
@@ -46,7 +53,7 @@ class Fit:
         self.position = Position(trainer, rates.optimizer, saved)
         self._checks = Checks(trainer, self.position.counts)
         try:
-            self._become_the_only_writer(rates, is_restored=trainer.ckpt_path is not None)
+            self._become_the_only_writer(rates, is_restored=trainer.ckpt_path is not None, has_bases=bool(saved))
             self._start_driver(rates, saved)
             self.watch = self._start_watch(monitor, saved)
             if trainer.world_size > 1:
@@ -64,7 +71,7 @@ class Fit:
         if not self._is_stale and not self._has_handed_over:
             self._write()
 
-    def _become_the_only_writer(self, rates: Rates, is_restored: bool) -> None:
+    def _become_the_only_writer(self, rates: Rates, is_restored: bool = False, has_bases: bool = False) -> None:
         configs = configs_of(self.trainer, rates.optimizer)
         if not configs:
             return
@@ -75,11 +82,16 @@ class Fit:
                 " Return only the optimizer there, or pass `replace_scheduler=True` to set that scheduler aside. It can"
                 " also go in `lr_scheduler=`."
             )
-        is_undone = is_restored or as_built.undo_schedulers(rates, [config.scheduler for config in configs])
-        if not is_undone and self._settings.lr is None:
+        schedulers = [config.scheduler for config in configs]
+        if not (is_restored and rates.is_scheduled):
+            self._as_built.put_back_momentum(rates, schedulers)
+        is_known = (is_restored and has_bases) or self._as_built.put_back_rates(rates, schedulers, is_restored)
+        if not is_known and self._settings.lr is None:
             self._checks.tell_of_lost_rates(name, max(rates.read(RATE)))
+        # SWA takes the scheduler's place later, and complains of any interval but the epoch.
+        by_epoch = self._settings.timing.clock.is_coarse or self._handover is not None
         for config in configs:
-            set_aside(self.patches, self.trainer, config, "epoch" if self._settings.timing.clock.is_coarse else "step")
+            set_aside(self.patches, self.trainer, config, "epoch" if by_epoch else "step")
 
     def _start_driver(self, rates: Rates, saved: Mapping[str, Any] | None) -> None:
         counts, is_restored = self.position.counts, self.trainer.ckpt_path is not None
@@ -147,7 +159,7 @@ class Fit:
             self._checks.tell_of_an_optimizer_that_is_not_stepped(self._optimizer_idx)
             return
         rates = Rates.of(self.trainer.optimizers, self._optimizer_idx)
-        self._become_the_only_writer(rates, is_restored=False)
+        self._become_the_only_writer(rates)
         self.driver = resume.hand_over(self.driver, rates)
         self.position.count_updates_of(self.driver.rates.optimizer)
         self._groups_seen = self.driver.rates.count

@@ -20,4 +20,10 @@ def on_top_of(package: str, kind: type) -> Any:
     base = name_in(package, "cli.LightningCLI")
     if issubclass(kind, base):
         return kind
-    return type(kind.__name__, (kind, type(base.__name__, (base, LightningCLI), {})), {"__module__": kind.__module__})
+    # A spawned process gets the CLI pickled, and could not find this class by its name.
+    members = {"__module__": kind.__module__, "__reduce__": lambda cli: (_blank, (package, kind), vars(cli))}
+    return type(kind.__name__, (kind, type(base.__name__, (base, LightningCLI), {})), members)
+
+
+def _blank(package: str, kind: type) -> Any:
+    return object.__new__(on_top_of(package, kind))

@@ -18,13 +18,15 @@ def shelf(trainer: Trainer) -> dict[str, Any]:
     return found
 
 
-class Tie:
+class TrainerLink:
     """A callback's link to one Trainer, which does not keep it alive."""
 
+    _key: str
     _trainer: "weakref.ref[Trainer] | None" = None
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._key, self._trainer = uuid.uuid4().hex, weakref.ref(trainer)
+    def __init__(self, trainer: Trainer, earlier: "TrainerLink | None") -> None:
+        """It takes the place of the `earlier` link to that Trainer, and drops what that has kept."""
+        self._key, self._trainer = earlier._key if earlier else uuid.uuid4().hex, weakref.ref(trainer)
         self.keep(None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -35,9 +37,9 @@ class Tie:
         """None in a copy, and once the Trainer is gone."""
         return None if self._trainer is None else self._trainer()
 
-    def cut_from(self, trainer: Trainer) -> bool:
-        """Returns whether it led to this Trainer, or to the one that this is a copy of."""
-        return shelf(trainer).pop(self._key, ...) is not ...
+    def leads_to(self, trainer: Trainer) -> bool:
+        """Whether it was made for this Trainer, or for the one that this is a copy of."""
+        return self._key in shelf(trainer)
 
     def keep(self, value: Any) -> None:
         """Let the Trainer hold it."""

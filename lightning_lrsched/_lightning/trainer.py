@@ -88,6 +88,7 @@ def let_go_of_the_module(attributes: dict[str, Any]) -> None:
 
 def attributes_to_copy(callback: Callback) -> dict[str, Any]:
     """A copy may be made in mid-run, while some of its hooks are switched off."""
-    found = {name: value for name, value in vars(callback).items() if value is not None or not name.startswith("on_")}
+    switched_off = {name for name, value in vars(callback).items() if value is None and hasattr(CallbackOfBoth, name)}
+    found = {name: value for name, value in vars(callback).items() if name not in switched_off}
     let_go_of_the_module(found)
     return found

@@ -25,23 +25,29 @@ def place_of_reports(trainer: Trainer, name: str) -> str:
     return posixpath.join(root, name, *([quote(str(logger.version), safe="")] if logger.version else []))
 
 
-def own_folder(trainer: Trainer, place: str, file: str) -> str:
-    """The run's folder, which lacks `file`: `place`, or if another run has that, the first free `place-v<n>`."""
+def own_folder(trainer: Trainer, place: str, file: str, earlier: bytes | None) -> str:
+    """The run's folder, which lacks `file`: `place`, or if another run has that, the first free `place-v<n>`.
+
+    Args:
+        earlier: A file that this run has written before, by which a resumed run knows its folder.
+    """
     folder: str | None = shelf(trainer).get(place)
     filesystem, _ = fsspec.core.url_to_fs(place)
     if folder is None or filesystem.exists(posixpath.join(folder, file)):
         candidates = (f"{place}-v{version}" if version else place for version in count())
-        folder = shelf(trainer)[place] = next(path for path in candidates if _claim(filesystem, path))
+        folder = shelf(trainer)[place] = next(path for path in candidates if _claim(filesystem, path, file, earlier))
     return folder
 
 
-def _claim(filesystem: Any, path: str) -> bool:
-    if filesystem.exists(path):
-        return False
-    try:
-        filesystem.makedirs(path, exist_ok=False)
-    except FileExistsError:
-        if not filesystem.exists(path):  # or else a run beside this one was quicker
-            raise
-        return False
-    return True
+def _claim(filesystem: Any, path: str, file: str, earlier: bytes | None) -> bool:
+    if not filesystem.exists(path):
+        try:
+            filesystem.makedirs(path, exist_ok=False)
+        except FileExistsError:
+            if not filesystem.exists(path):  # or else a run beside this one was quicker
+                raise
+            return False
+    held = filesystem.ls(path, detail=False) if filesystem.exists(path) else []  # a bucket has no empty folders
+    if earlier is None or filesystem.exists(posixpath.join(path, file)):
+        return not held
+    return not held or any(filesystem.cat_file(name) == earlier for name in held if name.endswith(".json"))

@@ -1,11 +1,13 @@
 """Scalars, figures and text, as each logger can take them."""
 
 import io
+import posixpath
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
 
 from lightning_lrsched._lightning.flavour import (
     CometLogger,
@@ -27,19 +29,28 @@ def shows_figures(logger: Logger) -> bool:
 
 def log_scalars(logger: Logger, values: Mapping[str, float], step: int) -> None:
     """Log values under names of the form `prefix/name`, in which `name` may be a user's text."""
-    names = _for_mlflow(values) if isinstance(logger, MLFlowLogger) else values
+    names = _for_mlflow(tuple(values)) if isinstance(logger, MLFlowLogger) else values
     logger.log_metrics(dict(zip(names, values.values(), strict=True)), step=step)
 
 
-def _for_mlflow(names: Iterable[str]) -> list[str]:
-    """It takes few characters, and stores each name as a path, so that `enc` and `enc/bias` cannot both exist."""
-    taken: dict[str, str] = {}
-    for index, (prefix, _, name) in enumerate(name.partition("/") for name in names):
-        safe = f"{prefix}/{re.sub(r'[^A-Za-z0-9_. -]', '_', name)[:_LONGEST_FOR_MLFLOW]}"
-        while safe.lower() in taken:
-            safe = f"{safe}_{index}"
-        taken[safe.lower()] = safe
-    return list(taken.values())
+@lru_cache(maxsize=16)
+def _for_mlflow(names: tuple[str, ...]) -> list[str]:
+    """It stores each name as a path, so `enc` and `enc/bias` cannot both exist. The earlier of two keeps its name."""
+    chosen, files, folders = [], set[str](), set[str]()
+    for index, (prefix, _, given) in enumerate(name.partition("/") for name in names):
+        name = re.sub(r"[^\w. /-]", "_", given, flags=re.ASCII)[:_LONGEST_FOR_MLFLOW]
+        if name != posixpath.normpath(name) or not files.isdisjoint(_folders_of(name)):
+            name = name.replace("/", "_")
+        while name in files or name in folders:
+            name = f"{name}_{index}"
+        files.add(name)
+        folders.update(_folders_of(name))
+        chosen.append(f"{prefix}/{name}")
+    return chosen
+
+
+def _folders_of(name: str) -> list[str]:
+    return list(map(str, PurePosixPath(name).parents))
 
 
 def log_figure(logger: Logger, name: str, picture: Picture, step: int) -> None:

@@ -9,7 +9,7 @@ from typing_extensions import override
 from lightning_lrsched._arguments import signature_of
 from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._lightning import courier
-from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule, Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
 from lightning_lrsched._lightning.trainer import (
@@ -26,10 +26,10 @@ from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first
 from lightning_lrsched.range_test.allotment import require_enough
 from lightning_lrsched.range_test.apply import apply_suggestion, has_other_rates, set_module_rates
 from lightning_lrsched.range_test.budget import BudgetTooSmallError
-from lightning_lrsched.range_test.company import left_out, taking_part
 from lightning_lrsched.range_test.execution.data import batches_owed_by_resumable_streams
 from lightning_lrsched.range_test.execution.procedure import run_test
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
+from lightning_lrsched.range_test.kept_callbacks import left_out, taking_part
 from lightning_lrsched.range_test.override import repeat_hint
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
@@ -146,7 +146,7 @@ class LRRangeTestCallback(CallbackOfBoth):
         require_lightning_trainer(trainer)
         if stage == "fit" and not is_dry_run(trainer):
             require_restorable(trainer)
-            taking_part(trainer, self._settings.company)
+            taking_part(trainer, self._settings.callback_entries)
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
                 self._forget()
             if self._settings.apply:
@@ -266,7 +266,9 @@ class LRRangeTestCallback(CallbackOfBoth):
     def _leave(self) -> None:
         if self._upkeep is not None:
             self._upkeep.release()
-        let_go_of_the_module(vars(self))
+        for callback in (self, *self._settings.callback_entries):
+            if isinstance(callback, Callback):
+                let_go_of_the_module(vars(callback))
 
     @staticmethod
     def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:
@@ -291,9 +293,9 @@ class LRRangeTestCallback(CallbackOfBoth):
             rank_zero_warn(f"{error} Training keeps the configured rate.")
             return
         self._results.append(result)
-        path = self._publish(trainer, result, suffix)
+        path = self._publish(trainer, suffix)
         peaks, hint = self._apply(trainer, result.suggestion) if result.suggestion and settings.apply else ([], None)
-        line = report.outcome(result, peaks, left_out(trainer, settings.company), path, hint)
+        line = report.outcome(result, peaks, left_out(trainer, settings.callback_entries), path, hint)
         for each in filter(None, [*report.trial_lines(result), line, result.advice]):
             tell(each)
         self._mailbox.send(trainer, self.state_dict())
@@ -309,8 +311,8 @@ class LRRangeTestCallback(CallbackOfBoth):
         suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{self.optimizer_idx}"
         return suffix if trainer.current_epoch == self._settings.epochs[0] else f"{suffix}_epoch{trainer.current_epoch}"
 
-    def _publish(self, trainer: Trainer, result: RangeTestResult, suffix: str) -> str | None:
-        return report.publish(trainer, result, suffix)
+    def _publish(self, trainer: Trainer, suffix: str) -> str | None:
+        return report.publish(trainer, self._results, suffix)
 
     def _apply(self, trainer: Trainer, suggestion: float) -> tuple[list[float], str | None]:
         """Returns each group's peak, and the flags that would repeat the run."""

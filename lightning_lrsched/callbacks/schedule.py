@@ -12,14 +12,14 @@ from typing_extensions import override
 
 from lightning_lrsched._arguments import Count, text, whole
 from lightning_lrsched._core.factories import read_factories
-from lightning_lrsched._core.rates import MOMENTUM, RATE, as_built, leftovers
+from lightning_lrsched._core.rates import MOMENTUM, RATE, AsBuilt, leftovers
 from lightning_lrsched._core.settings import read_settings
 from lightning_lrsched._fit import report
 from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.state import Remains, check_state
 from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule, Trainer
 from lightning_lrsched._lightning.logged import logging_step
-from lightning_lrsched._lightning.shelf import Tie
+from lightning_lrsched._lightning.shelf import TrainerLink
 from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,
     callbacks_of,
@@ -83,10 +83,13 @@ class LRScheduleCallback(CallbackOfBoth):
 
     _fit: Fit | None = None  # while one runs
     _ended = Remains()
-    _tie: Tie | None = None  # to the Trainer that `_ended` and `_loaded` belong to. It keeps the fit that has ended
+    _link: TrainerLink | None = (
+        None  # to the Trainer that `_ended` and `_loaded` belong to. It keeps the fit that has ended
+    )
     _loaded: Mapping[str, Any] = MappingProxyType({})  # the state that the coming fit goes on from
     _to_log: Mapping[str, float] = MappingProxyType({})
-    _until_the_start: Patches | None = None
+    _as_built = AsBuilt()
+    _noting: Patches | None = None
     _stage: str | None = None
     _has_announced = False
     _early_ticks = 0
@@ -140,7 +143,7 @@ class LRScheduleCallback(CallbackOfBoth):
 
     def __getstate__(self) -> dict[str, Any]:
         state = attributes_to_copy(self)
-        for name in ("_fit", "_stage", "_to_log", "_until_the_start"):
+        for name in ("_fit", "_stage", "_to_log", "_as_built", "_noting"):
             state.pop(name, None)
         if self._fit or self._ended.lr:  # without the wrapped schedulers, which hold the optimizer
             state["_ended"] = Remains(self.state_dict(), self.last_lr, self.last_momentum)
@@ -169,7 +172,7 @@ class LRScheduleCallback(CallbackOfBoth):
 
     def step(self) -> None:
         """Make one tick of the `"manual"` clock."""
-        if self._stage is None and not (self._tie and self._tie.trainer):
+        if self._stage is None and not (self._link and self._link.trainer):
             raise RuntimeError(
                 "No Trainer runs this callback, so it has no optimizer to move. Under Fabric or in a loop of your own,"
                 " use `lightning_lrsched.make_scheduler(optimizer, ...)`. Under a Trainer, `step()` is for"
@@ -179,7 +182,7 @@ class LRScheduleCallback(CallbackOfBoth):
             raise RuntimeError(f"This callback ticks by itself, once a {self.interval}. Pass `interval='manual'`.")
         if self._fit:
             self._fit.step()
-        elif self._tie and (ended := self._tie.kept):
+        elif self._link and (ended := self._link.kept):
             ended.step()
             self._ended = ended.remains()
         else:
@@ -230,13 +233,16 @@ class LRScheduleCallback(CallbackOfBoth):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._fit.state() if self._fit else dict(self._loaded or self._ended.state or {})
+        if self._loaded and not self._fit:
+            return dict(self._loaded)
+        fit = self._fit or (self._link and self._link.kept)
+        return fit.state() if fit else dict(self._ended.state or {})
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_state(state_dict)
         if self._stage is None:  # by hand, for whichever Trainer comes next
-            self._tie, self._ended = None, Remains()
+            self._link, self._ended = None, Remains()
         if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too, but nothing goes on from it
             self._loaded = state_dict
 
@@ -249,7 +255,7 @@ class LRScheduleCallback(CallbackOfBoth):
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._stage == "fit":  # whether or not it holds a state of ours
-            self._ended, self._loaded = Remains(), {}
+            self._ended, self._link, self._loaded = Remains(), TrainerLink(trainer, self._link), {}
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -261,18 +267,22 @@ class LRScheduleCallback(CallbackOfBoth):
                 " Keep one, or give each its own `optimizer_idx`."
             )
         if stage == "fit":
-            if self._tie and not self._tie.cut_from(trainer):
-                self._ended, self._loaded, self._early_ticks = Remains(), {}, 0
-            self._tie, self._loaded, self._until_the_start = Tie(trainer), self.state_dict(), Patches()
+            if self._link and not self._link.leads_to(trainer):
+                self._ended, self._link, self._loaded, self._early_ticks = Remains(), None, {}, 0
+            # Taken now, before the module builds its optimizer again or a checkpoint is loaded into it.
+            self._loaded, self._link = self.state_dict(), TrainerLink(trainer, self._link)
             leftovers.reset_tensors()
             if self._settings.replace_scheduler:
-                self._until_the_start.enter_context(as_built.noting_what_is_overwritten())
+                self._as_built, self._noting = AsBuilt(), Patches()
+                self._noting.enter_context(self._as_built.noting())
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop()
+        self._stop()  # Lightning's Tuner starts over after running out of memory
         # Not sooner: on a resume, the optimizer and the counters are only restored by now.
-        self._fit = Fit(trainer, self._settings, self.optimizer_idx, self._monitor, self._loaded or None)
+        self._fit = Fit(
+            trainer, self._settings, self.optimizer_idx, self._monitor, self._loaded or None, self._as_built
+        )
         self._ended, self._loaded, self._to_log, self._has_announced = Remains(), {}, {}, False
         skip_idle_hooks(self._fit.patches, trainer, self)
         ticks, self._early_ticks = self._early_ticks, 0
@@ -343,14 +353,14 @@ class LRScheduleCallback(CallbackOfBoth):
     def _leave(self) -> None:
         self._stage = None
         self._stop()
+        if self._noting:
+            self._noting.close()
         let_go_of_the_module(vars(self))
 
     def _stop(self) -> None:
-        if self._until_the_start:
-            self._until_the_start.close()
-        fit, self._fit, self._until_the_start = self._fit, None, None
+        fit, self._fit = self._fit, None
         if fit:
             fit.close()
             self._ended = fit.remains()
-        if fit and self._tie:
-            self._tie.keep(fit)
+        if fit and self._link:
+            self._link.keep(fit)

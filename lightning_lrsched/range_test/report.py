@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+from collections.abc import Sequence
 from functools import cache
 
 import fsspec
@@ -80,15 +81,17 @@ def write_files(result: RangeTestResult, folder: str, suffix: str, picture: Pict
     filesystem.pipe_file(posixpath.join(path, f"curve{suffix}.png"), picture.png)
 
 
-def publish(trainer: Trainer, result: RangeTestResult, suffix: str) -> str | None:
-    """Write the files and log the result. Returns its path, if it was written here. Every rank has to call this."""
+def publish(trainer: Trainer, results: Sequence[RangeTestResult], suffix: str) -> str | None:
+    """Write and log the last of a run's results. Returns its path, if it was written here. All ranks call this."""
+    result, earlier = results[-1], results[0].to_json().encode() if len(results) > 1 else None
     place, file, path = place_of_reports(trainer, PREFIX), f"result{suffix}.json", None
     if not trainer.is_global_zero:
         return None
     picture, step = cache(lambda: Picture(result.plot())), logging_step(trainer)
     with loggers.warn_on_failure(f"the range test's report to {place!r}"):
-        folder = own_folder(trainer, place, file)
-        write_files(result, folder, suffix, picture())
+        drawn = picture()  # first, since a run beside this one would take a folder that stays empty for its own
+        folder = own_folder(trainer, place, file, earlier)
+        write_files(result, folder, suffix, drawn)
         path = posixpath.join(folder, file)
     curves = {f"{PREFIX}/sweep_loss{suffix}": result.losses, f"{PREFIX}/sweep_lr{suffix}": result.lrs}
     for logger in trainer.loggers:

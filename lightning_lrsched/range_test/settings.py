@@ -22,7 +22,7 @@ from lightning_lrsched._arguments import (
 )
 from lightning_lrsched._lightning.flavour import Callback
 from lightning_lrsched.range_test.budget import read_budget
-from lightning_lrsched.range_test.company import read_company
+from lightning_lrsched.range_test.kept_callbacks import read_entries
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.schedules import Span
@@ -107,7 +107,7 @@ class Settings:
     skip_end: Count = _option(0, _count)
     at_epochs: Count | Sequence[Count] = _option(0, _epochs)
     checkpoint_dir: str | os.PathLike[str] | None = None
-    with_callbacks: Sequence[_Named] | _Named | None = _option(None, read_company)
+    with_callbacks: Sequence[_Named] | _Named | None = _option(None, read_entries)
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -132,8 +132,8 @@ class Settings:
         return listed(self.at_epochs)
 
     @property
-    def company(self) -> tuple[Any, ...]:
-        """The classes and instances of `with_callbacks`."""
+    def callback_entries(self) -> tuple[Any, ...]:
+        """The entries of `with_callbacks`."""
         return listed(self.with_callbacks or ())
 
     def is_default(self, name: str) -> bool:

@@ -8,7 +8,7 @@ import torch
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult, find_lr
 from tests import cli_app
 from tests.helpers import Model, console, fit, loader
-from tests.package import Callback, LambdaCallback, LearningRateMonitor, ModelCheckpoint
+from tests.package import Callback, EarlyStopping, LambdaCallback, LearningRateMonitor, ModelCheckpoint
 from tests.range_test.scenarios import Net, Scenario, differences
 
 SWEEP = {"min_lr": 1e-3, "max_lr": 1.0, "num_steps": 12, "trials": 0, "method": lambda *_: 0.1}
@@ -45,8 +45,15 @@ def losses(model, *callbacks, trainer=None, **options):
 
 @pytest.mark.parametrize(
     "name",
-    [lambda it: [it], lambda it: it, type, lambda it: [copy.deepcopy(it)], lambda it: f"{__name__}.Doubles"],
-    ids=["instances", "an instance", "a class", "a copy", "a path"],
+    [
+        lambda it: [it],
+        lambda it: it,
+        type,
+        lambda it: [copy.deepcopy(it)],
+        lambda it: f"{__name__}.Doubles",
+        lambda it: "Doubles",
+    ],
+    ids=["instances", "an instance", "a class", "a copy", "a path", "a name"],
 )
 def test_the_curve_is_that_of_the_task_with_the_callback(name):
     expected, callback = losses(DoesItItself, trainer={"gradient_clip_val": 0.1}), Doubles()
@@ -93,6 +100,7 @@ def test_the_console_names_a_silent_callback_that_works_on_gradients(kept):
     [
         ([torch.nn.Identity], "takes callbacks"),
         ("nowhere.Mixup", "Cannot import `with_callbacks`"),
+        ("Mixpu", "Mixpu, but the Trainer has only"),
         ([Doubles], "Doubles, but the Trainer has only"),
         ([LambdaCallback()], "none of the Trainer's 2"),
         ([ModelCheckpoint], "would save its weights"),
@@ -113,6 +121,8 @@ def test_find_lr_needs_them_named_only_once():
 
     expected = run(DoesItItself, trainer_kwargs={"gradient_clip_val": 0.1})
     assert run(Model, with_callbacks=[Doubles()]) == pytest.approx(expected) == run(Model, with_callbacks=Doubles)
+    with pytest.raises(ValueError, match="Pass an instance"):
+        run(Model, with_callbacks=EarlyStopping)
 
 
 @pytest.mark.parametrize("entry", ["{}", "[{}]", "[{{class_path: {}}}]"])

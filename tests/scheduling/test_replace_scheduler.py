@@ -4,14 +4,37 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as sched
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
-from tests.helpers import Model, cosine, every_step, fit, loader, told, untold
-from tests.package import Callback, CSVLogger, LearningRateMonitor
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, make_scheduler
+from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, told, untold
+from tests.package import Callback, CSVLogger, LearningRateMonitor, StochasticWeightAveraging
 from tests.test_loggers import column
 
 COSINE = [cosine(t, 10) for t in range(10)]
 ONE_CYCLE = partial(sched.OneCycleLR, max_lr=3.0, total_steps=4)
+ADD_PARAM_GROUP = torch.optim.Optimizer.add_param_group
+
+
+class ByHand:
+    """A warmup as people write one, which keeps nothing in the groups."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.step()
+
+    def step(self):
+        for group in self.optimizer.param_groups:
+            group["lr"] = 1e-4
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
 SCHEDULERS = {
+    "written by hand": ByHand,
+    "ours": partial(make_scheduler, total=5, warmup=2, lr=1.0, momentum=(0.95, 0.85)),
     "a warmup from 0": lambda o: sched.LambdaLR(o, lambda t: t / 100),
     "a warmup from a share": lambda o: sched.LinearLR(o, 0.1),
     "phases": lambda o: sched.SequentialLR(o, [sched.ConstantLR(o, 0.5), sched.StepLR(o, 1)], [2]),
@@ -26,6 +49,9 @@ class Scheduled(Model):
     def __init__(self, scheduler, lr=0.1):
         super().__init__(lr=lr, ratios=(1, 0.5), momentum=0.3)
         self.build = scheduler
+
+    def lr_scheduler_step(self, scheduler, metric):
+        scheduler.step()
 
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
@@ -45,7 +71,7 @@ def test_the_curve_starts_from_what_the_optimizer_was_built_with_and_resumes(nam
     assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
     assert model.values(group=1) == pytest.approx([0.05 * share for share in COSINE])
     assert resumed.lrs == model.lrs[4:] and set(model.values("momentum") + resumed.values("momentum")) == {0.3}
-    assert not hasattr(sched.OneCycleLR.__init__, "__wrapped__")
+    assert torch.optim.Optimizer.add_param_group is ADD_PARAM_GROUP
 
 
 def test_the_error_about_two_writers_names_the_option():
@@ -68,6 +94,15 @@ def test_a_suggestion_is_the_peak_of_our_curve(name, order):
     assert model.lrs == pytest.approx([0.25 * share for share in COSINE])
 
 
+def test_the_trials_of_a_budget_follow_our_curve():
+    test = LRRangeTestCallback(1e-3, apply=True, budget=200)
+    torch.manual_seed(0)
+    with console() as lines, our_warnings() as warnings:
+        fit(model := Scheduled(ONE_CYCLE), [test, replacing()], loader(10, 32))
+    assert "with the run's schedule" in str(lines) and "could not restore" not in str(warnings)
+    assert model.lrs == pytest.approx([test.result.suggestion * share for share in COSINE])
+
+
 def test_a_second_fit_goes_on():
     model = Scheduled(ONE_CYCLE)
     trainer = fit(model, replacing(total=10), loader(5))
@@ -77,29 +112,70 @@ def test_a_second_fit_goes_on():
     assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
 
 
-def test_a_scheduler_that_is_built_again_in_mid_run_is_set_aside_too():
+@pytest.mark.parametrize("name", ["a warmup from 0", "one cycle"])
+def test_a_scheduler_that_is_built_again_in_mid_run_is_set_aside_too(name):
     class Rebuilds(Callback):
         def on_train_epoch_start(self, trainer, module):
             if trainer.current_epoch == 1:
                 trainer.strategy.setup_optimizers(trainer)
 
     with untold():
-        fit(model := Scheduled(SCHEDULERS["a warmup from 0"]), [Rebuilds(), replacing()], loader(5), max_epochs=2)
+        fit(model := Scheduled(SCHEDULERS[name]), [Rebuilds(), replacing()], loader(5), max_epochs=2)
     assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
 
 
-def test_rates_that_were_overwritten_before_the_fit_are_told():
-    def module():
-        model = Scheduled(ONE_CYCLE)
-        built = model.configure_optimizers()
-        model.configure_optimizers = lambda: built
-        return model
+def keeping(scheduler):
+    """A module that has built its optimizer and scheduler once, before any fit."""
+    model = Scheduled(scheduler)
+    built = model.configure_optimizers()
+    model.configure_optimizers = lambda: built
+    return model
 
-    with told("OneCycleLR has overwritten.*peak, 3.*`lr=`"):
-        fit(model := module(), replacing())
+
+@pytest.mark.parametrize(("name", "peak"), [("one cycle", 3), ("cycles", 3), ("written by hand", 1e-4)])
+def test_rates_that_were_overwritten_before_the_fit_are_told(name, peak):
+    with told(f"has not kept the rates.*scheduler: {peak:g}. Pass `lr=`"):
+        fit(model := keeping(SCHEDULERS[name]), replacing())
     with untold():
-        fit(with_lr := module(), replacing(lr=0.5))
-    assert (model.lrs[0], with_lr.lrs[0]) == (3, 0.5)
+        fit(with_lr := keeping(SCHEDULERS[name]), replacing(lr=0.5))
+    assert (model.lrs[0], with_lr.lrs[0]) == (peak, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "first"), [(ONE_CYCLE, lambda: replacing(lr=0.5)), (partial(sched.StepLR, step_size=2), list)]
+)
+def test_a_rate_that_is_set_on_a_kept_optimizer_wins(scheduler, first):
+    fit(model := keeping(scheduler), first())
+    model.configure_optimizers()["optimizer"].param_groups[0]["lr"] = 0.001
+    with untold():
+        fit(model, replacing())
+    assert model.lrs[10:] == pytest.approx([0.001 * share for share in COSINE])
+
+
+@pytest.mark.parametrize(("name", "base"), [("a warmup from a share", 0.1), ("cycles", 3)])
+def test_it_may_join_at_a_resume(name, base):
+    fit(Scheduled(SCHEDULERS[name]), every_step())
+    with untold() if base == 0.1 else told("has not kept"):
+        fit(model := Scheduled(SCHEDULERS[name]), replacing(), ckpt_path="ckpt/step=4.ckpt")
+    assert model.lrs == pytest.approx([base * share for share in COSINE[4:]])
+    assert set(model.values("momentum")) == {0.3}
+
+
+def test_a_checkpoint_from_after_a_fit_with_nothing_to_do():
+    trainer = fit(model := Scheduled(ONE_CYCLE), replacing(total=10), loader(5))
+    trainer.fit(model, loader(5))
+    trainer.save_checkpoint("idle.ckpt")
+    with untold():
+        fit(model := Scheduled(ONE_CYCLE), replacing(total=10), loader(5), max_epochs=2, ckpt_path="idle.ckpt")
+    assert model.lrs == pytest.approx([0.1 * share for share in COSINE[5:]])
+    assert set(model.values("momentum")) == {0.3}
+
+
+@pytest.mark.filterwarnings("error:.*SWA is currently")
+def test_swa_takes_over_without_a_complaint():
+    averaging = StochasticWeightAveraging(0.01, 2, annealing_epochs=1, device=None)
+    fit(model := Scheduled(ONE_CYCLE), [replacing(), averaging], loader(2), max_epochs=5)
+    assert model.lrs[:2] == pytest.approx([0.1 * share for share in COSINE[:2]]) and model.lrs[-1] == 0.01
 
 
 class StepsItsSchedulers(Model):

@@ -1,65 +1,82 @@
 """The values that an optimizer was built with, before a scheduler's constructor wrote its own."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, SupportsFloat
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 
-from lightning_lrsched._core.rates.keys import MOMENTUM, RATE
+from lightning_lrsched._core.rates.keys import MOMENTUM, RATE, Group
+from lightning_lrsched._core.rates.loan import Loan
 from lightning_lrsched._core.rates.owner import Rates
 from lightning_lrsched._core.rates.schedulers import with_nested
 
-# Other schedulers keep the rate under `initial_lr`. These two overwrite it, and the momentum, and keep neither.
-_FORGETFUL = (OneCycleLR, CyclicLR)
-_OVERWRITTEN: WeakKeyDictionary[Optimizer, tuple[list[float], list[float]]] = WeakKeyDictionary()
+
+class AsBuilt:
+    """Most schedulers keep the rate that they found under `initial_lr`. For the others it has to be noted in time."""
+
+    def __init__(self) -> None:
+        self._noted: WeakKeyDictionary[Optimizer, list[tuple[float | None, float | None]]] = WeakKeyDictionary()
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Note the rate and momentum of each group that any optimizer is given. torch has no hook for that."""
+        add = Optimizer.add_param_group
+
+        @wraps(add)
+        def add_and_note(optimizer: Optimizer, param_group: Group) -> None:
+            add(optimizer, param_group)
+            group = optimizer.param_groups[-1]
+            self._noted.setdefault(optimizer, []).append((_float(RATE.held(group)), _float(MOMENTUM.held(group))))
+
+        Optimizer.add_param_group = add_and_note  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            if Optimizer.add_param_group is add_and_note:  # or else a fit in another thread has wrapped it since
+                Optimizer.add_param_group = add  # type: ignore[method-assign]
+
+    def put_back_momentum(self, rates: Rates, schedulers: Sequence[Any]) -> None:
+        """Where one of the schedulers cycles it."""
+        if any(getattr(scheduler, "cycle_momentum", False) for scheduler in with_nested(schedulers)):
+            for group, (_, momentum) in zip(_groups(rates), self._noted.get(rates.optimizer, ()), strict=False):
+                if momentum is not None:
+                    MOMENTUM.put(group, momentum)
+
+    def put_back_rates(self, rates: Rates, schedulers: Sequence[Any], is_restored: bool) -> bool:
+        """False if they are lost, so that the schedulers' peak stands in."""
+        groups, nested = _groups(rates), with_nested(schedulers)
+        is_marked = "initial_lr" in groups[0]
+        if rates.is_scheduled and not is_marked:  # an earlier fit has set these very schedulers aside
+            return True
+        cyclic = [scheduler for scheduler in nested if isinstance(scheduler, (OneCycleLR, CyclicLR))]
+        noted = [] if is_restored else [rate for rate, _ in self._noted.get(rates.optimizer, ())]
+        are_recorded = not cyclic and (is_marked or all(isinstance(scheduler, LRScheduler) for scheduler in nested))
+        if are_recorded:
+            values: Sequence[float | None] = _first_rates(rates, schedulers[-1], may_be_set_by_hand=not is_restored)
+        else:
+            values = noted or getattr(cyclic and cyclic[0], "max_lrs", rates.bases())
+        for group, rate in zip(groups, values, strict=False):
+            if rate is not None:
+                RATE.put(group, float(rate))
+        Loan(rates, 0).clear()
+        return are_recorded or bool(noted)
 
 
-@contextmanager
-def noting_what_is_overwritten() -> Iterator[None]:
-    """Have the forgetful schedulers note the values that they find. torch has no hook for that."""
-    constructors: dict[Any, Any] = {kind: kind.__init__ for kind in _FORGETFUL}
-    for kind, constructor in constructors.items():
-        kind.__init__ = _noting(constructor)
-    try:
-        yield
-    finally:
-        for kind, constructor in constructors.items():
-            kind.__init__ = getattr(constructor, "__wrapped__", constructor)  # fits may overlap, in threads
+def _groups(rates: Rates) -> list[Group]:
+    return rates.optimizer.param_groups
 
 
-def _noting(constructor: Callable[..., None]) -> Callable[..., None]:
-    @wraps(constructor)
-    def note_and_build(self: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if isinstance(optimizer, Optimizer) and not _is_noted(optimizer):
-            _OVERWRITTEN[optimizer] = _first_rates(Rates(optimizer)), Rates(optimizer).read(MOMENTUM)
-        constructor(self, optimizer, *args, **kwargs)
-
-    return constructor if hasattr(constructor, "__wrapped__") else note_and_build
+def _float(value: Any) -> float | None:
+    return float(value) if isinstance(value, SupportsFloat) else None
 
 
-def _is_noted(optimizer: Optimizer) -> bool:
-    """By an earlier phase of the same schedule. A fit removes `initial_lr`."""
-    return optimizer in _OVERWRITTEN and "initial_lr" in optimizer.param_groups[0]
-
-
-def _first_rates(rates: Rates) -> list[float]:
-    return [float(group.get("initial_lr", group["lr"])) for group in rates.optimizer.param_groups]
-
-
-def undo_schedulers(rates: Rates, schedulers: Iterable[Any]) -> bool:
-    """Put back the values from before the schedulers were built. False if they are lost, and their peaks stand in."""
-    forgetful = [scheduler for scheduler in with_nested(schedulers) if isinstance(scheduler, _FORGETFUL)]
-    noted = _OVERWRITTEN.get(rates.optimizer) if forgetful else None
-    is_lost = bool(forgetful) and noted is None and not rates.is_scheduled
-    if is_lost:
-        noted = getattr(forgetful[0], "max_lrs", rates.bases()), []
-    values, momenta = noted or (_first_rates(rates), [])
-    for group, rate in zip(rates.optimizer.param_groups, values, strict=False):
-        RATE.put(group, float(rate))
-    for group, momentum in zip(rates.optimizer.param_groups, momenta, strict=False):
-        MOMENTUM.put(group, momentum)
-    return not is_lost
+def _first_rates(rates: Rates, scheduler: Any, may_be_set_by_hand: bool) -> list[float]:
+    """A rate that is not the scheduler's last was set by the user, on an optimizer that the module keeps."""
+    has_run = may_be_set_by_hand and getattr(scheduler, "last_epoch", 0) > 0 and hasattr(scheduler, "get_last_lr")
+    if has_run and rates.differs(map(float, scheduler.get_last_lr())):
+        return rates.read(RATE)
+    return [float(group.get("initial_lr", group["lr"])) for group in _groups(rates)]

@@ -17,6 +17,10 @@ class ForeignWrite(NamedTuple):
     ours: float
     theirs: float
 
+    def __str__(self) -> str:
+        where = f"`{self.key}` of {self.group}"
+        return f"Something else has set {where} to {self.theirs:.6g}, where the schedule had {self.ours:.6g}."
+
 
 class Groups:
     """One optimizer's groups. What is known of them is kept in them, so the two callbacks meet there."""
@@ -118,6 +122,12 @@ class Groups:
             if value is not None and (knob is not RATE or group.get(BASE, value) is not None):
                 group.setdefault(knob.given, value)
                 group[knob.written] = value
+
+    def claim_as_given(self, rates: Iterable[float]) -> None:
+        """`claim` the rate, where a schedule has already moved it from these values."""
+        for group, rate in zip(self._groups, rates, strict=False):
+            group.setdefault(RATE.given, rate)
+        self.claim(RATE)
 
     def stop_moving(self, knob: Knob) -> None:
         """Give back a value that the curve of an earlier run has moved."""

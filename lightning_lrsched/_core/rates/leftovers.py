@@ -64,6 +64,14 @@ def forget_earlier_fits(rates: Rates) -> None:
             del group[key]
 
 
+def hand_to_a_scheduler(rates: Rates) -> None:
+    """The same, and make those rates the ones that a torch scheduler starts from."""
+    was_moved = any(RATE.given in group or BASE in group for group in rates.optimizer.param_groups)
+    forget_earlier_fits(rates)
+    for group in rates.optimizer.param_groups if was_moved else ():
+        group["initial_lr"] = float(group["lr"])
+
+
 def records(rates: Rates) -> list[Group]:
     """Each group's bases as plain data, for an optimizer that comes without them."""
     return [_record(group, rates.defaults) for group in rates.optimizer.param_groups]

@@ -21,10 +21,10 @@ from lightning_lrsched._lightning.run_length import batches_per_epoch
 from lightning_lrsched._lightning.updates import UpdateCounter, has_scaler
 from lightning_lrsched._restore.torch_private import local_shard
 from lightning_lrsched.range_test.budget import BudgetSpent, Meter
-from lightning_lrsched.range_test.company import taking_part
 from lightning_lrsched.range_test.execution.data import BatchIterator, batch_size
 from lightning_lrsched.range_test.execution.sandbox import Sandbox
 from lightning_lrsched.range_test.execution.validation import Validation
+from lightning_lrsched.range_test.kept_callbacks import taking_part
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
 
@@ -107,7 +107,7 @@ class Runner:
         others = [Rates(other) for other in trainer.optimizers if other is not rates.optimizer]
         self._others = [(other, other.bases()) for other in others if other.exist]
         self._ratios = [peak / max(peaks) if max(peaks) else 1.0 for peak in peaks]
-        self._company = taking_part(trainer, settings.company)
+        self._kept_callbacks = taking_part(trainer, settings.callback_entries)
         self._rate = 0.0
         self._momentum: float | None = None
         self._has_seen_a_loss = self._is_spent = False
@@ -132,7 +132,7 @@ class Runner:
 
     def rewind(self) -> None:
         """Go back to the checkpoint."""
-        self.sandbox.rewind(_Listener(self), self._company)
+        self.sandbox.rewind(_Listener(self), self._kept_callbacks)
         set_optimizer_mode(self.trainer, "train")
         self.validation.start_afresh()
 

@@ -9,7 +9,7 @@ from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Logge
 from lightning_lrsched._lightning.trainer import callbacks_of, schedulers_of
 from lightning_lrsched._restore.patches import Patches, do_nothing
 from lightning_lrsched._restore.torch_private import detach_workers, hook_tables
-from lightning_lrsched.range_test.company import KEPT_HOOKS
+from lightning_lrsched.range_test.kept_callbacks import KEPT_HOOKS
 
 # Lightning skips a hook that is None. It calls the checkpoint hooks without asking.
 _HOOKS = {name for name in dir(CallbackOfBoth) if name.startswith("on_") and "checkpoint" not in name}

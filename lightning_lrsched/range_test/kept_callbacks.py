@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_lrsched._arguments import imported, listed
+from lightning_lrsched._arguments import imported, is_path, listed
 from lightning_lrsched._lightning.flavour import PACKAGES, Callback, CallbackOfBoth, Checkpoint, Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of
 
@@ -13,17 +13,19 @@ KEPT_HOOKS = (*_BATCH_HOOKS, *_GRADIENT_HOOKS)
 _NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
 
 
-def read_company(name: str, value: Any) -> tuple[Any, ...]:
-    """Classes and instances."""
-    items = [imported(name, item) if isinstance(item, str) else item for item in listed(() if value is None else value)]
+def read_entries(name: str, value: Any) -> tuple[Any, ...]:
+    """Classes, their bare names, and instances."""
+    items = [imported(name, item) if is_path(item) else item for item in listed(() if value is None else value)]
     for item in items:
-        if not issubclass(_kind(item), Callback):
+        if not (isinstance(item, (str, Callback)) or (isinstance(item, type) and issubclass(item, Callback))):
             raise ValueError(f"`{name}` takes callbacks, their classes or their import paths, got {item!r}.")
-    return tuple(items)
+    return tuple(item.strip() if isinstance(item, str) else item for item in items)
 
 
-def _kind(item: Any) -> type[Callback]:
-    return item if isinstance(item, type) else type(item)
+def _is_of_its_class(callback: Callback, item: Any) -> bool:
+    if isinstance(item, str):
+        return any(kind.__name__ == item for kind in type(callback).__mro__)
+    return isinstance(callback, item if isinstance(item, type) else type(item))
 
 
 def taking_part(trainer: Trainer, wanted: Sequence[Any]) -> list[Callback]:
@@ -39,14 +41,15 @@ def taking_part(trainer: Trainer, wanted: Sequence[Any]) -> list[Callback]:
 
 
 def _matches(trainer: Trainer, item: Any) -> list[Callback]:
-    name, alike = _kind(item).__name__, callbacks_of(trainer, _kind(item))
+    name = item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
+    alike = [callback for callback in callbacks_of(trainer, Callback) if _is_of_its_class(callback, item)]
     if not alike:
         present = [type(callback).__name__ for callback in callbacks_of(trainer, Callback)]
         raise ValueError(f"`with_callbacks` names {name}, but the Trainer has only {present}. Add it there too.")
     if any(callback is item for callback in alike):
         return [item]
     # A configuration file builds the same entry twice, and a library may have copied one of the two.
-    if len(alike) > 1 and not isinstance(item, type):
+    if len(alike) > 1 and isinstance(item, Callback):
         raise ValueError(
             f"The {name} in `with_callbacks` is none of the Trainer's {len(alike)}. Pass the same object, or the class"
             " for all of them."
@@ -56,8 +59,11 @@ def _matches(trainer: Trainer, item: Any) -> list[Callback]:
 
 def not_among(callbacks: Sequence[Callback], wanted: Sequence[Any]) -> list[Callback]:
     """The instances that a Trainer needs beside `callbacks`, to have all that `with_callbacks` names."""
-    missing = [item for item in wanted if not any(isinstance(callback, _kind(item)) for callback in callbacks)]
-    return [item() if isinstance(item, type) else item for item in missing]
+    missing = [item for item in wanted if not any(_is_of_its_class(callback, item) for callback in callbacks)]
+    try:
+        return [item() if isinstance(item, type) else item for item in missing if not isinstance(item, str)]
+    except TypeError as error:
+        raise ValueError(f"Cannot build a class of `with_callbacks`: {error}. Pass an instance of it.") from error
 
 
 def left_out(trainer: Trainer, wanted: Sequence[Any]) -> list[str]:
