@@ -111,6 +111,11 @@ def test_rich_settings_run_and_their_saved_config_runs_again(settings, expected)
     assert run("--config=lightning_logs/version_0/config.yaml") == pytest.approx(expected)
 
 
+def test_a_wrapped_schedulers_arguments_from_flags():
+    flags = ["lr_scheduler=StepLR", "lr_scheduler_kwargs.step_size=5", "lr_scheduler_kwargs.gamma=0.5"]
+    assert run(*(f"--lr_schedule.{flag}" for flag in flags), short=True) == [1] * 5 + [0.5] * 5
+
+
 def quarter(lrs, losses):
     return 0.25
 

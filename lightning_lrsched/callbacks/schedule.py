@@ -83,9 +83,7 @@ class LRScheduleCallback(CallbackOfBoth):
 
     _fit: Fit | None = None  # while one runs
     _ended = Remains()
-    _link: TrainerLink | None = (
-        None  # to the Trainer that `_ended` and `_loaded` belong to. It keeps the fit that has ended
-    )
+    _link: TrainerLink | None = None  # to the Trainer that `_ended` and `_loaded` belong to
     _loaded: Mapping[str, Any] = MappingProxyType({})  # the state that the coming fit goes on from
     _to_log: Mapping[str, float] = MappingProxyType({})
     _as_built = AsBuilt()
@@ -172,7 +170,7 @@ class LRScheduleCallback(CallbackOfBoth):
 
     def step(self) -> None:
         """Make one tick of the `"manual"` clock."""
-        if self._stage is None and not (self._link and self._link.trainer):
+        if not (self._fit or self._stage or (self._link and self._link.trainer)):
             raise RuntimeError(
                 "No Trainer runs this callback, so it has no optimizer to move. Under Fabric or in a loop of your own,"
                 " use `lightning_lrsched.make_scheduler(optimizer, ...)`. Under a Trainer, `step()` is for"
@@ -362,5 +360,5 @@ class LRScheduleCallback(CallbackOfBoth):
         if fit:
             fit.close()
             self._ended = fit.remains()
-        if fit and self._link:
-            self._link.keep(fit)
+            if self._link:
+                self._link.keep(fit)

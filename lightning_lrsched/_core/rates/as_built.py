@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, SupportsFloat
+from numbers import Real
+from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from lightning_lrsched._core.rates.keys import MOMENTUM, RATE, Group
 from lightning_lrsched._core.rates.loan import Loan
@@ -54,7 +56,7 @@ class AsBuilt:
             return True
         cyclic = [scheduler for scheduler in nested if isinstance(scheduler, (OneCycleLR, CyclicLR))]
         noted = [] if is_restored else [rate for rate, _ in self._noted.get(rates.optimizer, ())]
-        are_recorded = not cyclic and (is_marked or all(isinstance(scheduler, LRScheduler) for scheduler in nested))
+        are_recorded = not cyclic and (is_marked or all(isinstance(each, ReduceLROnPlateau) for each in nested))
         if are_recorded:
             values: Sequence[float | None] = _first_rates(rates, schedulers[-1], may_be_set_by_hand=not is_restored)
         else:
@@ -71,7 +73,7 @@ def _groups(rates: Rates) -> list[Group]:
 
 
 def _float(value: Any) -> float | None:
-    return float(value) if isinstance(value, SupportsFloat) else None
+    return float(value) if isinstance(value, (Real, Tensor)) else None
 
 
 def _first_rates(rates: Rates, scheduler: Any, may_be_set_by_hand: bool) -> list[float]:
@@ -79,4 +81,4 @@ def _first_rates(rates: Rates, scheduler: Any, may_be_set_by_hand: bool) -> list
     has_run = may_be_set_by_hand and getattr(scheduler, "last_epoch", 0) > 0 and hasattr(scheduler, "get_last_lr")
     if has_run and rates.differs(map(float, scheduler.get_last_lr())):
         return rates.read(RATE)
-    return [float(group.get("initial_lr", group["lr"])) for group in _groups(rates)]
+    return [float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in _groups(rates)]
