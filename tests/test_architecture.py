@@ -72,6 +72,7 @@ def test_every_hook_is_marked_as_an_override():
         assert hooks and all(getattr(hook, "func", hook).__override__ for hook in hooks)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_more_than_lightning_has():
     script = (
         "import sys, lightning; before = set(sys.modules); import lightning_lrsched;"

@@ -42,6 +42,7 @@ def config(settings, line_end="\n"):
     return "--config=run.yaml"
 
 
+@pytest.mark.slow
 def test_flags_and_then_the_saved_config_in_real_processes():
     output = in_a_subprocess(SCHEDULE, "--trainer.callbacks.schedule=linear", "--trainer.callbacks.warmup=50%")
     assert used() == pytest.approx(HALF_WARMUP)
@@ -51,6 +52,7 @@ def test_flags_and_then_the_saved_config_in_real_processes():
     assert used() == pytest.approx(HALF_WARMUP)
 
 
+@pytest.mark.slow
 def test_untidy_yaml_and_a_typo_in_real_processes():
     in_a_subprocess(config("schedule: Cosine\nlr: 1e-3\nwarmup: 5 %\nfrequency: '1'", "\r\n"))
     assert used() == pytest.approx([0, *(1e-3 * cosine(t, 9) for t in range(9))])

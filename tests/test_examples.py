@@ -52,6 +52,7 @@ def test_gan(example):
     assert "Final rates: [[0.0], [0.0]]" in example("gan.py", "--epochs=1")
 
 
+@pytest.mark.slow
 def test_finetune_on_a_tiny_local_bert(example):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "string", "class", "command", "statement", "if"]
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1}
@@ -61,6 +62,7 @@ def test_finetune_on_a_tiny_local_bert(example):
     assert figure("rate for the head:", example("finetune.py", "--model=bert", "--steps=200")) > 1e-5
 
 
+@pytest.mark.slow
 def test_two_processes():
     suggestions = re.findall(r"Rank \d trained at ([\d.]+)", python(EXAMPLES / "two_processes.py", "--epochs=1"))
     assert len(suggestions) == 2 and len(set(suggestions)) == 1

@@ -92,6 +92,7 @@ def clock(monkeypatch):
     [(60, 60), ("25%", 100), (" 75 % ", 300), ("7e2 steps", 700), ("9 epochs", 900), ("500%", 2000), (0.5, 200)],
 )
 @pytest.mark.parametrize("val_rows", [4, 64])
+@pytest.mark.slow
 def test_it_uses_most_of_the_budget_and_never_more(budget, most, val_rows):
     result = search(budget, val=loader(20, val_rows))
     assert 0.7 * most <= spent() <= most
@@ -270,6 +271,7 @@ def _one_rank_cannot_validate():
     return search(200, NeedsAllBatches(), trainer={"strategy": "ddp", "devices": 2})
 
 
+@pytest.mark.slow
 def test_all_ranks_leave_validation_out_if_one_cannot_validate():
     first, second = on_ranks(2, _one_rank_cannot_validate)
     assert first == second and first.stages[-1].judged_by == "training loss"
@@ -303,6 +305,7 @@ def test_a_winner_that_ruins_the_training_loss_is_not_believed():
         assert search(1000, ReturnsAScore()).suggestion == pytest.approx(1e-2, rel=0.5)
 
 
+@pytest.mark.slow
 def test_trials_are_judged_on_validation_data_where_there_is_some():
     with untold():
         validated, plain = search(2000), search(2000, Remembers())
@@ -403,6 +406,7 @@ def test_the_console_gives_the_plan_first_and_then_each_stage(lines):
     assert result.extrapolation == 4000 / result.stages[-1].updates
 
 
+@pytest.mark.slow
 def test_the_figure_shows_each_stage_and_names_the_values():
     class Dollars(Validates):
         def report(self, loss):
@@ -438,6 +442,7 @@ def test_ctrl_c_restores_the_state_and_prints_the_best_rate_so_far(lines):
     assert 1e-3 < float(re.search(r"best rate so far ([\d.e-]+),", lines()[-1])[1]) < 3e-2
 
 
+@pytest.mark.slow
 def test_long_trials_on_a_stream_say_that_they_repeat_its_batches():
     with our_warnings() as texts:
         search(2500, data=iter(list(loader(300))), trainer={"max_steps": 2000})
@@ -448,6 +453,7 @@ UNDER_A_BUDGET = {"num_steps": 100, "trials": 5, "trial_steps": None, "budget": 
 
 
 @pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in ("validation loss", "compiled")])
+@pytest.mark.slow
 def test_a_budget_leaves_no_trace(name):
     scenario = SCENARIOS[name]
     changed, result = differences(Scenario(**vars(scenario) | {"test": scenario.test | UNDER_A_BUDGET}))
@@ -472,6 +478,7 @@ def _on_a_rank(budget):
 
 
 @pytest.mark.parametrize("budget", ["50%", "10 min"])
+@pytest.mark.slow
 def test_two_ranks_keep_to_one_budget(budget):
     (first, *_), (second, seconds, cost) = on_ranks(2, _on_a_rank, budget)
     assert first == second and first.stages[-1].judged_by == "val_loss"

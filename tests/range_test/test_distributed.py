@@ -126,6 +126,7 @@ def test_both_stop_when_only_one_diverges():
 
 
 @pytest.mark.parametrize("stop_after", [False, True])
+@pytest.mark.slow
 def test_the_result_comes_back_from_spawned_processes(stop_after):
     callback = LRRangeTestCallback(**SHORT, stop_after=stop_after, apply=True)
     fit(Net(), callback, loader(16, 32), strategy="ddp_spawn", devices=2)

@@ -106,6 +106,7 @@ def test_a_fault_on_one_of_two_ranks_ends_both(stage, error):
         assert first[:2] == (True, "PeerError") and second[:2] == (True, error.__name__)
 
 
+@pytest.mark.slow
 def test_kill_9_leaves_no_file(tmp_path):
     script = """
 import os, sys
@@ -160,6 +161,7 @@ def test_the_other_ranks_show_the_real_error():
     assert first[1] == "PeerError" and "On rank 1" in first[2] and "ZeroDivisionError: injected" in first[2]
 
 
+@pytest.mark.slow
 def test_under_ddp_fork_the_real_error_shows_whichever_rank_ends_first():
     script = """
 import time

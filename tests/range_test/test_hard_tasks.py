@@ -93,6 +93,7 @@ class Bert(nn.Module):
         return self.bert(x).logits
 
 
+@pytest.mark.slow
 def test_a_loss_that_sits_still_at_first_gets_a_rate_that_learns():
     task = Task("order", which_comes_first, Bert, ADAMW, 32, 600)
     assert full_run(task, 0, found(task).suggestion) < math.log(2) / 2

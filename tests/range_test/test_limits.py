@@ -31,6 +31,7 @@ from tests.range_test.test_sweep import Scripted, sweep
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which memory is a file's")
 
 
+@pytest.mark.slow
 def test_a_read_only_memory_map_is_never_written():
     """In a process of its own, since the failure is a segmentation fault."""
     script = """
@@ -141,6 +142,7 @@ class ManyRecords(Net):
 
 
 @pytest.mark.parametrize("limit", [None, 1000])
+@pytest.mark.slow
 def test_many_records_do_not_crowd_out_the_loaders_generator(limit, monkeypatch):
     no_doubt = {"max_lr": 1e4, "trials": 0}  # the two trials that fit so short a run would warn
     scenario = Scenario(ManyRecords, lambda: loader(8, shuffle=True, generator=torch.Generator()), test=no_doubt)
