@@ -83,6 +83,16 @@ def batch_time(callbacks, steps=100, **model):
     return statistics.median(after - before for before, after in pairwise(stamps))
 
 
+class TimesItsTicks(LRScheduleCallback):
+    def on_train_end(self, trainer, module):
+        start = time.perf_counter()
+        for _ in range(200):
+            self._fit.after_batch()
+        microseconds = (time.perf_counter() - start) / 200 * 1e6
+        print(f"A tick with {len(self.last_lr)} groups: {microseconds:.0f} microseconds")
+        super().on_train_end(trainer, module)
+
+
 def schedule():
     print(
         "A batch over a bare batch:",
@@ -96,12 +106,7 @@ def schedule():
         ),
     )
     for groups in (10, 100, 1000):
-        callback = LRScheduleCallback(total=10**9)
-        fit(Stack(8, 1, spare_groups=groups - 1), [callback], 2)
-        start = time.perf_counter()
-        for _ in range(200):
-            callback._fit.after_batch()
-        print(f"A tick with {groups} groups: {(time.perf_counter() - start) / 200 * 1e6:.0f} microseconds")
+        fit(Stack(8, 1, spare_groups=groups - 1), [TimesItsTicks(total=10**9)], 2)
 
 
 def long_sweep():
