@@ -144,14 +144,15 @@ class _Scheduler(LRScheduler):
             present = rates.bases()
             bases += [base * bases[0] / present[0] if present[0] else base for base in present[len(bases) :]]
         self.base_lrs, stand_in = list(bases), self._drive(bases).rates
-        rates.write(RATE, stand_in.read(RATE))
+        values = stand_in.read(RATE)
+        rates.write(RATE, values)
         if self.cycle_momentum:
             rates.claim(MOMENTUM)
             rates.write(MOMENTUM, stand_in.read(MOMENTUM))
         if self._settings.weight_decay is not None:
             rates.claim(DECAY)
             rates.multiply_decays(stand_in.read(DECAY)[0])
-        return list(stand_in.read(RATE))
+        return list(values)
 
     def _tell_of_a_dead_end(self) -> None:
         total = self._run.max_steps

@@ -1,6 +1,5 @@
 import inspect
 import json
-import logging
 import math
 import shlex
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import cli_app
-from tests.helpers import FIXTURES, cosine, python
+from tests.helpers import FIXTURES, console, cosine, python
 from tests.package import Trainer
 from tests.scheduling.test_clocks import ByHand
 
@@ -174,12 +173,11 @@ def test_short_flags_are_off_until_used():
         ["--lr_range_test.apply=true", "--lr_schedule.lr=0.5"],
     ],
 )
-def test_the_printed_override_repeats_the_run_without_the_test(flags, caplog):
+def test_the_printed_override_repeats_the_run_without_the_test(flags):
     short = flags[0].startswith("--lr_")
-    logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
-    logging.getLogger("pytorch_lightning").addHandler(caplog.handler)
-    applied = run("--model.lr=1.5e-3", *flags, short=short)
-    override = shlex.split(caplog.text.partition("without the test, add: ")[2].splitlines()[0])
+    with console() as lines:
+        applied = run("--model.lr=1.5e-3", *flags, short=short)
+    override = shlex.split("\n".join(lines).partition("without the test, add: ")[2].splitlines()[0])
     assert (
         max(applied) == json.loads(Path("lightning_logs/version_0/lr_range_test/result.json").read_text())["suggestion"]
     )

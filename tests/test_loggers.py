@@ -20,6 +20,18 @@ from tests.range_test.scenarios import Gan
 PNG = b"\x89PNG"
 
 
+@pytest.fixture
+def mlflow():
+    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
+    pytest.importorskip("mlflow")
+
+
+@pytest.fixture
+def wandb(tmp_path):
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
+    return pytest.importorskip("wandb")
+
+
 def main_job(logger, order=1, **options):
     torch.manual_seed(0)
     model, test = Model(torch.optim.Adam, 1e-6), LRRangeTestCallback(1e-5, 10, 40, apply=True)
@@ -86,9 +98,7 @@ def test_lightnings_rate_monitor_sees_the_same_rates():
     assert column(logger, "lr-SGD") == column(logger, "lr_schedule/lr") == list(enumerate(model.lrs))
 
 
-def test_mlflow(tmp_path):
-    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
-    pytest.importorskip("mlflow")
+def test_mlflow(tmp_path, mlflow):
     logger = loggers.MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns")
     model, result = main_job(logger)
     client = logger.experiment
@@ -97,9 +107,7 @@ def test_mlflow(tmp_path):
     assert Path(client.download_artifacts(logger.run_id, "lr_range_test/curve.png")).read_bytes().startswith(PNG)
 
 
-def test_wandb_offline(tmp_path):
-    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
-    wandb = pytest.importorskip("wandb")
+def test_wandb_offline(tmp_path, wandb):
     _, result = main_job(loggers.WandbLogger(save_dir=tmp_path, offline=True))
     wandb.finish()
     wandb.teardown()
@@ -110,9 +118,7 @@ def test_wandb_offline(tmp_path):
     assert next(run.rglob("lr_range_test/curve*.png")).read_bytes().startswith(PNG)
 
 
-def test_wandb_watch_hears_nothing_of_the_test(tmp_path):
-    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
-    wandb = pytest.importorskip("wandb")
+def test_wandb_watch_hears_nothing_of_the_test(tmp_path, wandb):
 
     def histograms(folder, callbacks):
         model, logger = Model(), loggers.WandbLogger(save_dir=tmp_path / folder, offline=True)
@@ -217,26 +223,20 @@ def test_a_test_that_is_repeated_on_one_trainer_keeps_both_reports():
 
 
 @pytest.mark.parametrize("root", [".", "mlruns"])
-def test_two_mlflow_runs_keep_their_reports_outside_its_store(tmp_path, root):
-    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
-    pytest.importorskip("mlflow")
+def test_two_mlflow_runs_keep_their_reports_outside_its_store(tmp_path, root, mlflow):
     made = [loggers.MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns") for _ in range(2)]
     folders = two_reports(iter(made).__next__, default_root_dir=root)
     assert folders == [f"lr_range_test/{logger.run_id}" for logger in made]
 
 
-def test_two_wandb_runs_keep_their_reports(tmp_path):
-    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
-    wandb = pytest.importorskip("wandb")
+def test_two_wandb_runs_keep_their_reports(wandb):
     made = (loggers.WandbLogger(offline=True, id=name) for name in "ab")
     folders = two_reports(made.__next__, wandb.finish)
     wandb.teardown()
     assert folders == ["lr_range_test/a", "lr_range_test/b"]
 
 
-def test_mlflow_takes_any_names_of_groups(tmp_path):
-    os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
-    pytest.importorskip("mlflow")
+def test_mlflow_takes_any_names_of_groups(tmp_path, mlflow):
     names = [
         "enc",
         "enc/bias",

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import CyclicLR, ReduceLROnPlateau
 from lightning_lrsched._arguments import listed
 from lightning_lrsched._core.factories import Factory, build
 from lightning_lrsched._core.rates import Loan, Rates
-from lightning_lrsched._core.rates.schedulers import rate_attributes, with_nested
+from lightning_lrsched._core.rates.schedulers import cycle_momentum, rate_attributes, with_nested
 
 
 class WrappedSchedulers:
@@ -73,8 +73,8 @@ class WrappedSchedulers:
 
     @property
     def moves_momentum(self) -> bool:
-        """Whether one of them cycles the momentum, as `OneCycleLR` does by default."""
-        return any(getattr(s, "cycle_momentum", False) for s in with_nested(self.schedulers))
+        """Whether one of them cycles the momentum."""
+        return cycle_momentum(self.schedulers)
 
     def move_to(self, moves: int) -> None:
         """Step until the schedulers have made this many steps."""

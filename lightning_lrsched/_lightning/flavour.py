@@ -8,8 +8,7 @@ annotations. Whatever is built or called has to come from the package of the obj
 import operator
 import pkgutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache, reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -22,24 +21,17 @@ NEW, OLD = "lightning.pytorch", "pytorch_lightning"
 OLDEST_VERSION = "2.5.0"
 
 
-@contextmanager
-def _console_kept() -> Iterator[None]:
-    """Both packages print through the logger of the one that was imported last, which has to stay the user's."""
-    log, has_chosen = rank_zero.log, NEW in sys.modules or OLD in sys.modules
-    yield
-    if has_chosen:
-        rank_zero.log = log
-
-
 def _usable_packages() -> list[str]:
     """One that is missing, broken or too old must not stop those who use the other."""
+    log, has_chosen = rank_zero.log, NEW in sys.modules or OLD in sys.modules
     usable: list[str] = []
-    with _console_kept():
-        for name in (OLD, NEW):
-            with suppress(Exception):
-                import_module(name)
-                if compare_version(name.partition(".")[0], operator.ge, OLDEST_VERSION, use_base_version=True):
-                    usable.insert(0, name)
+    for name in (OLD, NEW):
+        with suppress(Exception):
+            import_module(name)
+            if compare_version(name.partition(".")[0], operator.ge, OLDEST_VERSION, use_base_version=True):
+                usable.insert(0, name)
+    if has_chosen:  # both print through the logger of the one that was imported last, which has to stay the user's
+        rank_zero.log = log
     return usable or [import_module(NEW).__name__]
 
 

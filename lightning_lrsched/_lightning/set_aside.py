@@ -25,10 +25,14 @@ class StandIn:
         return Rates(self._scheduler.optimizer).read(RATE)
 
 
+def active_configs(trainer: Trainer) -> list[Any]:
+    """Lightning's records of the schedulers that have not been set aside."""
+    return [config for config in trainer.lr_scheduler_configs if not isinstance(config.scheduler, StandIn)]
+
+
 def configs_of(trainer: Trainer, optimizer: Optimizer) -> list[Any]:
-    """Lightning's records of the schedulers that move this optimizer."""
-    configs = [config for config in trainer.lr_scheduler_configs if not isinstance(config.scheduler, StandIn)]
-    return [config for config in configs if config.scheduler.optimizer is optimizer]
+    """Those of them that move this optimizer."""
+    return [config for config in active_configs(trainer) if config.scheduler.optimizer is optimizer]
 
 
 def set_aside(patches: Patches, trainer: Trainer, config: Any, interval: str) -> None:

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from lightning_lrsched._lightning.flavour import Trainer, in_each
+from lightning_lrsched._lightning.flavour import PACKAGES, Trainer, name_in
 from lightning_lrsched._restore.kinds import Data, Machinery, State
 
-for _role, _paths in {
-    State: ["Callback"],
-    Data: ["LightningDataModule"],
-    Machinery: ["Trainer", "strategies.Strategy", "loggers.Logger", "profilers.Profiler", "loops.loop._Loop"],
-}.items():
-    for _path in _paths:
-        for _kind in in_each(_path):
-            _role.register(_kind)
+for _package in PACKAGES:
+    State.register(name_in(_package, "Callback"))
+    Data.register(name_in(_package, "LightningDataModule"))
+    for _path in ("Trainer", "strategies.Strategy", "loggers.Logger", "profilers.Profiler", "loops.loop._Loop"):
+        Machinery.register(name_in(_package, _path))
 
 
 def loop_state(trainer: Trainer) -> tuple[list[Any], list[Any]]:

@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lrsched._core.rates.schedulers import with_nested
 from lightning_lrsched._lightning.flavour import OLDEST_VERSION, Callback, CallbackOfBoth, LightningModule, Trainer
-from lightning_lrsched._lightning.set_aside import StandIn
+from lightning_lrsched._lightning.set_aside import active_configs
 from lightning_lrsched._restore.patches import Patches
 
 T = TypeVar("T")
@@ -52,8 +52,7 @@ def our_schedule(trainer: Trainer, optimizer_idx: int) -> _DrivesSchedulers | No
 
 def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:
     """(scheduler, its interval) of those from `configure_optimizers`, and those that the module or a callback steps."""
-    found: list[tuple[Any, str]] = [(config.scheduler, config.interval) for config in trainer.lr_scheduler_configs]
-    found = [(scheduler, interval) for scheduler, interval in found if not isinstance(scheduler, StandIn)]
+    found: list[tuple[Any, str]] = [(config.scheduler, config.interval) for config in active_configs(trainer)]
     returned = with_nested(scheduler for scheduler, _ in found)
     held = {id(each): each for each in vars(trainer.lightning_module).values() if isinstance(each, LRScheduler)}
     phases = [inner for each in held.values() for inner in with_nested([each]) if inner is not each]

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 from lightning_lrsched._core.rates.keys import MOMENTUM, RATE, Group
 from lightning_lrsched._core.rates.loan import Loan
 from lightning_lrsched._core.rates.owner import Rates
-from lightning_lrsched._core.rates.schedulers import with_nested
+from lightning_lrsched._core.rates.schedulers import cycle_momentum, with_nested
 
 
 class AsBuilt:
@@ -43,7 +43,7 @@ class AsBuilt:
 
     def put_back_momentum(self, rates: Rates, schedulers: Sequence[Any]) -> None:
         """Where one of the schedulers cycles it."""
-        if any(getattr(scheduler, "cycle_momentum", False) for scheduler in with_nested(schedulers)):
+        if cycle_momentum(schedulers):
             for group, (_, momentum) in zip(_groups(rates), self._noted.get(rates.optimizer, ()), strict=False):
                 if momentum is not None:
                     MOMENTUM.put(group, momentum)
@@ -57,10 +57,15 @@ class AsBuilt:
         cyclic = [scheduler for scheduler in nested if isinstance(scheduler, (OneCycleLR, CyclicLR))]
         noted = [] if is_restored else [rate for rate, _ in self._noted.get(rates.optimizer, ())]
         are_recorded = not cyclic and (is_marked or all(isinstance(each, ReduceLROnPlateau) for each in nested))
+        values: Sequence[float | Tensor | None]
         if are_recorded:
-            values: Sequence[float | None] = _first_rates(rates, schedulers[-1], may_be_set_by_hand=not is_restored)
+            values = _first_rates(rates, schedulers[-1], may_be_set_by_hand=not is_restored)
+        elif noted:
+            values = noted
+        elif cyclic and isinstance(cyclic[0], CyclicLR):  # it keeps its peaks in itself, and not in the groups
+            values = cyclic[0].max_lrs
         else:
-            values = noted or getattr(cyclic and cyclic[0], "max_lrs", rates.bases())
+            values = rates.bases()
         for group, rate in zip(groups, values, strict=False):
             if rate is not None:
                 RATE.put(group, float(rate))

@@ -68,8 +68,9 @@ def hand_to_a_scheduler(rates: Rates) -> None:
     """The same, and make those rates the ones that a torch scheduler starts from."""
     was_moved = any(RATE.given in group or BASE in group for group in rates.optimizer.param_groups)
     forget_earlier_fits(rates)
-    for group in rates.optimizer.param_groups if was_moved else ():
-        group["initial_lr"] = float(group["lr"])
+    if was_moved:
+        for group in rates.optimizer.param_groups:
+            group["initial_lr"] = float(group["lr"])
 
 
 def records(rates: Rates) -> list[Group]:

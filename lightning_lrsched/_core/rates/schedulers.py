@@ -23,6 +23,11 @@ def rate_attributes(schedulers: Iterable[Any]) -> Iterator[tuple[Any, str]]:
                 yield scheduler, name
 
 
+def cycle_momentum(schedulers: Iterable[Any]) -> bool:
+    """Whether one of them does, as `OneCycleLR` does by default."""
+    return any(getattr(scheduler, "cycle_momentum", False) for scheduler in with_nested(schedulers))
+
+
 def with_nested(schedulers: Iterable[Any]) -> list[Any]:
     """The schedulers and those that they hold, such as the phases of a `SequentialLR`."""
     found = {id(scheduler): scheduler for scheduler in schedulers if hasattr(scheduler, "__dict__")}

@@ -35,7 +35,8 @@ def silence(patches: Patches, trainer: Trainer, reached: list[Any], listener: Ca
     """Silence all callbacks but `listener` and some hooks of `kept`, and the schedulers and workers among `reached`."""
     callbacks = callbacks_of(trainer, Callback)
     for callback in callbacks:
-        for hook in _HOOKS.difference(KEPT_HOOKS) if any(callback is other for other in kept) else _HOOKS:
+        heard = KEPT_HOOKS if any(callback is other for other in kept) else ()
+        for hook in _HOOKS.difference(heard):
             patches.set(vars(callback), hook, None)
     patches.set(vars(trainer), "callbacks", [*callbacks, listener])
     patches.set(vars(trainer), "profiler", own(trainer, "profilers.PassThroughProfiler")())
