@@ -3,9 +3,18 @@
 from lightning_lrsched import _old_paths  # noqa: F401
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.callbacks.schedule import LRScheduleCallback
+from lightning_lrsched.callbacks.value import ValueScheduleCallback
 from lightning_lrsched.find import find_lr
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.scheduler import make_scheduler
 from lightning_lrsched.schedules.plateau import Plateau
 
-__all__ = ["LRRangeTestCallback", "LRScheduleCallback", "Plateau", "RangeTestResult", "find_lr", "make_scheduler"]
+__all__ = [
+    "LRRangeTestCallback",
+    "LRScheduleCallback",
+    "Plateau",
+    "RangeTestResult",
+    "ValueScheduleCallback",
+    "find_lr",
+    "make_scheduler",
+]

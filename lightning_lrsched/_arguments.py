@@ -63,8 +63,8 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not (math.isfinite(result) and low <= result <= high):
-        limits = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
-        raise ValueError(f"`{name}` must be a finite number {limits}, got {value!r}.")
+        limits = f" of {low:g} or more" if high == math.inf else f" from {low:g} to {high:g}"
+        raise ValueError(f"`{name}` must be a finite number{limits if low > -math.inf else ''}, got {value!r}.")
     return result
 
 

@@ -14,16 +14,15 @@ from lightning_lrsched._core import futile
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates, leftovers
-from lightning_lrsched._core.resume import differences
+from lightning_lrsched._core.resume import START, differences
 from lightning_lrsched._core.settings import Settings, read_settings
 from lightning_lrsched.schedules import Schedule, Span
-from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched.schedules.clocks import Clock
 from lightning_lrsched.schedules.doubts import doubt_about
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration, positive_duration
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
 
 STATE_VERSION = 1
-_START = dict.fromkeys(CLOCKS, 0)
 
 
 def make_scheduler(
@@ -80,9 +79,12 @@ def make_scheduler(
     per_epoch = optional(whole)("steps_per_epoch", steps_per_epoch)
     if total is not None and parse_duration(positive_duration("total", total)).unit == "share":
         raise ValueError(f"`total={total!r}` is a share, but of nothing. Write the updates, such as `total=1000`.")
+    if total is not None and (clock := parse_duration(total).measured_on):
+        raise _cannot_count({clock})
     try:
         run = Run(per_epoch, max_steps=None if total is None else Span(None, run=Run(per_epoch)).count(total))
-        for timeline in Plan(settings, run, _START).timelines.values():
+        plan = Plan(settings, run, START)
+        for timeline in plan.timelines.values():
             timeline.check()
     except UnknownLengthError as error:  # whose text speaks of a Trainer
         missing = [name for name, size in (("total", total), ("steps_per_epoch", per_epoch)) if size is None]
@@ -90,7 +92,16 @@ def make_scheduler(
         raise ValueError(
             f"This schedule depends on the length of the run or of an epoch. Pass `{'=` or `'.join(missing)}=`{other}."
         ) from error
+    if plan.measures:
+        raise _cannot_count(plan.measures)
     return _Scheduler(optimizer, settings, run)
+
+
+def _cannot_count(clocks: set[Clock]) -> ValueError:
+    return ValueError(
+        f"A scheduler sees no batches, so it cannot count {' or '.join(sorted(clock.plural for clock in clocks))}."
+        " Write the durations in steps, or use `LRScheduleCallback`."
+    )
 
 
 class _Scheduler(LRScheduler):
@@ -105,7 +116,10 @@ class _Scheduler(LRScheduler):
         if self.cycle_momentum:
             rates.require_momentum()
         leftovers.hand_to_a_scheduler(rates)
-        self._given = bases = rates.bases()
+        self._given = rates.bases()
+        bases = rates.with_scales(self._given)
+        if bases != self._given:
+            rates.part_tensors()
         if settings.lr is not None:
             bases = [base / max(bases) * settings.lr if any(bases) else settings.lr for base in bases]
         super().__init__(optimizer)
@@ -119,7 +133,7 @@ class _Scheduler(LRScheduler):
     def _drive(self, bases: list[float]) -> Driver:
         driver = self._driver
         if driver is None or driver.rates.own_bases() != bases or driver.plan.rate.ticks > self.last_epoch:
-            plan = Plan(self._settings, self._run, _START)
+            plan = Plan(self._settings, self._run, START)
             driver = self._driver = Driver(plan, Rates.stand_in(bases), None, set_lr=False)
         driver.simulate(max(self.last_epoch, 0))
         return driver
@@ -165,7 +179,7 @@ class _Scheduler(LRScheduler):
 
     @property
     def _plan(self) -> dict[str, Any]:
-        return Plan(self._settings, self._run, _START).data
+        return Plan(self._settings, self._run, START).data
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from graphlib import TopologicalSorter
 import pytest
 
 import lightning_lrsched
+from lightning_lrsched.callbacks._scheduling import SchedulingCallback
 from tests.helpers import ROOT, python
 
 PACKAGE = ROOT / "lightning_lrsched"
@@ -67,7 +68,11 @@ def test_only_the_owner_of_rates_touches_an_optimizers_groups():
 
 
 def test_every_hook_is_marked_as_an_override():
-    for callback in (lightning_lrsched.LRScheduleCallback, lightning_lrsched.LRRangeTestCallback):
+    for callback in (
+        SchedulingCallback,
+        *SchedulingCallback.__subclasses__()[:2],
+        lightning_lrsched.LRRangeTestCallback,
+    ):
         hooks = [hook for name, hook in vars(callback).items() if hasattr(callback.__base__, name) and name[0] != "_"]
         assert hooks and all(getattr(hook, "func", hook).__override__ for hook in hooks)
 
@@ -94,6 +99,7 @@ def test_the_public_names():
         "LRScheduleCallback",
         "Plateau",
         "RangeTestResult",
+        "ValueScheduleCallback",
         "find_lr",
         "make_scheduler",
     ]

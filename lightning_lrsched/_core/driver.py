@@ -8,7 +8,7 @@ from lightning_lrsched._core.rates import DECAY, MOMENTUM, Loan, Rates
 from lightning_lrsched._core.targets import TARGETS, Momentum, Rate, Track
 from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._core.wrapped import WrappedSchedulers
-from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched.schedules.clocks import Clock
 
 
 class Driver:
@@ -53,9 +53,10 @@ class Driver:
 
     def follow(self, counts: Counts) -> None:
         """Move to the position that `counts` gives."""
-        for timeline in self.plan.timelines.values():
-            timeline.move_to(counts)
-        if self.wrapped is not None:
+        self.plan.move_to(counts)
+        if self.rate.cooldown is not None:
+            self.rate.cooldown.move_to(counts)
+        elif self.wrapped is not None:
             self.wrapped.move_to(self.rate.scheduler_steps(self.plan.rate))
 
     def write(self) -> None:
@@ -63,9 +64,9 @@ class Driver:
         for target, timeline in self.tracks:
             target.write(timeline)
 
-    def simulate(self, updates: int) -> None:
-        """Write the values after so many updates. Clocks that only a real run knows tick once an update."""
-        self.follow({name: clock.foresee(updates, self.plan.run) for name, clock in CLOCKS.items()})
+    def simulate(self, updates: int, per_batch: Mapping[Clock, float] | None = None) -> None:
+        """Write the values after so many updates."""
+        self.follow(self.plan.foresee(updates, per_batch or {}))
         self.write()
 
     def as_data(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,10 +11,12 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from lightning_lrsched._arguments import choice, is_from_hydra, listed, plain
+from lightning_lrsched.schedules.description import describe
 
 Factory = Callable[..., Any]
 LENGTHS = ("total_steps", "T_max", "num_training_steps", "t_initial")
 WARMUP = "num_warmup_steps"
+_A_COUNT = re.compile(r"steps|iters|epochs|_t$")
 
 
 def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory]:
@@ -90,6 +93,18 @@ def blanks(factory: Factory) -> list[str]:
     if "steps_per_epoch" in parameters.keys() - empty:  # OneCycleLR's other way to be told its length
         empty.discard("total_steps")
     return [name for name in (*LENGTHS, WARMUP, "max_lr") if name in empty]
+
+
+def require_stretchable(factories: Sequence[Factory], unit: str) -> None:
+    """Schedulers that are stretched over a total in another unit must count nothing else in steps."""
+    for factory in factories:
+        counted = [name for name, value in getattr(factory, "keywords", {}).items() if value and _A_COUNT.search(name)]
+        if counted or not set(blanks(factory)).intersection(LENGTHS):
+            what = f"has `{counted[0]}` in" if counted else "counts its own"
+            raise ValueError(
+                f"`lr_scheduler` is stretched over a total in {unit}, but {describe(factory)} {what} steps."
+                " Use `warmup=` for a warmup, take a curve as `schedule=`, or give `total` in steps."
+            )
 
 
 def build(factory: Factory, optimizer: Optimizer, values: Mapping[str, Any]) -> Any:

@@ -18,7 +18,7 @@ def of_the_optimizer(driver: Driver, real: Rates) -> Iterator[tuple[str, str]]:
             "The optimizer's rate is 0, and the schedule multiplies it, so nothing will be learnt."
             " Build the optimizer with the peak rate, or pass `lr=`.",
         )
-    if isinstance(real.optimizer, Rprop) and (driver.moves or driver.needs_metric):
+    if isinstance(real.whole, Rprop) and (driver.moves or driver.needs_metric):
         yield (
             "deaf",
             "Rprop reads the rate at its first update only, so the schedule has no effect after it, and a warmup"
@@ -32,6 +32,6 @@ def of_the_frequency(driver: Driver, length: int | None) -> Iterator[tuple[str, 
     if driver.moves and length is not None and rate.timing.frequency > length:
         yield (
             "zero",
-            f"`frequency={rate.timing.frequency}` is more than the run's {length} {rate.clock.plural}, so the schedule"
-            " will never move from its first value. Lower `frequency`.",
+            f"`frequency={rate.timing.frequency}` is more than the run's {rate.timing.clock.in_words(length)},"
+            " so the schedule will never move from its first value. Lower `frequency`.",
         )

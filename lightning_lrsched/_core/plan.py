@@ -1,16 +1,21 @@
 """A callback's settings, resolved against one run."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lightning_lrsched._core.factories import LENGTHS, WARMUP, blanks
+from lightning_lrsched._core.factories import LENGTHS, WARMUP, blanks, require_stretchable
+from lightning_lrsched._core.measured import MeasuredTimeline, end_clock, lay_out
 from lightning_lrsched._core.settings import Settings, Timing
 from lightning_lrsched._core.timeline import Counts, Timeline
+from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, TIME, TIMER, Clock
 from lightning_lrsched.schedules.description import as_data
 from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
 from lightning_lrsched.schedules.shapes import Function
+
+_STRETCHED_STEPS = 10_000  # that a wrapped scheduler makes over a total in samples, tokens or time
 
 
 class Plan:
@@ -19,16 +24,21 @@ class Plan:
     Attributes:
         run: The run that it is laid over.
         expected: The run that its paces are fitted to.
+        rate: The timeline of the main curve, which is a value's in `ValueScheduleCallback`.
+        lengths: Those that wrapped schedulers have left blank.
         timelines: That of each value, by the name of its target.
         data: What a resumed run compares with the checkpoint's. It leaves defaults out.
     """
 
     def __init__(self, settings: Settings, run: Run, origin: Counts) -> None:
         self.settings, self.run, self.expected, self.origin = settings, run, run, origin
-        self.rate = Timeline(settings.schedule, settings.timing, run, origin, not settings.factories)
-        self.lengths = self._fill_blanks()
+        self.lengths: dict[str, int] = {}
+        if settings.factories:
+            self._lay_out_schedulers()
+        else:
+            self.rate = lay_out(settings.schedule, settings.timing, run, origin)
         self.rate.has_end = self.rate.has_end or bool(self.lengths.keys() & LENGTHS)
-        others = {name: Timeline(*curve, run, origin, True) for name, curve in settings.other_curves().items()}
+        others = {name: lay_out(*curve, run, origin) for name, curve in settings.other_curves().items()}
         self.timelines = {"rate": self.rate, **others}
         for timeline in others.values():
             timeline.value()  # refuses a curve that only a rate can follow
@@ -36,10 +46,20 @@ class Plan:
             raise ValueError(f"A momentum lies within 0 and 1, but its curve reaches {highest:g}. Lower its values.")
         self.data = self._as_data()
 
-    def _fill_blanks(self) -> dict[str, int]:
-        """The lengths that wrapped schedulers ask for, in their own steps."""
-        wanted = {name for factory in self.settings.factories for name in blanks(factory)}
-        timing, lengths = self.settings.timing, {}
+    def _lay_out_schedulers(self) -> None:
+        """With the lengths that they ask for, in their own steps."""
+        settings, timing, lengths = self.settings, self.settings.timing, self.lengths
+        wanted = {name for factory in settings.factories for name in blanks(factory)}
+        end, are_stretched = end_clock(timing, self.run), not wanted.isdisjoint(LENGTHS)
+        if end and (are_stretched or timing.total is not None or parse_duration(timing.warmup).unit == "share"):
+            clock = end if are_stretched else timing.clock
+            self.rate = MeasuredTimeline(settings.schedule, timing, self.run, self.origin, [clock])
+            if are_stretched:
+                require_stretchable(settings.factories, end.plural)
+            lengths |= dict.fromkeys(wanted.intersection(LENGTHS), max(min(self.rate.span.ticks, _STRETCHED_STEPS), 1))
+            lengths |= dict.fromkeys(wanted & {WARMUP}, 0)
+            return
+        self.rate = Timeline(settings.schedule, timing, self.run, self.origin, may_follow_progress=False)
         if WARMUP in wanted:
             # The scheduler warms up by itself, as far as it can: its curve may depend on the warmup's length.
             is_plain = (timing.warmup_start, timing.warmup_shape, self.settings.plateau) == (0, "linear", None)
@@ -49,7 +69,24 @@ class Plan:
                 self.rate = Timeline(self.rate.schedule, replace(timing, warmup=0), self.run, self.origin, False)
         for name in wanted.intersection(LENGTHS):
             lengths[name] = max(math.ceil(self.rate.span.ticks / timing.frequency), 1)
-        return lengths
+
+    @property
+    def measures(self) -> set[Clock]:
+        """The measured clocks that it needs."""
+        return {clock for timeline in self.timelines.values() for clock in timeline.measures}
+
+    def move_to(self, counts: Counts) -> None:
+        """Follow the clocks."""
+        for timeline in self.timelines.values():
+            timeline.move_to(counts)
+
+    def foresee(self, updates: int, per_batch: Mapping[Clock, float]) -> Counts:
+        """The counts after so many updates. Clocks that only a real run knows tick once an update."""
+        counts = {name: clock.foresee(updates, self.run) for name, clock in CLOCKS.items()}
+        batches = counts[BATCH.name] - self.origin[BATCH.name]
+        for clock, amount in per_batch.items():
+            counts[clock.name] = self.origin[clock.name] + round(batches * amount)
+        return counts | {TIMER.name: counts[TIME.name] - self.origin[TIME.name]}
 
     @property
     def uses_run_length(self) -> bool:
@@ -68,8 +105,9 @@ class Plan:
         data: dict[str, Any] = {} if settings.factories else {"curve": settings.schedule}
         if isinstance(settings.schedule, Function):  # its name does not tell one lambda from another
             data["curve values"] = [float(f"{value:.6g}") for value in settings.schedule.values(4)]
-        if rate.total is not None and (timing.total is not None or self.uses_run_length or settings.restart):
-            data["total"] = {"ticks": rate.total, "of": rate.clock.plural}
+        clock, total = rate.extent
+        if total is not None and (timing.total is not None or self.uses_run_length or settings.restart):
+            data["total"] = {"ticks": total, "of": clock.plural}
         if rate.warmup.ticks:
             data["warmup"] = {"ticks": rate.warmup.ticks, "of": rate.warmup.clock.plural}
             if (timing.warmup_shape, timing.warmup_start) != ("linear", 0):

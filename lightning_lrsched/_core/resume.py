@@ -1,10 +1,12 @@
-"""Storing a driver, and starting one: afresh, where a run left off, or on another optimizer."""
+"""Storing a plan and its driver, and starting them: afresh, where a run left off, or on another optimizer."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
 from lightning_lrsched._core import version_1
+from lightning_lrsched._core.cooldown import Cooldown
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.pace import Pace
 from lightning_lrsched._core.plan import Plan
@@ -16,13 +18,13 @@ from lightning_lrsched.schedules.description import in_words
 from lightning_lrsched.schedules.plateau import PlateauState
 from lightning_lrsched.schedules.run import Run
 
+START = dict.fromkeys(CLOCKS, 0)
 
-def driver_state(driver: Driver) -> dict[str, Any]:
-    """What a resume needs besides the counts."""
-    plan = driver.plan
+
+def plan_state(plan: Plan) -> dict[str, Any]:
+    """What a resume needs of it besides the counts."""
     return {
-        "plan": driver.as_data(),
-        "lr": plan.settings.lr,
+        "plan": plan.data,
         "origin": dict(plan.origin),
         "layout": asdict(plan.run),
         "expected": asdict(plan.expected),
@@ -30,22 +32,61 @@ def driver_state(driver: Driver) -> dict[str, Any]:
             name: [line.clock.name, *(pace and list(pace) for pace in (line.pace, line.warmup_pace))]
             for name, line in plan.timelines.items()
         },
+        "held": {name: dict(line.held) for name, line in plan.timelines.items() if line.held},
         "curve_start": plan.rate.span.lead if plan.rate.warm and plan.rate.warmup.ticks else None,
+    }
+
+
+def driver_state(driver: Driver) -> dict[str, Any]:
+    """The same with all that belongs to the optimizer."""
+    return plan_state(driver.plan) | {
+        "plan": driver.as_data(),
+        "lr": driver.settings.lr,
         "plateau": asdict(driver.rate.plateau),
+        "cooldown": driver.rate.cooldown and asdict(driver.rate.cooldown),
         "wrapped": driver.wrapped and driver.wrapped.state(),
         "groups": leftovers.records(driver.rates),
-        "optimizer": type(driver.rates.optimizer).__name__,
+        "optimizer": type(driver.rates.whole).__name__,
         "lr_is_in_force": driver.rates.is_overridden,
     }
 
 
-def start_afresh(settings: Settings, rates: Rates, run: Run, counts: Counts, is_restored: bool) -> Driver:
-    """A driver for a run that has no state of ours. `is_restored` is whether a checkpoint has filled the optimizer."""
-    if not is_restored:
-        leftovers.forget_earlier_fits(rates)
-        rates.set_bases_to_present_rates()
-    origin = dict(counts) if settings.restart else dict.fromkeys(CLOCKS, 0)
-    return Driver(Plan(settings, run, origin), rates, None, set_lr=True)
+def take_as_built(rates: Rates) -> None:
+    """Make the rates that the optimizer was given its bases, for a run that no checkpoint has filled it for."""
+    leftovers.forget_earlier_fits(rates)
+    rates.set_bases_to_present_rates()
+
+
+def start_afresh(settings: Settings, rates: Rates, run: Run, counts: Counts) -> Driver:
+    """A driver for a run that has no state of ours."""
+    return Driver(Plan(settings, run, dict(counts if settings.restart else START)), rates, None, set_lr=True)
+
+
+def lay_again(settings: Settings, run: Run, counts: Counts, saved: Mapping[str, Any]) -> Plan:
+    """The settings over the run that the saved plan was laid over."""
+    return Plan(settings, _layout(saved, run, counts) or run, START | saved["origin"])
+
+
+def catch_up(plan: Plan, run: Run, counts: Counts, saved: Mapping[str, Any], is_changed: bool) -> None:
+    """Bring a plan from `lay_again` to where the saved one was."""
+    if _layout(saved, run, counts) is not None and saved["expected"] != saved["layout"]:
+        plan.expected = Run(**saved["expected"])
+        for name, timeline in plan.timelines.items():
+            clock, *paces = saved["paces"].get(name, [None, None, None])
+            timeline.set_paces(*(Pace(*pace) if pace and clock == timeline.clock.name else None for pace in paces))
+    for name, timeline in plan.timelines.items():
+        timeline.held = dict(saved["held"].get(name, {}))
+    rate, start = plan.rate, saved["curve_start"]
+    rate.move_to(counts)
+    if start is None or not rate.warmup.ticks:
+        return
+    old_clock = CLOCKS[saved["paces"].get("rate", [rate.clock.name])[0]]
+    if old_clock is not rate.clock and (old_clock.is_measured or rate.clock.is_measured):
+        start = start * int(rate.position) // max(counts[old_clock.name] - plan.origin[old_clock.name], 1)
+    if not is_changed:
+        rate.end_warmup(start)
+    elif not rate.warm or rate.warmup.ends_at is None:  # a finished warmup stays finished
+        rate.end_warmup(min(start, int(rate.position)))
 
 
 def go_on(
@@ -53,8 +94,7 @@ def go_on(
 ) -> tuple[Driver, dict[str, str]]:
     """A driver that goes on from `saved`, and how its plan differs from the saved one."""
     wrapped, has_bases = _inherit(rates, saved, is_restored)
-    layout = _layout(saved, run, counts)
-    plan = Plan(settings, layout or run, saved["origin"])
+    plan = lay_again(settings, run, counts, saved)
     driver = Driver(plan, rates, wrapped, set_lr=settings.lr != saved["lr"] or not has_bases)
     new = driver.as_data()
     old = version_1.plan_data(saved["figures"], new) if "figures" in saved else saved["plan"]
@@ -67,19 +107,9 @@ def go_on(
         # The best value of another metric or mode means nothing here, but its drops stay.
         state = PlateauState(**saved["plateau"])
         driver.rate.plateau = PlateauState(state.scale) if "plateau" in changes else state
-    if layout is not None and saved["expected"] != saved["layout"]:
-        plan.expected = Run(**saved["expected"])
-        for name, timeline in plan.timelines.items():
-            clock, *paces = saved["paces"].get(name, [None, None, None])
-            timeline.set_paces(*(Pace(*pace) if pace and clock == timeline.clock.name else None for pace in paces))
-    rate = plan.rate
-    rate.move_to(counts)
-    if saved["curve_start"] is not None and rate.warmup.ticks:
-        if changes.keys() <= {"restart"}:
-            rate.end_warmup(saved["curve_start"])
-        elif not rate.warm or rate.warmup.ends_at is None:  # a finished warmup stays finished
-            rate.end_warmup(min(saved["curve_start"], int(rate.position)))
+    driver.rate.cooldown = saved["cooldown"] and Cooldown(**deepcopy(saved["cooldown"]))
     changes.pop("restart", None)
+    catch_up(plan, run, counts, saved, is_changed=bool(changes))
     return driver, changes
 
 
@@ -94,7 +124,7 @@ def hand_over(driver: Driver, rates: Rates) -> Driver:
     saved = driver_state(driver)
     leftovers.release(driver.rates)
     successor = Driver(driver.plan, rates, _inherit(rates, saved, is_restored=False)[0], set_lr=False)
-    successor.rate.plateau = driver.rate.plateau
+    successor.rate.plateau, successor.rate.cooldown = driver.rate.plateau, driver.rate.cooldown
     return successor
 
 
@@ -102,7 +132,7 @@ def _inherit(rates: Rates, saved: Mapping[str, Any], is_restored: bool) -> tuple
     """(the state for wrapped schedulers, whether the groups have the saved run's bases)."""
     if not is_restored:
         leftovers.forget_earlier_fits(rates)
-        if saved["optimizer"] != type(rates.optimizer).__name__ and not saved["lr_is_in_force"]:
+        if saved["optimizer"] != type(rates.whole).__name__ and not saved["lr_is_in_force"]:
             leftovers.set_by_hand(rates)  # a suggestion is for one kind of optimizer
     # A restored optimizer lacks our keys if its checkpoint is sharded, or follows a `fit` that had nothing to do.
     if rates.is_scheduled or leftovers.inherit(rates, saved["groups"], is_restored):
@@ -123,4 +153,4 @@ def _layout(saved: Mapping[str, Any], run: Run, counts: Counts) -> Run | None:
         # A limit that changes along with the batch size makes up for that, and does not ask for a longer curve.
         makes_up = run.epoch_size != expected.epoch_size and counts["global_step"] < expected.max_steps
         max_steps = layout.max_steps if makes_up else layout.max_steps * max_steps // expected.max_steps
-    return replace(layout, max_epochs=run.max_epochs, max_steps=max_steps)
+    return replace(layout, max_epochs=run.max_epochs, max_steps=max_steps, max_time=run.max_time)

@@ -1,4 +1,4 @@
-"""The arguments of `LRScheduleCallback` and `make_scheduler`, checked."""
+"""The arguments of the scheduling callbacks and `make_scheduler`, checked."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_lrsched._arguments import choice, flag, is_path, level, listed, number, plain, positive, whole
 from lightning_lrsched.schedules import Schedule
-from lightning_lrsched.schedules.clocks import CLOCKS, GLOBAL_STEP, Clock
+from lightning_lrsched.schedules.clocks import CLOCKS, INTERVALS, Clock
 from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
 from lightning_lrsched.schedules.easing import easing
 from lightning_lrsched.schedules.names import as_schedule
@@ -37,14 +37,15 @@ class Settings:
 
     schedule: Schedule
     timing: Timing
-    lr: float | None
-    momentum: Schedule | tuple[float, float] | None
     momentum_timing: Timing
-    weight_decay: Schedule | None
-    plateau: Plateau | None
-    factories: Sequence[Callable[..., Any]]
-    restart: bool
+    lr: float | None = None
+    momentum: Schedule | tuple[float, float] | None = None
+    weight_decay: Schedule | None = None
+    plateau: Plateau | None = None
+    factories: Sequence[Callable[..., Any]] = ()
+    restart: bool = False
     replace_scheduler: bool = False
+    stop_at_total: bool = False
 
     def other_curves(self) -> dict[str, tuple[Schedule, Timing]]:
         """The curve of each value beside the rate, by the name of its target."""
@@ -74,6 +75,7 @@ def read_settings(
     factories: Sequence[Callable[..., Any]] = (),
     restart: Any = False,
     replace_scheduler: Any = False,
+    stop_at_total: Any = False,
 ) -> Settings:
     """The arguments as the user has typed them. Those with a default only make sense under a Trainer."""
     if factories and (schedule is not None or end is not None):
@@ -81,14 +83,9 @@ def read_settings(
             f"`{'end' if schedule is None else 'schedule'}` and `lr_scheduler` would both shape the rate."
             " Give one of them. `warmup` and `plateau` work with either."
         )
-    timing = Timing(
-        _read_interval("interval", interval),
-        whole("frequency", frequency),
-        None if total is None else positive_duration("total", total),
-        duration("warmup", 0 if warmup is None else warmup),
-        level("warmup_start", warmup_start),
-        easing("linear", "cosine")("warmup_shape", warmup_shape),
-    )
+    timing = read_timing(interval, frequency, total, warmup, warmup_start, warmup_shape)
+    if flag("stop_at_total", stop_at_total) and total is None:
+        raise ValueError("`stop_at_total=True` needs a `total`, such as `total='2B tokens'`.")
     momentum_curve = _read_momentum(momentum)
     if not isinstance(momentum_curve, Schedule) and (momentum_interval, momentum_total) != (None, None):
         raise ValueError(
@@ -109,14 +106,31 @@ def read_settings(
         factories=factories,
         restart=flag("restart", restart),
         replace_scheduler=flag("replace_scheduler", replace_scheduler),
+        stop_at_total=flag("stop_at_total", stop_at_total),
+    )
+
+
+def read_timing(
+    interval: Any, frequency: Any, total: Any, warmup: Any, warmup_start: Any = 0.0, warmup_shape: Any = "linear"
+) -> Timing:
+    """The arguments that say when a curve moves."""
+    return Timing(
+        _read_interval("interval", interval),
+        whole("frequency", frequency),
+        None if total is None else positive_duration("total", total),
+        duration("warmup", 0 if warmup is None else warmup),
+        level("warmup_start", warmup_start),
+        easing("linear", "cosine")("warmup_shape", warmup_shape),
     )
 
 
 def _read_interval(name: str, interval: Any) -> str:
     """The name of a clock."""
-    clocks = [clock for clock in CLOCKS.values() if clock is not GLOBAL_STEP]
-    spellings = {word: clock.name for clock in clocks if clock.spellings for word in (clock.plural, *clock.spellings)}
-    return choice(name, interval, [clock.name for clock in clocks], spellings)
+    words = {word: clock for clock in CLOCKS.values() for word in (clock.name, clock.plural, *clock.spellings)}
+    if (meant := words.get(str(interval).strip().lower())) and meant.is_measured:
+        raise ValueError(f"`{name}={interval!r}` is no interval. Give a duration that unit: `total='2B tokens'`.")
+    spellings = {word: clock.name for word, clock in words.items() if clock in INTERVALS and clock.spellings}
+    return choice(name, interval, [clock.name for clock in INTERVALS], spellings)
 
 
 def _read_momentum(momentum: Any) -> Schedule | tuple[float, float] | None:

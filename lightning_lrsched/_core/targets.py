@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from typing_extensions import override
 
+from lightning_lrsched._core.cooldown import Cooldown
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
 from lightning_lrsched._core.timeline import Timeline
@@ -35,13 +36,17 @@ class Rate(Target):
 
     def __init__(self, rates: Rates, plan: Plan, wrapped: WrappedSchedulers | None) -> None:
         self.rates, self.wrapped, self.plateau = rates, wrapped, PlateauState()
+        self.cooldown: Cooldown | None = None
         self._settings, self._stops_at_total = plan.settings, bool(plan.lengths) or plan.rate.timing.total is not None
+        self._stretched_steps = max(plan.lengths.values(), default=0) if plan.rate.clock.is_measured else 0
         self._low, self._high = plan.rate.bounds()
         self.highest = self._factor = 0.0  # the largest rate of the last write, and the first group's factor
-        rates.peak = self._high
+        rates.note_peak(self._high)
 
     def check(self, metric: float) -> None:
         """Take one more value of the watched metric."""
+        if self.cooldown is not None:
+            return
         if self._settings.plateau is not None:
             self.plateau = after_check(self._settings.plateau, self.plateau, metric)
         if self.wrapped is not None:
@@ -50,12 +55,36 @@ class Rate(Target):
     def scheduler_steps(self, timeline: Timeline) -> int:
         """How often wrapped schedulers have been stepped at the timeline's position."""
         tick, length = timeline.curve_tick, timeline.span.length
+        if self._stretched_steps:
+            return min(int(tick), length) * self._stretched_steps // length if length else self._stretched_steps
         if self._stops_at_total and length is not None:
             tick = min(tick, length)
         return math.ceil(int(tick) / timeline.timing.frequency)
 
+    def cool_down(self, cooldown: Cooldown, timeline: Timeline) -> None:
+        """Let it fall from the rates that the timeline gives now. A curve that does not fall ends at 0."""
+        self.write(timeline)
+        end = timeline.schedule._last_value()
+        end = end * self.plateau.scale if end < self._high else 0.0
+        floor = self.wrapped.lowest_rate if self.wrapped else 0.0
+        for rate, base in zip(self.rates.read(RATE), self.rates.own_bases(), strict=True):
+            top = rate / (base or 1)
+            cooldown.falls.append([top, min(top, end + floor / (base or 1))])
+        self.cooldown = cooldown
+
+    def _write_cooldown(self, cooldown: Cooldown) -> None:
+        bases = self.rates.own_bases()
+        # A wrapped scheduler may give a rate to a group whose base is 0.
+        unit = 0.0 if self.wrapped is None else 1.0
+        values = [None if base is None else (base or unit) * cooldown.share(index) for index, base in enumerate(bases)]
+        self.rates.write(RATE, values)
+        self.highest, self._factor = max(filter(None, values), default=0.0), cooldown.share(0)
+
     @override
     def write(self, timeline: Timeline) -> None:
+        if self.cooldown is not None:
+            self._write_cooldown(self.cooldown)
+            return
         depends_on_base = timeline.schedule._depends_on_base
         self._factor = factor = timeline.factor((self.rates.own_bases()[0] or 0) if depends_on_base else 1.0)
         if self.wrapped is None and self.plateau.scale == 1 and not depends_on_base:
@@ -73,7 +102,8 @@ class Rate(Target):
         """Where the last write stands between the lowest rate, 0, and the peak, 1."""
         low, factor = self._low, self._factor
         if self.wrapped is not None:  # its lowest rate is unknown, and taken as 0
-            low, factor = 0.0, factor * (self.wrapped.loan.output()[0] or 0) / (self.rates.bases()[0] or 1)
+            low = 0.0
+            factor *= 1 if self.cooldown else (self.wrapped.loan.output()[0] or 0) / (self.rates.bases()[0] or 1)
         return min(max((factor - low) / (self._high - low), 0.0), 1.0) if self._high > low else 1.0
 
 

@@ -29,6 +29,7 @@ class Timeline:
         span: The ticks of the curve alone. It starts where the warmup ends, also if that is not known beforehand.
         has_end: Whether the curve is laid out towards its total.
         ticks, position: How far the run has come, in real ticks and in planned ones.
+        held: The counts at its last move, where a resume could not work them out.
     """
 
     def __init__(self, schedule: Schedule, timing: Timing, run: Run, origin: Counts, may_follow_progress: bool) -> None:
@@ -39,17 +40,21 @@ class Timeline:
         self.warmup_pace: Pace | None = None
         self._most_batches: int | None = None
         self._total_unit = "share" if timing.total is None else parse_duration(timing.total).unit
+        self.held: dict[str, int] = {}
+        self.follows_progress = False
+        self._choose_clock(may_follow_progress)
+        self._first_total = self.total
+        self.has_end = timing.total is not None or self._fails_on(replace(self.span, length=None))
+
+    def _choose_clock(self, may_follow_progress: bool) -> None:
+        clock, run = self.timing.clock, self.run
         try:
-            self._lay_over(timing.clock, timing.clock.length(run))
-            self.follows_progress = False
+            self._lay_over(clock, clock.length(run))
         except UnknownLengthError:
-            in_own_ticks = self._total_unit in ("tick", "step")
-            if run.accumulation or in_own_ticks or timing.clock is MANUAL or not may_follow_progress:
+            if run.accumulation or self._total_unit in ("tick", "step") or clock is MANUAL or not may_follow_progress:
                 raise
             self.follows_progress = True
             self._lay_over_progress()
-        self._first_total = self.total
-        self.has_end = timing.total is not None or self._fails_on(replace(self.span, length=None))
 
     def _lay_over_progress(self) -> None:
         most = BATCH.ticks(self.run.max_epochs, EPOCH, self.run)
@@ -86,10 +91,25 @@ class Timeline:
         start = self.warmup.ticks if self.warmup.ends_at is None and self.follows_progress else self.warmup.ends_at
         if self.total is not None and (start or 0) > self.total:
             raise ValueError(
-                f"`warmup={self.timing.warmup!r}` is {start} {self.clock.plural}, longer than the"
-                f" {self.total} of the run. Write a shorter one, or a share such as `warmup='5%'`."
+                f"`warmup={self.timing.warmup!r}` is {self.clock.in_words(start or 0)}, longer than the"
+                f" {self.clock.in_words(self.total)} of the run. Write a shorter one, or a share such as `warmup='5%'`."
             )
         self.schedule._check(self.span)
+
+    @property
+    def extent(self) -> tuple[Clock, int | None]:
+        """The planned total, in the unit that fixes it."""
+        return self.clock, self.total
+
+    @property
+    def measures(self) -> set[Clock]:
+        """The measured clocks that it needs."""
+        return {clock for clock in (self.clock, self.warmup.clock, self.extent[0]) if clock.is_measured}
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run has passed its total."""
+        return self.has_end and self.total is not None and self.position >= self.total
 
     @property
     def uses_run_length(self) -> bool:
@@ -99,7 +119,7 @@ class Timeline:
     @property
     def uses_epochs(self) -> bool:
         """Whether it follows epochs, or has a duration that is counted in them."""
-        units = (self.clock.name, self._total_unit, parse_duration(self.timing.warmup).unit)
+        units = (self.clock.name, self.timing.interval, self._total_unit, parse_duration(self.timing.warmup).unit)
         return EPOCH.name in units or self._curve_uses_epochs
 
     @property
@@ -121,11 +141,14 @@ class Timeline:
         self.ticks = ticks = ticks - ticks % self.timing.frequency
         self.position = ticks if self.pace is None else self.pace.position(ticks)
         if not self.warm:
-            clock, length, ends_at = self.warmup
-            self._warmup_ticks = ticks if clock is self.clock else counts[clock.name] - self.origin[clock.name]
-            self.risen = self.warmup_pace.position(self._warmup_ticks) if self.warmup_pace else self._warmup_ticks
-            if self.risen >= length:
-                self.end_warmup(self.span.lead if clock is self.clock else max(ends_at or 0, int(self.position)))
+            clock = self.warmup.clock
+            self._rise_to(ticks if clock is self.clock else counts[clock.name] - self.origin[clock.name])
+
+    def _rise_to(self, ticks: int) -> None:
+        (clock, length, ends_at), self._warmup_ticks = self.warmup, ticks
+        self.risen = self.warmup_pace.position(ticks) if self.warmup_pace else ticks
+        if self.risen >= length:
+            self.end_warmup(self.span.lead if clock is self.clock else max(ends_at or 0, int(self.position)))
 
     def _expect_end(self, batches: float, steps: int, max_steps: int, most_batches: int) -> None:
         """Either limit may end a run that is optimized by hand. The pace so far tells which."""
@@ -216,7 +239,12 @@ class Timeline:
     @property
     def moves(self) -> bool:
         """Whether its value depends on its clocks at all."""
-        return bool(self.warmup.ticks) or not isinstance(self.schedule, Constant)
+        return bool(self.warmup.ticks) or self.has_a_curve
+
+    @property
+    def has_a_curve(self) -> bool:
+        """Whether it does after its warmup."""
+        return not isinstance(self.schedule, Constant)
 
     def value(self) -> float:
         """The curve's value now."""

@@ -32,6 +32,8 @@ def measure_warmup(timing: Timing, span: Span, spans_the_run: bool) -> Warmup:
     ends_at = span.count(timing.warmup) if unit == "share" else clock.ticks(amount, source, run)
     if ends_at is not None and not clock.is_coarse:
         return Warmup(clock, ends_at, ends_at)
+    if ends_at is None and (source.is_measured or (clock.is_measured and not source.is_coarse)):
+        return Warmup(source, math.ceil(amount), None)
     finer = STEP if source is STEP or run.accumulation else BATCH
     if unit == "share":
         total = finer.length(run) if spans_the_run else finer.ticks(span.ticks, clock, run)

@@ -72,6 +72,12 @@ class WrappedSchedulers:
         return any(isinstance(rate, (Real, Tensor)) and float(rate) > 0 for rates in held for rate in listed(rates))
 
     @property
+    def lowest_rate(self) -> float:
+        """Where a cosine of torch's or timm's ends. 0 for other schedulers."""
+        last = with_nested(self.schedulers)[-1]
+        return float(getattr(last, "eta_min", 0) or getattr(last, "lr_min", 0))
+
+    @property
     def moves_momentum(self) -> bool:
         """Whether one of them cycles the momentum."""
         return cycle_momentum(self.schedulers)

@@ -2,17 +2,29 @@
 
 import json
 import zlib
+from collections.abc import Mapping
+from typing import Any
 
 from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.ranks import gather
 from lightning_lrsched.schedules.clocks import MANUAL
 
 
-def require_one_plan(trainer: Trainer, driver: Driver, watches_a_metric: bool) -> None:
-    """Raise on every rank unless all have planned the same values."""
-    plan = driver.plan
-    numbers = [plan.expected.batches_per_epoch or 0, driver.rates.largest_base, _checksum(driver)]
+def require_one_driver(trainer: Trainer, driver: Driver, watches_a_metric: bool) -> None:
+    """Raise on every rank unless all have planned the same rates."""
+    data = {"curve": driver.as_data()["curve"], "bases": driver.rates.own_bases()}
+    require_one_plan(trainer, driver.plan, data, driver.rates.largest_base, watches_a_metric)
+
+
+def require_one_plan(
+    trainer: Trainer, plan: Plan, data: Mapping[str, Any], base: float = 0.0, watches_a_metric: bool = False
+) -> None:
+    """Raise on every rank unless all have the same plan, and the same `data` beside it."""
+    # In the 24 bits that a float32 holds.
+    checksum = zlib.crc32(json.dumps({**plan.data, **data}, sort_keys=True).encode()) % 2**24
+    numbers = [plan.expected.batches_per_epoch or 0, base, checksum]
     for timeline in plan.timelines.values():
         numbers += [timeline.total or 0 if timeline.has_end else 0, timeline.warmup.ticks]
         numbers += timeline.bounds() if timeline.has_end else [0, 0]
@@ -27,29 +39,24 @@ def require_one_plan(trainer: Trainer, driver: Driver, watches_a_metric: bool) -
             " `limit_train_batches`, or set `max_steps` and count the schedule in steps alone."
         )
     if len(set(bases)) > 1 or not is_planned_alike:
+        rates = f" or groups, with the largest base rates {_listed(bases)}" if any(bases) else ""
         raise ValueError(
-            f"The ranks have planned different schedules or groups, with the largest base rates {_listed(bases)}."
-            " Build the optimizer and `LRScheduleCallback` with the same arguments on every rank."
+            f"The ranks have planned different schedules{rates}."
+            " Build the optimizer and the callback with the same arguments on every rank."
         )
 
 
-def _checksum(driver: Driver) -> int:
-    """Of each group's base and the plan's data, in the 24 bits that a float32 holds."""
-    data = {**driver.plan.data, "curve": driver.as_data()["curve"], "bases": driver.rates.own_bases()}
-    return zlib.crc32(json.dumps(data, sort_keys=True).encode()) % 2**24
-
-
-def may_drift_apart(driver: Driver) -> bool:
+def may_drift_apart(plan: Plan) -> bool:
     """Whether a clock is in each rank's own hands. Without `max_steps`, uneven epochs stop Lightning itself."""
-    timelines = driver.plan.timelines.values()
-    by_epoch = driver.plan.run.max_steps is not None and any(timeline.uses_epochs for timeline in timelines)
-    return by_epoch or any(timeline.clock is MANUAL for timeline in timelines)
+    timelines = plan.timelines.values()
+    by_epoch = plan.run.max_steps is not None and any(timeline.uses_epochs for timeline in timelines)
+    return by_epoch or any(timeline.timing.clock is MANUAL for timeline in timelines)
 
 
-def require_one_position(trainer: Trainer, driver: Driver) -> None:
+def require_one_position(trainer: Trainer, plan: Plan, value: float) -> None:
     """Raise on every rank unless all are about to use the same values."""
-    positions = [value for line in driver.plan.timelines.values() for value in (line.position, line.risen)]
-    rates, *others = gather(trainer, [driver.rate.highest, *positions])
+    positions = [tick for line in plan.timelines.values() for tick in (line.position, line.risen)]
+    rates, *others = gather(trainer, [value, *positions])
     if any(len(set(values)) > 1 for values in (rates, *others)):
         raise RuntimeError(
             f"The ranks have come to different places in the schedule, with the rates {_listed(rates)}, and their"

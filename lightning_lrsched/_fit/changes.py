@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched.schedules.run import Run
-from lightning_lrsched.schedules.shapes import Constant
 
 
 def in_words_of_a_resume(changes: Mapping[str, str], is_refitted: bool, trainer: Trainer) -> str:
@@ -15,8 +14,7 @@ def in_words_of_a_resume(changes: Mapping[str, str], is_refitted: bool, trainer:
         changes = {**changes, "total": "the run has another length"}
     return (
         f"The schedule differs from the {'checkpoint' if trainer.ckpt_path else 'last fit'}'s:"
-        f" {'; '.join(changes.values())}. It keeps its position and follows the new curve. Pass `restart=True` to"
-        " start the new curve from its beginning."
+        f" {'; '.join(changes.values())}. It keeps its position and follows the new curve."
     )
 
 
@@ -27,9 +25,11 @@ class Resize(NamedTuple):
     old_total: int | None
     is_refitted: bool
 
-    def effect(self, driver: Driver, changes: Mapping[str, str]) -> str | None:
+    def effect(self, plan: Plan, has_a_curve: bool, changes: Mapping[str, str]) -> str | None:
         """What has become of the schedule. None if it is as good as it was."""
-        rate, new = driver.plan.rate, driver.plan.expected
+        rate, new = plan.rate, plan.expected
+        if rate.clock.is_measured or rate.extent[0].is_measured:
+            return "The rest of the schedule is fitted to the run." if self.is_refitted else None
         before, now = ((rate.clock.length(run) or 0) - rate.origin[rate.clock.name] for run in (self.old, new))
         total, unit = rate.real_total, rate.clock.plural
         is_shorter = self.old.epoch_size != new.epoch_size and 0 < now < before
@@ -38,7 +38,6 @@ class Resize(NamedTuple):
         if rate.has_end:
             falls_short = (self.old_total or 0) <= before and now < (total or 0)
         else:
-            has_a_curve = driver.wrapped.follows_the_clock if driver.wrapped else type(rate.schedule) is not Constant
             falls_short = has_a_curve and not rate.uses_epochs
         if is_shorter and falls_short:
             return (

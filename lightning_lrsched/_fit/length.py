@@ -27,10 +27,10 @@ class RunLength:
         epoch, batch, _ = place_in_run(self._trainer)
         return self._measure(counts, epoch, batch)
 
-    def at_batch(self, counts: Counts) -> Run:
-        """The run at an epoch's first batch. Only now has Lightning settled where a resumed epoch goes on."""
+    def at_batch(self, counts: Counts, is_first: bool) -> Run:
+        """The run at a batch. Only at an epoch's first has Lightning settled where a resumed epoch goes on."""
         epoch, batch, lost_epochs = place_in_run(self._trainer)
-        self._epoch_is_whole = batch == 0
+        self._epoch_is_whole = batch == 0 if is_first else self._epoch_is_whole
         return self._measure(counts, epoch, batch, lost_epochs, batches_to_come=1)
 
     def at_epoch_end(self, counts: Counts) -> Run | None:
@@ -80,6 +80,8 @@ class RunLength:
                 f"an epoch had {sizes[0]} and now has {sizes[1]}, through another loader, batch size, accumulation or"
                 " number of processes. If you meant that, there is nothing to do"
             )
+        if old.max_steps != new.max_steps:
+            return f"`max_steps` was {old.max_steps} and is {new.max_steps}. If you meant that, there is nothing to do"
         return (
             "a limit has changed, or Lightning has skipped or repeated part of an epoch after a stop or a resume."
             " A fixed `max_steps` as the only limit avoids that"

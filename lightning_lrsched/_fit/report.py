@@ -1,74 +1,96 @@
-"""What the scheduling callback tells the console and the loggers."""
+"""What the scheduling callbacks tell the console and the loggers."""
 
 from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE
+from lightning_lrsched._core.reach import Reach
+from lightning_lrsched._core.timeline import Counts
+from lightning_lrsched._fit import summary
+from lightning_lrsched._fit.post import Post
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.logged import logging_step, logs_this_batch
 from lightning_lrsched._lightning.trainer import is_dry_run
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched._reporting.figures import Picture
-from lightning_lrsched._reporting.preview import simulate
-from lightning_lrsched.schedules.clocks import BATCH, MANUAL, STEP
-from lightning_lrsched.schedules.description import in_words
+from lightning_lrsched._reporting.preview import PerBatch, Preview, Rehearsal, ValuePreview, planned_updates
+from lightning_lrsched.schedules.clocks import SECOND, TIME
+
+STEM = "lr_schedule"
 
 _PLOTTED_POINTS = 500
 _LONGEST_REPLAY = 100_000
-_UNSPOKEN = ("lr", "scheduler settings", "curve values")
 
 
-def announce(trainer: Trainer, driver: Driver, prefix: str) -> None:
+def announce(trainer: Trainer, posts: Sequence[Post], reach: Reach, per_batch: PerBatch) -> None:
     """Print the plan, and plot it to the loggers that show figures."""
-    say(f"{prefix}: {_summary(driver)}")
-    plan = driver.plan
+    driver, prefix = posts[0].driver, reach.prefix(STEM, posts[0].index)
+    say(f"{prefix}: {summary.of_rates(trainer, posts, per_batch)}")
+    if driver.rate.cooldown is None:
+        base = max(post.rates.largest_base for post in posts)
+        _plot(trainer, driver.plan, per_batch, f"{prefix}/plan", lambda rehearsal: rehearsal.rates(base))
+
+
+def announce_value(trainer: Trainer, plan: Plan, name: str, per_batch: PerBatch) -> None:
+    """The same for another value."""
+    say(f"{name}: {summary.of_a_value(plan, per_batch)}")
+    _plot(trainer, plan, per_batch, f"{name}_plan", Rehearsal.values)
+
+
+def announce_cooldown(posts: Sequence[Post], reach: Reach) -> None:
+    """Print where it starts and ends."""
+    say(f"{reach.prefix(STEM, posts[0].index)}: {summary.of_a_cooldown(posts)}")
+
+
+def _plot(
+    trainer: Trainer, plan: Plan, per_batch: PerBatch, name: str, show: Callable[[Rehearsal], Preview | ValuePreview]
+) -> None:
     viewers = [logger for logger in trainer.loggers if loggers.shows_figures(logger)]
-    updates = _planned_updates(plan)
     # A stand-in would draw the plan as it was laid out, and not as it has been fitted to the run since.
-    if not viewers or not trainer.is_global_zero or not updates or updates < 1 or plan.rate.pace:
+    if not viewers or not trainer.is_global_zero or plan.rate.pace:
         return
-    if driver.wrapped and (updates > _LONGEST_REPLAY or not all(map(_is_from_a_library, plan.settings.factories))):
+    if plan.measures == {TIME}:  # the first batch is no guide to the others
+        per_batch = _nominal_pace(plan) or per_batch
+    updates, factories = planned_updates(plan, per_batch) or 0, plan.settings.factories
+    is_long = updates > _LONGEST_REPLAY and not plan.rate.clock.is_measured
+    if updates < 1 or (factories and (is_long or not all(map(_is_from_a_library, factories)))):
         return
     with suppress(ValueError):  # the stand-in run has no plot for a length that only the real one knows
-        preview = simulate(plan.settings, plan.run, plan.origin, driver.rates.largest_base, updates, _PLOTTED_POINTS)
+        preview = show(Rehearsal.of(plan, per_batch, updates, _PLOTTED_POINTS))
         with loggers.warn_on_failure("the plot of the schedule"):
             picture = Picture(preview.plot())
             for logger in viewers:
-                loggers.log_figure(logger, f"{prefix}/plan", picture, logging_step(trainer))
+                loggers.log_figure(logger, name, picture, logging_step(trainer))
 
 
-def _planned_updates(plan: Plan) -> int | None:
-    whole_run = STEP.length(plan.run)
-    if whole_run is not None and plan.rate.clock is not MANUAL:
-        return whole_run - plan.origin["step"]
-    clock, total = plan.rate.clock, plan.rate.total
-    return BATCH.ticks(total, clock, plan.run) if clock.is_coarse else total
+def _nominal_pace(plan: Plan) -> PerBatch:
+    """Any pace gives the same curve if that is all in one unit, and ends the run."""
+    clock, total = plan.rate.extent
+    clocks = {each for line in plan.timelines.values() for each in (line.clock, line.warmup.clock)}
+    ends_the_run = plan.run.max_steps is None and plan.run.max_epochs is None
+    return (
+        {clock: total / _LONGEST_REPLAY} if clocks == {clock} and clock.is_measured and total and ends_the_run else {}
+    )
 
 
-def values_ahead(driver: Driver, done: int, points: int) -> tuple[list[float], list[float] | None] | None:
-    """After `done` updates: the rate as a share of its peak, and the momentum. None if a metric decides the rate."""
+def values_ahead(
+    driver: Driver, done: int, points: int, per_batch: PerBatch
+) -> tuple[list[float], list[float] | None] | None:
+    """After `done` updates: the rate as a share of its peak, and the momentum. None if only the run can tell."""
     plan = driver.plan
-    updates = _planned_updates(plan) or (0 if driver.moves else 1)
-    if driver.needs_metric or not updates:
+    if not plan.measures <= per_batch.keys() and not done:
+        per_batch = _nominal_pace(plan)
+    updates = planned_updates(plan, per_batch) or (0 if driver.moves else 1)
+    if driver.needs_metric or driver.rate.cooldown or not updates or not plan.measures <= per_batch.keys():
         return None
-    preview = simulate(plan.settings, plan.run, plan.origin, driver.rates.largest_base, updates, points)
+    preview = Rehearsal.of(plan, per_batch, updates, points).rates(driver.rates.largest_base)
     first, peak = min(bisect_left(preview.steps, done), len(preview.steps) - 1), max(preview.lr)
     return [rate / peak for rate in preview.lr[first:]], preview.momentum and preview.momentum[first:]
-
-
-def _summary(driver: Driver) -> str:
-    words = {name: in_words(value) for name, value in driver.as_data().items()}
-    if "total" in words and (rate := driver.plan.rate).pace:
-        words["total"] = f"{rate.real_total} {rate.clock.plural}"
-    parts = [words.pop("curve"), f"base lr {driver.rates.largest_base:.3g}"]
-    parts += [f"{name} {value}" for name, value in words.items() if name not in _UNSPOKEN]
-    if any(timeline.follows_progress for timeline in driver.plan.timelines.values()):
-        parts.append("follows the run's progress, because optimization is manual")
-    return ", ".join(parts)
 
 
 def _is_from_a_library(factory: Any) -> bool:
@@ -94,3 +116,12 @@ def values_in_use(driver: Driver, prefix: str) -> dict[str, float]:
     if driver.settings.weight_decay is not None:
         values[f"{prefix}/weight_decay"] = max(rates.read(DECAY), default=0.0)
     return values
+
+
+def counts_in_use(plan: Plan, counts: Counts, prefix: str) -> dict[str, float]:
+    """The samples, tokens and seconds before that update, where the plan counts them."""
+    return {
+        f"{prefix}/{'seconds' if clock is TIME else clock.plural}": counts[clock.name]
+        / (SECOND if clock is TIME else 1)
+        for clock in plan.measures
+    }

@@ -12,6 +12,7 @@ from lightning_lrsched._lightning.flavour import (
     own,
 )
 from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched.schedules.clocks import SECOND
 from lightning_lrsched.schedules.run import Run
 
 
@@ -24,7 +25,21 @@ def measure_run(trainer: Trainer) -> Run:
     for averaging in callbacks_of(trainer, StochasticWeightAveraging):
         max_epochs = max_epochs and averaging.swa_end + 1  # it adds an epoch with no updates, for batch norm
     max_steps = None if trainer.max_steps == -1 else trainer.max_steps
-    return Run(batches_per_epoch(trainer), max_epochs, max_steps, tuple(sorted(accumulation.items())))
+    timer = time_limit(trainer) if max_epochs is None and max_steps is None else None
+    max_time = None if timer is None else round(_seconds_of(timer) * SECOND)
+    return Run(
+        batches_per_epoch(trainer), max_epochs, max_steps, tuple(sorted(accumulation.items())), max_time=max_time
+    )
+
+
+def time_limit(trainer: Trainer) -> Timer | None:
+    """The timer behind `max_time`."""
+    timers = [timer for timer in callbacks_of(trainer, Timer) if timer.time_remaining() is not None]
+    return min(timers, key=_seconds_of, default=None)
+
+
+def _seconds_of(timer: Timer) -> float:
+    return timer._duration or 0.0
 
 
 def batches_per_epoch(trainer: Trainer) -> int | None:

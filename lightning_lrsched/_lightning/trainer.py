@@ -1,27 +1,35 @@
-"""What both callbacks ask of a Trainer through its public API."""
+"""What the callbacks ask of a Trainer through its public API."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_lrsched._core.batches import tokens_in
 from lightning_lrsched._core.rates.schedulers import with_nested
+from lightning_lrsched._core.reach import Reach
 from lightning_lrsched._lightning.flavour import OLDEST_VERSION, Callback, CallbackOfBoth, LightningModule, Trainer
 from lightning_lrsched._lightning.set_aside import active_configs
 from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched.schedules.clocks import Clock
 
 T = TypeVar("T")
 
 
 @runtime_checkable
-class _DrivesSchedulers(Protocol):
-    """The scheduling callback, as the range test sees it without importing it."""
+class _MovesRates(Protocol):
+    """`LRScheduleCallback`, as the range test sees it without importing it."""
 
-    optimizer_idx: int
     interval: str
-    schedulers: list[Any]
+    _reach: Reach
 
-    def _values_ahead(self, points: int) -> tuple[list[float], list[float] | None] | None:
+    def _schedulers_at(self, index: int) -> list[Any]:
+        """The wrapped schedulers of one optimizer."""
+
+    def _values_ahead(
+        self, points: int, per_batch: Mapping[Clock, float]
+    ) -> tuple[list[float], list[float] | None] | None:
         """Over the rest of the run: the rate as a share of its peak, and the momentum if that moves."""
 
 
@@ -44,10 +52,16 @@ def is_dry_run(trainer: Trainer) -> bool:
     return bool(vars(trainer)["fast_dev_run"])
 
 
-def our_schedule(trainer: Trainer, optimizer_idx: int) -> _DrivesSchedulers | None:
-    """The `LRScheduleCallback` that moves that optimizer."""
-    schedules = callbacks_of(trainer, _DrivesSchedulers)  # type: ignore[type-abstract]
-    return next((callback for callback in schedules if callback.optimizer_idx == optimizer_idx), None)
+def our_schedules(trainer: Trainer, index: int | None = None) -> list[_MovesRates]:
+    """Each `LRScheduleCallback`, or those that move one optimizer."""
+    found = callbacks_of(trainer, _MovesRates)  # type: ignore[type-abstract]
+    return [each for each in found if index is None or index in each._reach.found_in(trainer.optimizers)]
+
+
+def token_counter(trainer: Trainer) -> Callable[[Any], int]:
+    """A `count_tokens` that one of our callbacks was given holds for the others too."""
+    given = (getattr(each, "_count_tokens", None) for each in callbacks_of(trainer, CallbackOfBoth))
+    return next(filter(None, given), tokens_in)
 
 
 def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:
@@ -59,9 +73,9 @@ def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[
     found += [(each, "step") for each in held.values() if each not in (*returned, *phases)]
     if optimizer is not None:
         found = [(scheduler, interval) for scheduler, interval in found if scheduler.optimizer is optimizer]
-    for callback in callbacks_of(trainer, _DrivesSchedulers):  # type: ignore[type-abstract]
-        if optimizer is None or trainer.optimizers[callback.optimizer_idx] is optimizer:
-            found += [(scheduler, callback.interval) for scheduler in callback.schedulers]
+    indices = [index for index, each in enumerate(trainer.optimizers) if optimizer is None or each is optimizer]
+    for callback in our_schedules(trainer):
+        found += [(scheduler, callback.interval) for index in indices for scheduler in callback._schedulers_at(index)]
     return found
 
 

@@ -1,5 +1,6 @@
 """Counting the updates that one optimizer really makes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -99,3 +100,48 @@ class UpdateCounter:
         if self._in_step and (self._has_material or self._look_for_material()) and not was_skipped(optimizer):
             self._count += 1
         self._in_step = self._has_material = False
+
+
+class JointCounter:
+    """The updates of several optimizers as one count: in each batch, those of whichever has made most."""
+
+    def __init__(self, counters: list[UpdateCounter], count: int) -> None:
+        self._counters, self._count, self._before = counters, count, [0] * len(counters)
+
+    @property
+    def count(self) -> int:
+        """The updates so far."""
+        return self._count + max(each.count - old for each, old in zip(self._counters, self._before, strict=True))
+
+    @property
+    def took_a_detour(self) -> bool:
+        """Whether one of them has in this batch."""
+        return any(each.took_a_detour for each in self._counters)
+
+    def note_backward(self) -> bool:
+        """As in `UpdateCounter`."""
+        shown = [each.note_backward() for each in self._counters]
+        return any(shown)
+
+    def note_attempt(self, optimizer: Optimizer) -> None:
+        """As in `UpdateCounter`."""
+        for each in self._counters:
+            each.note_attempt(optimizer)
+
+    def end_batch(self) -> int:
+        """Call after each batch. Returns the count."""
+        self._count = self.count
+        self._before = [each.end_batch() for each in self._counters]
+        return self._count
+
+    def close(self) -> None:
+        """Stop counting."""
+        for each in self._counters:
+            each.close()
+
+
+def count_updates(trainer: Trainer, optimizers: Sequence[Optimizer], count: int = 0) -> UpdateCounter | JointCounter:
+    """A counter for these optimizers together, which starts at `count`."""
+    if len(optimizers) == 1:
+        return UpdateCounter(trainer, optimizers[0], count)
+    return JointCounter([UpdateCounter(trainer, optimizer) for optimizer in optimizers], count)

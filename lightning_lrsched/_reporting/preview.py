@@ -1,18 +1,22 @@
 """A schedule's values, worked out without a Trainer."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+from lightning_lrsched._arguments import optional, positive, whole
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
+from lightning_lrsched._core.resume import START
 from lightning_lrsched._core.settings import Settings
-from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._lightning.flavour import rank_zero_warn
 from lightning_lrsched._reporting import figures
-from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched.schedules.clocks import BATCH, MANUAL, SAMPLE, SECOND, STEP, TIME, TOKEN, Clock
 from lightning_lrsched.schedules.doubts import doubt_about
-from lightning_lrsched.schedules.run import Run
+from lightning_lrsched.schedules.durations import parse_duration, positive_duration
+from lightning_lrsched.schedules.run import Run, UnknownLengthError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,48 +24,82 @@ if TYPE_CHECKING:
 
 USUAL_POINTS = 100_000
 
+PerBatch = Mapping[Clock, float]
+_ARGUMENTS: dict[Clock, str] = {SAMPLE: "batch_size", TOKEN: "tokens_per_batch", TIME: "seconds_per_batch"}
+_COLUMNS: dict[Clock, str] = {TIME: "seconds", TOKEN: "tokens", SAMPLE: "samples"}
+
 
 @dataclass(frozen=True, repr=False)
-class Preview:
-    """The values that a run would use. It prints as a table.
-
-    Attributes:
-        steps: The updates, counted from 0. A very long run is sampled evenly.
-        lr: The rate of each.
-        momentum: Their momentum, if the callback moves it.
-        weight_decay: The multiplier of their weight decay, if the callback moves it.
-    """
-
+class _Table:
     steps: list[int]
-    lr: list[float]
-    momentum: list[float] | None
-    weight_decay: list[float] | None
+    seconds: list[float] | None = field(default=None, kw_only=True)
+    tokens: list[int] | None = field(default=None, kw_only=True)
+    samples: list[int] | None = field(default=None, kw_only=True)
 
     def table(self, rows: int = 11) -> str:
         """Evenly spaced updates as aligned text."""
         columns = {name: values for name, values in vars(self).items() if values is not None}
         lines = [list(columns)]
         for row in _spread(len(self.steps), rows):
-            lines.append([f"{values[row]:{'d' if name == 'steps' else '.6g'}}" for name, values in columns.items()])
+            lines.append([f"{values[row]:{'d' if type(values[row]) is int else '.6g'}}" for values in columns.values()])
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
     def __repr__(self) -> str:
         return self.table()
 
+    def _along(self, ax: "Axes") -> list[Any]:
+        """The horizontal axis is in the schedule's own unit."""
+        name = next((name for name in _COLUMNS.values() if getattr(self, name)), "steps")
+        ax.set_xlabel("Update" if name == "steps" else name.capitalize())
+        ax.margins(x=0)
+        places: list[Any] = getattr(self, name)
+        return places
+
+
+@dataclass(frozen=True, repr=False)
+class Preview(_Table):
+    """The values that a run would use. It prints as a table.
+
+    Attributes:
+        steps: The updates, counted from 0. A very long run is sampled evenly.
+        seconds, tokens, samples: What has been used before each, if the schedule counts it.
+        lr: The rate of each.
+        momentum: Their momentum, if the callback moves it.
+        weight_decay: The multiplier of their weight decay, if the callback moves it.
+    """
+
+    lr: list[float]
+    momentum: list[float] | None
+    weight_decay: list[float] | None
+
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the rate, and on a second axis the other values. Returns the figure."""
         ax = ax or figures.new_axes(height=3.2)
-        lines = ax.plot(self.steps, self.lr, color=figures.BLUE, label="learning rate")
-        ax.set(xlabel="Update", ylabel="Learning rate", ylim=(0, None))
-        ax.margins(x=0)
+        places = self._along(ax)
+        lines = ax.plot(places, self.lr, color=figures.BLUE, label="learning rate")
+        ax.set(ylabel="Learning rate", ylim=(0, None))
         others = {"momentum": self.momentum, "weight decay multiplier": self.weight_decay}
         if shown := {name: values for name, values in others.items() if values is not None}:
             right = ax.twinx()
             right.spines["top"].set_visible(False)
             for (name, values), color in zip(shown.items(), (figures.ORANGE, figures.GREEN), strict=False):
-                lines += right.plot(self.steps, values, color=color, linestyle="--", label=name)
+                lines += right.plot(places, values, color=color, linestyle="--", label=name)
             right.legend(handles=lines, frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+        return figures.figure_of(ax)
+
+
+@dataclass(frozen=True, repr=False)
+class ValuePreview(_Table):
+    """The same for `ValueScheduleCallback`, with the `values` of its target."""
+
+    values: list[float]
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the value. Returns the figure."""
+        ax = ax or figures.new_axes(height=3.2)
+        ax.plot(self._along(ax), self.values, color=figures.BLUE)
+        ax.set_ylabel("Value")
         return figures.figure_of(ax)
 
 
@@ -71,29 +109,100 @@ def _spread(count: int, most: int) -> list[int]:
     return [index * (count - 1) // max(most - 1, 1) for index in range(most)]
 
 
-def preview_from_the_start(settings: Settings, run: Run, updates: int, points: int) -> Preview:
-    """What `LRScheduleCallback.preview` returns, with the warnings that go with it."""
-    base = settings.lr or 1.0
-    if doubt := doubt_about(settings.schedule, base):
-        rank_zero_warn(doubt)
-    if updates > points == USUAL_POINTS:
-        rank_zero_warn(
-            f"The preview lists {points:,} of the {updates:,} updates, evenly spaced, so `lr[i]` is the rate of"
-            f" update `steps[i]`. Pass `points={updates}` for all of them, or a smaller number to silence this."
+@dataclass(frozen=True)
+class Rehearsal:
+    """A plan in a run that is only imagined, in which each batch uses the same."""
+
+    plan: Plan
+    per_batch: PerBatch
+    steps: list[int]
+
+    @classmethod
+    def of(cls, plan: Plan, per_batch: PerBatch, updates: int, points: int) -> "Rehearsal":
+        """One of its own, so that `plan` stays where it is."""
+        own = Plan(plan.settings, plan.run.as_automatic(), plan.origin)
+        own.rate.check()
+        steps = [plan.origin["step"] + index for index in _spread(updates, points)]
+        return cls(own, {clock: per_batch[clock] for clock in own.measures}, steps)
+
+    @classmethod
+    def from_arguments(cls, settings: Settings, **given: Any) -> "Rehearsal":
+        """From those of `preview`, with the warnings that go with them."""
+        per_epoch, epochs, steps = (
+            optional(whole)(name, given[name]) for name in ("batches_per_epoch", "epochs", "steps")
         )
-    return simulate(settings, run, dict.fromkeys(CLOCKS, 0), base, updates, points)
+        window, points = (whole(name, given[name]) for name in ("accumulate_grad_batches", "points"))
+        max_time = None if given["max_time"] is None or steps or epochs else _read_time(given["max_time"])
+        run = Run(per_epoch, epochs, steps, ((0, window),), max_time=max_time)
+        per_batch = {
+            clock: positive(name, given[name]) * (SECOND if clock is TIME else 1)
+            for clock, name in _ARGUMENTS.items()
+            if given[name] is not None
+        }
+        has_a_size = STEP.length(run) is not None or max_time or parse_duration(settings.timing.total or 0).measured_on
+        if not has_a_size or (settings.timing.clock.is_coarse and per_epoch is None):
+            raise ValueError(
+                "Give `preview` the run's size: `steps`, `epochs` with `batches_per_epoch`, or `max_time`."
+            )
+        plan = Plan(settings, run, START)
+        if missing := (plan.measures | ({TIME} if max_time else set())) - per_batch.keys():
+            names = " and ".join(sorted(f"`{_ARGUMENTS[clock]}`" for clock in missing))
+            raise ValueError(f"To count this schedule, `preview` needs {names}, for the batches of all ranks together.")
+        updates = STEP.length(run) or planned_updates(plan, per_batch) or 1
+        if updates > points == USUAL_POINTS:
+            rank_zero_warn(
+                f"The preview lists {points:,} of the {updates:,} updates, evenly spaced, so `lr[i]` is the rate of"
+                f" update `steps[i]`. Pass `points={updates}` for all of them, or a smaller number to silence this."
+            )
+        return cls.of(plan, per_batch, updates, points)
+
+    def _columns(self) -> dict[str, Any]:
+        counts = [self.plan.foresee(step, self.per_batch) for step in self.steps] if self.per_batch else []
+        return {
+            _COLUMNS[clock]: [each[clock.name] / SECOND if clock is TIME else each[clock.name] for each in counts]
+            for clock in self.per_batch
+        }
+
+    def rates(self, base: float) -> Preview:
+        """Drive a stand-in optimizer through it."""
+        stand_in, settings, rows = Rates.stand_in([base]), self.plan.settings, []
+        driver = Driver(self.plan, stand_in, None, set_lr=False)
+        for step in self.steps:
+            driver.simulate(step, self.per_batch)
+            rows.append([stand_in.read(knob)[0] for knob in (RATE, MOMENTUM, DECAY)])
+        rates, momenta, decays = map(list, zip(*rows, strict=True))
+        moves_momentum = settings.momentum is not None or len(set(momenta)) > 1
+        others = momenta if moves_momentum else None, decays if settings.weight_decay else None
+        return Preview(self.steps, rates, *others, **self._columns())
+
+    def values(self) -> ValuePreview:
+        """Those of its curve itself."""
+        values = []
+        for step in self.steps:
+            self.plan.move_to(self.plan.foresee(step, self.per_batch))
+            values.append(float(self.plan.rate.factor()))
+        return ValuePreview(self.steps, values, **self._columns())
+
+    def warn_of_doubts(self, base: float | None) -> None:
+        """About a function that was given as the curve."""
+        if doubt := doubt_about(self.plan.settings.schedule, base):
+            rank_zero_warn(doubt)
 
 
-def simulate(settings: Settings, run: Run, origin: Counts, base: float, updates: int, points: int) -> Preview:
-    """Drive a stand-in optimizer through `updates` updates."""
-    run = run.as_automatic()
-    stand_in = Rates.stand_in([base])
-    driver = Driver(Plan(settings, run, origin), stand_in, None, set_lr=False)
-    driver.plan.rate.check()
-    steps, rows = [origin["step"] + index for index in _spread(updates, points)], []
-    for step in steps:
-        driver.simulate(step)
-        rows.append([stand_in.read(knob)[0] for knob in (RATE, MOMENTUM, DECAY)])
-    rates, momenta, decays = map(list, zip(*rows, strict=True))
-    moves_momentum = settings.momentum is not None or len(set(momenta)) > 1
-    return Preview(steps, rates, momenta if moves_momentum else None, decays if settings.weight_decay else None)
+def _read_time(value: Any) -> int:
+    limit = parse_duration(positive_duration("max_time", value))
+    if limit.measured_on is not TIME:
+        raise UnknownLengthError(f"`max_time` takes a time, such as '8 h' or '00:08:00:00', got {value!r}.")
+    return math.ceil(limit.amount)
+
+
+def planned_updates(plan: Plan, per_batch: PerBatch) -> int | None:
+    """Those that are left of the run at its origin, or else of the curve."""
+    whole_run = STEP.length(plan.run)
+    if whole_run is not None and plan.rate.clock is not MANUAL:
+        return whole_run - plan.origin["step"]
+    clock, total = (TIME, plan.run.max_time) if plan.run.max_time and TIME in per_batch else plan.rate.extent
+    if total is not None and clock.is_measured:
+        batches = math.ceil(total / per_batch[clock]) if per_batch.get(clock) else None
+        return STEP.ticks(batches, BATCH, plan.run.as_automatic())
+    return BATCH.ticks(total, clock, plan.run) if clock.is_coarse else total

@@ -1,6 +1,8 @@
 """`LRRangeTestCallback`: its arguments, when it runs, and what becomes of its result."""
 
+from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -11,13 +13,14 @@ from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._lightning import courier
 from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
+from lightning_lrsched._lightning.meter import apart_from_training
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
 from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,
     callbacks_of,
     is_dry_run,
     let_go_of_the_module,
-    our_schedule,
+    our_schedules,
     require_lightning_trainer,
 )
 from lightning_lrsched._reporting.console import say
@@ -31,9 +34,10 @@ from lightning_lrsched.range_test.execution.procedure import run_test
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from lightning_lrsched.range_test.kept_callbacks import left_out, taking_part
 from lightning_lrsched.range_test.override import repeat_hint
+from lightning_lrsched.range_test.peaks import may_lack_scales
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
-from lightning_lrsched.range_test.state import STATE_VERSION, check_state
+from lightning_lrsched.range_test.state import STATE_VERSION, applied_rates, check_state
 from lightning_lrsched.range_test.upkeep import Upkeep
 
 
@@ -59,14 +63,15 @@ class LRRangeTestCallback(CallbackOfBoth):
             (rates, smoothed losses) that returns a rate.
         trials: The most short runs with which auto refines the sweep's answer. 0 turns them off. With a budget, the
             default stands for as many as it pays for.
-        budget: The most that the whole test may cost: "25%" of the run, "2000 steps" or "10 min". It buys longer
-            trials, with the run's own schedule, judged on validation data.
+        budget: The most that the whole test may cost: "25%" of the run, "2000 steps", "50M tokens" or "10 min". It buys
+            longer trials, with the run's own schedule, judged on validation data.
         apply: Make the suggestion the peak rate of the run.
         stop_after: Return from `fit` after the test, with no update made.
         on_failure: What to do if there is no suggestion: warn, or error.
         monitor: A logged value to use as the loss, in place of what `training_step` returns.
         monitor_mode: min, or max if `monitor` is a score such as accuracy.
-        optimizer_idx: The optimizer's index in `trainer.optimizers`.
+        optimizer_idx: The optimizer's index in `trainer.optimizers`, a list of several, or all. One test sweeps them
+            together, at their ratio.
         power: The exponent of the power mode.
         updates_per_point: The updates made at each rate.
         trial_steps: The updates in a trial. By default about 50, or what the budget pays for.
@@ -87,9 +92,11 @@ class LRRangeTestCallback(CallbackOfBoth):
             such as mixup: classes, instances or import paths.
     """
 
-    _upkeep: Upkeep | None = None
+    _upkeeps: Mapping[int, Upkeep] = MappingProxyType({})  # by optimizer, where no schedule of ours runs
     _has_told_of_a_miss = False
-    _built_at = 0.0  # the optimizer's largest base before a checkpoint is loaded into it
+    _built_at: Mapping[int, float] = MappingProxyType(
+        {}
+    )  # each optimizer's largest base before a checkpoint is loaded into it
 
     @signature_of(Settings)
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -97,7 +104,7 @@ class LRRangeTestCallback(CallbackOfBoth):
             self._settings = Settings(*args, **options)
         except TypeError as error:  # an unknown argument: name the class that the user called
             raise TypeError(str(error).replace("Settings.", f"{type(self).__name__}.")) from None
-        self.optimizer_idx = self._settings.optimizer_idx
+        self.optimizer_idx = self._settings.reach.optimizer_idx
         self._results: list[RangeTestResult] = []
         self._module_rates: dict[str, dict[str, float]] = {}
         self._trainable: set[int] = set()
@@ -120,6 +127,10 @@ class LRRangeTestCallback(CallbackOfBoth):
             self.load_state_dict(delivered)
         return self._results
 
+    @property
+    def _first_index(self) -> int:
+        return self._settings.reach.indices(1)[0]
+
     @cached_property  # Lightning asks for it on every hook
     @override
     def state_key(self) -> str:
@@ -130,14 +141,15 @@ class LRRangeTestCallback(CallbackOfBoth):
         if not self.results:
             return {}
         results = [result.to_json() for result in self.results]
-        upkeep = self._upkeep
-        applied = {"built_at": upkeep.built_at, "applied": upkeep.applied} if upkeep and upkeep.applied else None
+        kept = self._upkeeps.items()
+        applied = {index: {"built_at": each.built_at, "applied": each.applied} for index, each in kept if each.applied}
         return {"version": STATE_VERSION, "results": results, "module_rates": self._module_rates, "applied": applied}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_state(state_dict)
-        self._upkeep = Upkeep(**state_dict["applied"]) if state_dict.get("applied") else None
+        applied = applied_rates(state_dict, self._first_index)
+        self._upkeeps = {index: Upkeep(**rates) for index, rates in applied.items()}
         self._results = [RangeTestResult.from_json(text) for text in state_dict["results"]]
         self._module_rates = state_dict["module_rates"]
 
@@ -159,7 +171,7 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     def _forget(self) -> None:
         self._mailbox.collect()
-        self._results, self._module_rates, self._upkeep = [], {}, None
+        self._results, self._module_rates, self._upkeeps = [], {}, {}
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -179,21 +191,24 @@ class LRRangeTestCallback(CallbackOfBoth):
         if self._settings.stop_after:
             catch_in_fit_loop(trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
         # Now, and not when training starts: a fit with nothing to do builds an optimizer too, which may be saved.
-        if self._settings.apply and self.optimizer_idx < len(trainer.optimizers):
-            self._start_upkeep(trainer, Rates.of(trainer.optimizers, self.optimizer_idx))
+        if self._settings.apply:
+            present = self._settings.reach.found_in(trainer.optimizers)
+            self._start_upkeep(trainer, {index: Rates.of(trainer.optimizers, index) for index in present})
 
-    def _start_upkeep(self, trainer: Trainer, rates: Rates) -> None:
-        self._built_at = max(rates.bases())
+    def _start_upkeep(self, trainer: Trainer, tested: Mapping[int, Rates]) -> None:
+        self._built_at = {index: max(rates.bases()) for index, rates in tested.items()}
         if trainer.ckpt_path is not None:
             return
         if has_other_rates(trainer.lightning_module, self._module_rates):
-            self._module_rates, self._upkeep = {}, None
-            leftovers.set_by_hand(rates)
-        if not our_schedule(trainer, self.optimizer_idx):
-            if not self._results:
-                leftovers.forget_earlier_fits(rates)
-            self._upkeep = self._upkeep or Upkeep()
-            self._upkeep.meet(trainer, rates)
+            self._module_rates, self._upkeeps = {}, {}
+            for rates in tested.values():
+                leftovers.set_by_hand(rates)
+        upkeeps = self._upkeeps = dict(self._upkeeps)
+        for index, rates in tested.items():
+            if not our_schedules(trainer, index):
+                if not self._results:
+                    leftovers.forget_earlier_fits(rates)
+                upkeeps.setdefault(index, Upkeep()).meet(trainer, rates)
 
     @staticmethod
     def _close_progress_bar(trainer: Trainer, pl_module: LightningModule) -> None:
@@ -202,25 +217,27 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rates, run = Rates.of(trainer.optimizers, self.optimizer_idx), measure_run(trainer)
+        tested, run = self._settings.tested(trainer.optimizers), measure_run(trainer)
         require_enough(self._settings, run, trainer.accumulate_grad_batches)
         self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
         if trainer.ckpt_path is not None:
-            self._resume_upkeep(trainer, rates)
+            self._resume_upkeep(trainer, tested)
         set_module_rates(pl_module, self._module_rates)
         if self._results:
             self._mailbox.send(trainer, self.state_dict())
 
-    def _resume_upkeep(self, trainer: Trainer, rates: Rates) -> None:
-        if our_schedule(trainer, self.optimizer_idx):
-            self._upkeep = None
-            return
-        if self._upkeep is None and self._settings.apply:  # the test is still to come, or the state is of version 1
-            has_applied = any(result.suggestion for result in self._results)
-            self._upkeep = Upkeep(self._built_at, max(rates.bases()) if has_applied else None)
-        if self._upkeep is not None:
-            self._upkeep.meet(trainer, rates, is_restored=True)
+    def _resume_upkeep(self, trainer: Trainer, tested: Mapping[int, Rates]) -> None:
+        has_applied, upkeeps = any(result.suggestion for result in self._results), dict(self._upkeeps)
+        for index, rates in tested.items():
+            if our_schedules(trainer, index):
+                upkeeps.pop(index, None)
+                continue
+            if index not in upkeeps and self._settings.apply:  # the test is still to come, or the state is of version 1
+                upkeeps[index] = Upkeep(self._built_at.get(index, 0.0), max(rates.bases()) if has_applied else None)
+            if index in upkeeps:
+                upkeeps[index].meet(trainer, rates, is_restored=True)
+        self._upkeeps = upkeeps
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -228,15 +245,15 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._upkeep is not None and self.optimizer_idx < len(trainer.optimizers):
-            optimizer = trainer.optimizers[self.optimizer_idx]
-            if not self._upkeep.knows(optimizer):
-                self._upkeep.meet(trainer, Rates(optimizer))
+        for index, upkeep in self._upkeeps.items():
+            if index < len(trainer.optimizers) and not upkeep.knows(trainer.optimizers[index]):
+                upkeep.meet(trainer, Rates(trainer.optimizers[index]))
         # Not sooner: the step may need what the module's start hooks make, and the accumulation scheduler's factor.
         is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
         if not (is_first and self._is_due(trainer)):
             return
-        self._test(trainer, batch)
+        with apart_from_training(trainer):
+            self._test(trainer, batch)
         if self._settings.stop_after:
             for other in self._all_tests(trainer):
                 if other._is_due(trainer):
@@ -245,15 +262,15 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._upkeep is not None:
-            self._upkeep.before_update(trainer, optimizer, module_knows=any(self._module_rates.values()))
+        for upkeep in self._upkeeps.values():
+            upkeep.before_update(trainer, optimizer, module_knows=any(self._module_rates.values()))
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._has_told_of_a_miss:
             tell_of_a_miss(epochs_left(trainer, self._settings, self._results), "did not run", "the run ended sooner")
-        if self._upkeep is not None:
-            self._upkeep.after_training()
+        for upkeep in self._upkeeps.values():
+            upkeep.after_training()
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -264,15 +281,15 @@ class LRRangeTestCallback(CallbackOfBoth):
         self._leave()
 
     def _leave(self) -> None:
-        if self._upkeep is not None:
-            self._upkeep.release()
+        for upkeep in self._upkeeps.values():
+            upkeep.release()
         for callback in (self, *self._settings.callback_entries):
             if isinstance(callback, Callback):
                 let_go_of_the_module(vars(callback))
 
     @staticmethod
     def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:
-        return sorted(callbacks_of(trainer, LRRangeTestCallback), key=lambda test: test.optimizer_idx)
+        return sorted(callbacks_of(trainer, LRRangeTestCallback), key=lambda test: test._first_index)
 
     def _is_due(self, trainer: Trainer) -> bool:
         epoch = trainer.current_epoch
@@ -308,7 +325,8 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     def _suffix(self, trainer: Trainer) -> str:
         """What sets this test's names apart from those of the run's first."""
-        suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{self.optimizer_idx}"
+        tested = "_".join(map(str, self._settings.tested(trainer.optimizers)))
+        suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{tested}"
         return suffix if trainer.current_epoch == self._settings.epochs[0] else f"{suffix}_epoch{trainer.current_epoch}"
 
     def _publish(self, trainer: Trainer, suffix: str) -> str | None:
@@ -316,14 +334,28 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     def _apply(self, trainer: Trainer, suggestion: float) -> tuple[list[float], str | None]:
         """Returns each group's peak, and the flags that would repeat the run."""
-        rates = Rates.of(trainer.optimizers, self.optimizer_idx)
+        tested = self._settings.tested(trainer.optimizers)
+        kept_up = [(self._upkeeps[index], rates) for index, rates in tested.items() if index in self._upkeeps]
         # One `lr` attribute cannot follow two optimizers.
         is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
-        if self._upkeep is not None:
-            self._upkeep.before_applying(trainer, rates)
-        factor, self._module_rates, peaks = apply_suggestion(trainer, rates, suggestion, scales_module=is_first)
-        if self._upkeep is not None:
-            self._upkeep.after_applying(trainer, rates)
+        for upkeep, rates in kept_up:
+            upkeep.before_applying(trainer, rates)
+        is_one_rate = self._is_set_by_one_rate(trainer, tested)
+        factor, self._module_rates, peaks = apply_suggestion(trainer, list(tested.values()), suggestion, is_first)
+        for upkeep, rates in kept_up:
+            upkeep.after_applying(trainer, rates)
         if self._settings.stop_after:  # so the suggestion is meant for the next fit
-            rates.take_bases_as_given()
-        return peaks, None if trainer.current_epoch else repeat_hint(trainer, self, factor, max(rates.bases()))
+            for rates in tested.values():
+                rates.take_bases_as_given()
+        base = max(max(rates.bases()) for rates in tested.values())
+        return peaks, None if trainer.current_epoch else repeat_hint(
+            trainer, self, factor if is_one_rate else None, base
+        )
+
+    def _is_set_by_one_rate(self, trainer: Trainer, tested: Mapping[int, Rates]) -> bool:
+        """Whether another `lr` of the module would give what `apply` does."""
+        (index, rates), *others = tested.items()
+        schedules = our_schedules(trainer, index)
+        if others or any(each._reach.groups or len(each._reach.found_in(trainer.optimizers)) > 1 for each in schedules):
+            return False
+        return not (may_lack_scales(trainer, rates) and rates.lack_scales)

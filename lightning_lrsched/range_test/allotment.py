@@ -5,6 +5,7 @@ import math
 from lightning_lrsched.range_test.budget import BudgetTooSmallError, budget_in_updates
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.suggest.search import USUAL_SWEEP, USUAL_TRIAL, Allowed, quick_trials
+from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
 
 _COARSEST_SWEEP, _SWEEP_SHARE = 24, 0.4  # points, and the most of a budget that the usual sweep takes
@@ -19,7 +20,8 @@ def least_for_trials(settings: Settings) -> int:
 def require_enough(settings: Settings, run: Run, window: int) -> None:
     """Refuse a budget that is known to be too small. What validation and time cost shows only in the test."""
     updates = budget_in_updates(settings.budget, run, window)
-    affordable_points(settings, settings.points(run), settings.updates_per_point, updates)
+    points = 2 if parse_duration(settings.num_steps).measured_on else settings.points(run)
+    affordable_points(settings, points, settings.updates_per_point, updates)
 
 
 def affordable_points(settings: Settings, points: int, point_cost: float, updates: float) -> int:

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 from lightning_lrsched._core.rates import RATE, Rates
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import initial_hparams, schedulers_of
-from lightning_lrsched.range_test.peaks import look_ahead
+from lightning_lrsched.range_test.peaks import Outlook, look_ahead, may_lack_scales
 
 RATE_NAMES = ("lr", "learning_rate")
 _SAME_SHAPE = 0.01  # rounding may move the step at which a look ahead stops
@@ -23,13 +23,25 @@ class Applied(NamedTuple):
     peaks: list[float]
 
 
-def apply_suggestion(trainer: Trainer, rates: Rates, suggestion: float, scales_module: bool) -> Applied:
+def apply_suggestion(trainer: Trainer, tested: Sequence[Rates], suggestion: float, scales_module: bool) -> Applied:
     """Rescale the groups, their schedulers and, if asked, the module's own `lr` or `learning_rate`."""
-    schedulers = [scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)]
-    before = look_ahead(trainer, rates)
-    if (peak := max(before.peaks)) == 0:
+    outlooks = [look_ahead(trainer, rates) for rates in tested]
+    tops = [max(outlook.peaks) for outlook in outlooks]
+    if not all(tops):
         raise ValueError("`apply=True` rescales the optimizer's rates, and they are all 0. Give it any rate above 0.")
+    done = []
+    for index, (rates, top) in enumerate(zip(tested, tops, strict=True)):
+        # Looked at again after the first, because a scheduler may read the module's rate.
+        before = look_ahead(trainer, rates) if index else outlooks[0]
+        done.append(_apply(trainer, rates, before, suggestion * (top / max(tops)), scales_module and not index))
+    return done[0]._replace(peaks=[peak for each in done for peak in each.peaks])
+
+
+def _apply(trainer: Trainer, rates: Rates, before: Outlook, suggestion: float, scales_module: bool) -> Applied:
+    schedulers, peak = [scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)], max(before.peaks)
     rates.rescale(schedulers, peak, suggestion)
+    if may_lack_scales(trainer, rates):
+        rates.put_scales_into_rates()
     factor = suggestion / peak * rates.pop_override()
     module_rates = _scaled_module_rates(trainer.lightning_module, factor) if scales_module else {}
     after = look_ahead(trainer, rates)

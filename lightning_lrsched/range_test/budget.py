@@ -1,12 +1,19 @@
-"""What a test may cost, in updates or in time, and how much of that it has used."""
+"""What a test may cost, in updates, samples, tokens or time, and how much of that it has used."""
 
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
+from lightning_lrsched.range_test.sizes import Sizes
 from lightning_lrsched.schedules import Span
-from lightning_lrsched.schedules.clocks import STEP
-from lightning_lrsched.schedules.durations import DurationLike, parse_duration, parse_seconds, positive_duration
+from lightning_lrsched.schedules.clocks import SECOND, STEP, TIME, Clock
+from lightning_lrsched.schedules.durations import (
+    AmbiguousDurationError,
+    DurationLike,
+    parse_duration,
+    positive_duration,
+)
 from lightning_lrsched.schedules.run import Run
 
 FORWARD_SHARE = 1 / 3  # of an update, for a validation batch with as many rows as a training batch
@@ -35,20 +42,28 @@ class BudgetTooSmallError(ValueError):
 
 def read_budget(name: str, value: DurationLike) -> DurationLike:
     """Check the argument, and keep it as it was written."""
-    if (seconds := parse_seconds(value, name)) is not None:
-        return value if isinstance(value, str) else f"{seconds:g} s"
     try:
         return positive_duration(name, value)
+    except AmbiguousDurationError:
+        raise
     except ValueError:
         raise ValueError(
             f"Cannot read `budget` {value!r}. Write a share of the run ('25%', '150%'), a length ('2000 steps',"
-            " '3 epochs') or a time ('90 s', '10 min', '2 h')."
+            " '3 epochs', '50M tokens') or a time ('90 s', '10 min', '2 h')."
         ) from None
 
 
+def _measured(budget: DurationLike | None, run: Run) -> tuple[Clock, float] | None:
+    """The clock and ticks of a budget that only the test itself can count."""
+    amount, unit = given = parse_duration(budget or 0)
+    if unit == "share" and run.max_time is not None:
+        return TIME, float(amount * run.max_time)
+    return None if given.measured_on is None else (given.measured_on, float(amount))
+
+
 def budget_in_updates(budget: DurationLike | None, run: Run, window: int) -> float:
-    """Infinite without a budget, and for one in time. Each update of a test has a full `window` of batches."""
-    if budget is None or parse_seconds(budget, "budget") is not None:
+    """Infinite without a budget, and for a measured one. Each update of a test has a full `window` of batches."""
+    if budget is None or _measured(budget, run):
         return math.inf
     run = run.as_automatic()
     (amount, unit), length = parse_duration(budget), STEP.length(run)
@@ -92,6 +107,9 @@ class Meter:
     def left(self) -> float:
         """The updates that a plan can count on."""
         return self.limit - self.cost
+
+    def note_batch(self, batch: Any) -> None:
+        """Call with each training batch."""
 
     def note_training(self, updates: int) -> None:
         """Call after each batch."""
@@ -165,7 +183,37 @@ class Stopwatch(Meter):
         return self.limit - self.used - 2 * self._longest - min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
 
 
-def start_meter(budget: DurationLike | None, run: Run, window: int) -> Meter:
+class Tally(Meter):
+    """A budget in samples or tokens. It keeps enough back for a batch that is twice as large as any so far."""
+
+    def __init__(self, limit: float, clock: Clock, sizes: Sizes, window: int) -> None:
+        super().__init__(limit)
+        self.unit, self._clock, self._sizes = clock.plural, clock, sizes
+        self._trained, self._largest = 0, sizes.first(clock)
+        self._first_pace = self._largest * window
+
+    @property
+    def used(self) -> float:
+        return self._trained + (self.cost - self.updates) * self._first_pace
+
+    @property
+    def pace(self) -> float:
+        return max(self._trained / self.updates, 1) if self.updates else self._first_pace
+
+    def left(self) -> float:
+        return _SLACK * (self.limit - self.used - 2 * self._largest) / self.pace
+
+    def note_batch(self, batch: Any) -> None:
+        size = self._sizes.of(batch, self._clock)
+        self._trained, self._largest = self._trained + size, max(self._largest, size)
+
+    def has_room(self, updates: float | None = None) -> bool:
+        return self.used + (2 * self._largest if updates is None else updates * self._first_pace) <= self.limit
+
+
+def start_meter(budget: DurationLike | None, run: Run, window: int, sizes: Sizes) -> Meter:
     """The meter that goes with the budget's unit."""
-    seconds = None if budget is None else parse_seconds(budget, "budget")
-    return Meter(budget_in_updates(budget, run, window)) if seconds is None else Stopwatch(seconds)
+    if (measured := _measured(budget, run)) is None:
+        return Meter(budget_in_updates(budget, run, window))
+    clock, ticks = measured
+    return Stopwatch(ticks / SECOND) if clock is TIME else Tally(ticks, clock, sizes, window)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.trainer import our_schedule, schedulers_of
+from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
+from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched.range_test.peaks import values_ahead
 
 _POINTS = 4000
@@ -33,13 +34,13 @@ def usual_outline() -> Outline:
     return Outline("a 5% warmup and a cosine", [index / rise for index in range(rise)] + fall)
 
 
-def outline_of_the_run(trainer: Trainer, rates: Rates, optimizer_idx: int, trains_on: bool) -> Outline:
+def outline_of_the_run(trainer: Trainer, rates: Rates, per_batch: PerBatch, trains_on: bool) -> Outline:
     """The usual one stands in for a schedule that only the run itself will show, and for that of some later run."""
-    ours = our_schedule(trainer, optimizer_idx)
+    ours = next(iter(our_schedules(trainer, trainer.optimizers.index(rates.optimizer))), None)
     if ours is None and not schedulers_of(trainer, rates.optimizer):
         return Outline("a constant rate, as the run has no schedule", [1.0]) if trains_on else usual_outline()
     with suppress(Exception):  # a scheduler may need arguments or groups that only the real run has
-        ahead = values_ahead(trainer, rates, _POINTS) if ours is None else ours._values_ahead(_POINTS)
+        ahead = values_ahead(trainer, rates, _POINTS) if ours is None else ours._values_ahead(_POINTS, per_batch)
         if ahead is not None and max(ahead[0]) > 0:
             return Outline("the run's schedule", *ahead)
     return usual_outline()

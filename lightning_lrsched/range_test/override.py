@@ -7,16 +7,17 @@ import pkgutil
 import shlex
 from typing import Any
 
+from lightning_lrsched._core.reach import OptimizerIndex, read_optimizer_idx
 from lightning_lrsched._lightning.flavour import Callback, Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched.range_test.apply import RATE_NAMES, tidy
 
 
-def repeat_hint(trainer: Trainer, test: Any, module_factor: float, base: float) -> str | None:
+def repeat_hint(trainer: Trainer, test: Any, module_factor: float | None, base: float) -> str | None:
     """Flags to add to the command line, or None if LightningCLI did not start this run or set its rate.
 
     Args:
-        module_factor: What the module's own rate was multiplied by.
+        module_factor: What the module's own rate was multiplied by. None if that alone would not repeat the run.
         base: The new largest base rate.
     """
     savers = [saver for saver in callbacks_of(trainer, Callback) if hasattr(getattr(saver, "config", None), "as_dict")]
@@ -29,7 +30,7 @@ def repeat_hint(trainer: Trainer, test: Any, module_factor: float, base: float) 
     flags: dict[str, Any] = {
         key: None for key, entry in config.items() if _is(entry, type(test).__name__, test.optimizer_idx)
     }
-    rates = _rate_flags(config, module_factor)
+    rates = {} if module_factor is None else _rate_flags(config, module_factor)
     for entry in kept:
         if _is(entry, "LRScheduleCallback", test.optimizer_idx) and (entry["init_args"].get("lr") or not rates):
             entry["init_args"]["lr"] = tidy(base)
@@ -45,10 +46,12 @@ def repeat_hint(trainer: Trainer, test: Any, module_factor: float, base: float) 
     return " ".join(shlex.quote(f"--{key}={json.dumps(value, default=str)}") for key, value in (rates | flags).items())
 
 
-def _is(entry: Any, class_name: str, optimizer_idx: int) -> bool:
+def _is(entry: Any, class_name: str, optimizer_idx: OptimizerIndex) -> bool:
     if not isinstance(entry, dict) or str(entry.get("class_path")).rpartition(".")[2] != class_name:
         return False
-    return bool(entry.get("init_args", {}).get("optimizer_idx", 0) == optimizer_idx)
+    arguments = entry.get("init_args", {})
+    is_whole = arguments.get("groups") is None
+    return is_whole and read_optimizer_idx("optimizer_idx", arguments.get("optimizer_idx", 0)) == optimizer_idx
 
 
 def _rate_flags(config: dict[str, Any], factor: float, path: str = "") -> dict[str, Any]:

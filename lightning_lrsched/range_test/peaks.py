@@ -11,10 +11,10 @@ from lightning_lrsched._core.rates import MOMENTUM, RATE, Loan, Rates
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import measure_run
 from lightning_lrsched._lightning.set_aside import configs_of
-from lightning_lrsched._lightning.trainer import schedulers_of
+from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import MemoryStore
-from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched.schedules.clocks import CLOCKS, Clock
 
 _STEPS_PAST_A_PEAK = 10_000  # a schedule that has not risen for this long is taken to have peaked
 _MOST_STEPS = 1_000_000
@@ -27,21 +27,33 @@ class Outlook(NamedTuple):
     area: float = 0.0
 
 
-def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
-    """What the schedule is going to do."""
-    steppable = {
+def _steppable(trainer: Trainer, rates: Rates) -> dict[LRScheduler, Clock]:
+    return {
         scheduler: CLOCKS[interval]
         for scheduler, interval in schedulers_of(trainer, rates.optimizer)
         if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
     }
-    bases = rates.bases()
+
+
+def may_lack_scales(trainer: Trainer, rates: Rates) -> bool:
+    """Whether `lr_scale` is the test's to take. A schedule of ours or of torch's shows what the run makes of it."""
+    return not (our_schedules(trainer, trainer.optimizers.index(rates.optimizer)) or _steppable(trainer, rates))
+
+
+def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
+    """What the schedule is going to do."""
+    steppable, own = _steppable(trainer, rates), rates.peaks()
+    if may_lack_scales(trainer, rates):
+        return Outlook(rates.with_scales(own))
     if not steppable or rates.is_one_cycle:
-        return Outlook([base * rates.peak for base in bases])
+        return Outlook(own)
     run = measure_run(trainer)
     length = max(clock.length(run) or _MOST_STEPS for clock in steppable.values())
     peaks, area = _step_through(trainer, rates, list(steppable), min(length, _MOST_STEPS))
-    # Later in a run, the peak may be behind us.
-    return Outlook(list(map(max, peaks, bases)) if trainer.global_step else peaks, area)
+    if trainer.global_step:  # the peak may be behind us
+        peaks = list(map(max, peaks, rates.bases()))
+    pairs = zip(peaks, own, rates.are_stepped(), strict=True)
+    return Outlook([stepped if is_stepped else other for stepped, other, is_stepped in pairs], area)
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class RangeTestResult:
         trials: The trials, in the order in which they ran.
         updates: The updates that the whole test made.
         epoch: The epoch at whose start it ran.
-        optimizer_idx: The optimizer that it tested.
+        optimizer_idx: The optimizer that it tested, or a list of several.
         judged_by: The name of the value in `losses`.
         monitor_mode: "max" if a higher one is better, and otherwise "min".
         stages: The trials' lengths and judged values, in the order in which they ran.
@@ -67,7 +67,7 @@ class RangeTestResult:
     trials: list[Trial] = field(default_factory=list, repr=False)
     updates: int = 0
     epoch: int = 0
-    optimizer_idx: int = 0
+    optimizer_idx: int | list[int] = 0
     judged_by: str = field(default="loss", repr=False)
     monitor_mode: str = field(default="min", repr=False)
     stages: Sequence[Stage] = field(default=(), repr=False)
@@ -166,4 +166,5 @@ _READERS[2] = _READERS[1] | {
     ),
     **dict.fromkeys(("cost", "extrapolation"), optional(number)),
     "advice": optional(text),
+    "optimizer_idx": lambda name, at: [_count(name, each) for each in at] if isinstance(at, list) else _count(name, at),
 }

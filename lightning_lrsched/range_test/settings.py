@@ -1,10 +1,13 @@
 """The arguments of `LRRangeTestCallback`, checked."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
+
+from torch.optim import Optimizer
 
 from lightning_lrsched._arguments import (
     Count,
@@ -20,13 +23,16 @@ from lightning_lrsched._arguments import (
     text,
     whole,
 )
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._core.reach import Reach, read_optimizer_idx
 from lightning_lrsched._lightning.flavour import Callback
 from lightning_lrsched.range_test.budget import read_budget
 from lightning_lrsched.range_test.kept_callbacks import read_entries
 from lightning_lrsched.range_test.rules import RULES
+from lightning_lrsched.range_test.sizes import Sizes
 from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.schedules import Span
-from lightning_lrsched.schedules.clocks import STEP
+from lightning_lrsched.schedules.clocks import STEP, TIME
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration, positive_duration
 from lightning_lrsched.schedules.run import Run
 
@@ -89,7 +95,7 @@ class Settings:
     monitor_mode: Literal["min", "max"] | str = _option(
         "min", _one_of("min", "max", minimize="min", minimise="min", maximize="max", maximise="max")
     )
-    optimizer_idx: Count = _option(0, _count)
+    optimizer_idx: Count | Sequence[Count] | str = _option(0, read_optimizer_idx)
     power: float = _option(5.0, positive)
     updates_per_point: Count = _option(1, partial(whole, high=MOST_POINTS))
     trial_steps: Count | None = _option(None, optional(partial(whole, low=4, high=MOST_POINTS)))
@@ -123,6 +129,10 @@ class Settings:
             raise ValueError("`loss_source='validation'` needs `val_batches` of 1 or more.")
         if not self.at_epochs:
             raise ValueError("`at_epochs` is empty, so the test would never run. Write `at_epochs=[0]`.")
+        if parse_duration(self.num_steps).measured_on is TIME:
+            raise ValueError(
+                f"`num_steps={self.num_steps!r}` is a time. To limit the test's time, pass it as `budget`."
+            )
         if parse_duration(self.num_steps).unit in ("tick", "step"):
             self.points(Run())
 
@@ -130,6 +140,15 @@ class Settings:
     def epochs(self) -> tuple[int, ...]:
         """The epochs at whose start the test runs, in order."""
         return listed(self.at_epochs)
+
+    @property
+    def reach(self) -> Reach:
+        """The optimizers that it tests."""
+        return Reach(read_optimizer_idx("optimizer_idx", self.optimizer_idx))
+
+    def tested(self, optimizers: Sequence[Optimizer]) -> dict[int, Rates]:
+        """Their rates, by index."""
+        return {index: Rates.of(optimizers, index) for index in self.reach.indices(len(optimizers))}
 
     @property
     def callback_entries(self) -> tuple[Any, ...]:
@@ -161,13 +180,16 @@ class Settings:
         is_open = self.searches and self.mode == "exponential" and self.is_default("max_lr")
         return self.max_lr * _PAST_THE_DEFAULT if is_open else self.max_lr
 
-    def points(self, run: Run) -> int:
+    def points(self, run: Run, sizes: Sizes | None = None) -> int:
         """The points of the sweep. A duration with a unit counts the updates of all points together."""
-        amount, unit = parse_duration(self.num_steps)
+        amount, unit = length = parse_duration(self.num_steps)
         run = run.as_automatic()
         if unit == "share" and STEP.length(run) is None:
             raise ValueError(f"`num_steps={self.num_steps!r}` needs a run of known length. Write a number of points.")
-        updates = Span(STEP.length(run), run=run).count(self.num_steps)
+        given = self.num_steps
+        if length.measured_on and sizes:  # by the size of the first batch
+            given = f"{math.ceil(amount / sizes.first(length.measured_on))} batches"
+        updates = Span(STEP.length(run), run=run).count(given)
         points = int(amount) if unit == "tick" else -(-updates // self.updates_per_point)
         if not 2 <= points <= MOST_POINTS:
             raise ValueError(

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_lrsched._core.rates import RATE, Rates, leftovers
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import schedulers_of
+from lightning_lrsched.range_test.peaks import may_lack_scales
 
 
 class Upkeep:
@@ -49,7 +50,9 @@ class Upkeep:
         is_as_built = math.isclose(max(rates.bases()), self.built_at, rel_tol=1e-6) and kind in (None, self._kind)
         if may_be_as_built and is_as_built and self.built_at:
             self.before_applying(trainer, rates)
-            rates.rescale(schedulers, self.built_at, self.applied)
+            if may_lack_scales(trainer, rates):
+                rates.put_scales_into_rates()
+            rates.rescale(schedulers, max(rates.bases()), self.applied)
         self._watch(trainer, rates)
         self._has_held = is_restored
 

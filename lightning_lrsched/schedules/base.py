@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched.schedules.clocks import CLOCKS, STEP
 from lightning_lrsched.schedules.durations import LONGEST, DurationLike, parse_duration
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
 
@@ -46,7 +46,13 @@ class Span:
         if unit == "share":
             return math.ceil(amount * self.ticks)
         clock = CLOCKS[self.clock]
-        ticks = clock.ticks(amount, CLOCKS.get(unit, clock), self.run)
+        # A plain number counts ticks of the interval, and never tokens.
+        source = CLOCKS.get(unit, STEP if clock.is_measured else clock)
+        ticks = clock.ticks(amount, source, self.run) if amount else 0
+        if ticks is None and (clock.is_measured or source.is_measured):
+            raise UnknownLengthError(
+                f"Cannot count {duration!r} in {clock.plural}. The durations inside one curve need one unit, or shares."
+            )
         if ticks is None:
             raise UnknownLengthError(
                 f"Cannot count {duration!r} in {clock.plural}: {clock.why_unknown(self.run)}."
@@ -97,6 +103,11 @@ class Schedule(ABC):
         last = LONGEST if span.length is None else span.length
         values = [self.value(tick, span) for tick in {last * i // 256 for i in range(257)}]
         return min(values), max(values)
+
+    def _last_value(self) -> float:
+        """What it comes to in the end, or 0 if it does not say."""
+        end = getattr(self, "end", None)
+        return end if isinstance(end, (int, float)) else 0.0
 
     def _try_out(self, span: Span) -> None:
         """Raise `UnknownLengthError` if any part of the curve needs more than `span` tells."""

@@ -6,6 +6,8 @@ from fractions import Fraction
 
 from lightning_lrsched.schedules.run import Run
 
+SECOND = 1_000_000  # ticks of the clock of time
+
 
 class Clock:
     """A clock whose ticks only the real run can tell. Subclasses override what they can foresee.
@@ -15,12 +17,13 @@ class Clock:
         plural: What its ticks are called.
         spellings: The words for it in a duration. With none, it is no unit.
         is_coarse: Whether it ticks so seldom that a warmup has to rise on another clock.
+        is_measured: Whether its count is taken from the real batches, and is no `interval`.
     """
 
     name: str
     plural: str
     spellings: tuple[str, ...] = ()
-    is_coarse = False
+    is_coarse = is_measured = False
 
     def __reduce__(self) -> str:
         return self.name.upper()  # clocks are compared by identity, so a copy is the clock itself
@@ -50,8 +53,14 @@ class Clock:
         """Its count after so many updates, in a preview."""
         return updates
 
+    def in_words(self, ticks: int) -> str:
+        """So many of its ticks, for people."""
+        return f"{ticks} {self.plural}"
+
     def why_unknown(self, run: Run) -> str:
         """The reason why a length on this clock is missing."""
+        if run.max_time is not None:
+            return "the Trainer's only limit is `max_time`"
         if run.max_epochs is None and run.max_steps is None:
             return "the Trainer has neither `max_epochs` nor `max_steps`"
         if run.batches_per_epoch is None:
@@ -116,7 +125,7 @@ class _Steps(_LoaderClock):
 
 
 class _Batches(_LoaderClock):
-    name, plural, spellings = "batch", "batches", ("batch",)
+    name, plural, spellings = "batch", "batches", ("batch", "ba")
 
     def per_epoch(self, batches: int, window: int) -> int:
         return batches
@@ -151,5 +160,49 @@ class _GlobalSteps(Clock):
         return run.max_steps
 
 
+class _Measured(Clock):
+    is_measured = True
+
+    def foresee(self, updates: int, run: Run) -> int:
+        return 0  # a preview has to be told what a batch holds
+
+    def in_words(self, ticks: int) -> str:
+        for letter, size in (("T", 10**12), ("B", 10**9), ("M", 10**6), ("k", 10**3)):
+            if ticks >= size and ticks % (size // 100) == 0:
+                return f"{ticks / size:g}{letter} {self.plural}"
+        return f"{ticks:,} {self.plural}"
+
+
+class _Samples(_Measured):
+    name, plural, spellings = "sample", "samples", ("sample", "example", "examples", "sp")
+
+
+class _Tokens(_Measured):
+    name, plural, spellings = "token", "tokens", ("token", "tok", "toks")
+
+
+class _Time(_Measured):
+    """Rank zero's training time, without range tests."""
+
+    name, plural = "time", "time"
+
+    def length(self, run: Run) -> int | None:
+        return run.max_time
+
+    def in_words(self, ticks: int) -> str:
+        seconds = ticks / SECOND
+        word, size = ("h", 3600) if seconds >= 3600 else ("min", 60) if seconds >= 60 else ("s", 1)
+        return f"{seconds / size:.4g} {word}"
+
+
+class _Timer(_Time):
+    """All time since training began: what `max_time` limits."""
+
+    name = "timer"
+
+
 STEP, BATCH, EPOCH, MANUAL, GLOBAL_STEP = _Steps(), _Batches(), _Epochs(), _Calls(), _GlobalSteps()
-CLOCKS: dict[str, Clock] = {clock.name: clock for clock in (STEP, BATCH, EPOCH, MANUAL, GLOBAL_STEP)}
+SAMPLE, TOKEN, TIME, TIMER = _Samples(), _Tokens(), _Time(), _Timer()
+INTERVALS = (STEP, BATCH, EPOCH, MANUAL)
+MEASURES = (SAMPLE, TOKEN, TIME)
+CLOCKS: dict[str, Clock] = {clock.name: clock for clock in (*INTERVALS, GLOBAL_STEP, *MEASURES, TIMER)}

@@ -29,6 +29,9 @@ class _Composed(Schedule):
         sizes = [part._size if isinstance(part, _Composed) else (0, 1) for part in self._parts]
         return 1 + max(depth for depth, _ in sizes), sum(count for _, count in sizes)
 
+    def _last_value(self) -> float:
+        return self._parts[-1]._last_value()
+
     def _refuse_absurd_size(self) -> None:
         if self._size[0] > DEEPEST or self._size[1] > MOST_PARTS:
             raise ValueError(

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from lightning_lrsched._arguments import Count, choice, flag, level, number, positive, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH
+from lightning_lrsched.schedules.durations import LONGEST
 from lightning_lrsched.schedules.easing import FALLS, easing, mix
 from lightning_lrsched.schedules.run import UnknownLengthError
 
@@ -209,7 +210,9 @@ class CosineRestarts(Schedule):
 def _automatic_cycles(span: Span) -> int:
     first = EPOCH.convert(Fraction(span.lead), CLOCKS[span.clock], span.run)
     last = EPOCH.convert(Fraction(span.lead + span.ticks), CLOCKS[span.clock], span.run)
-    if first is None or last is None:
+    if (
+        first is None or last is None or span.lead + span.ticks >= LONGEST
+    ):  # which stands for a length still to be found
         raise UnknownLengthError(
             "`cosine_restarts` picks its cycles from the number of epochs, which is unknown in this run."
             " Write `CosineRestarts(cycles=3)`, or another number."

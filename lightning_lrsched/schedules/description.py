@@ -6,6 +6,9 @@ from functools import partial
 from typing import Any
 
 from lightning_lrsched.schedules.base import Schedule
+from lightning_lrsched.schedules.clocks import CLOCKS
+
+_CLOCK_OF = {clock.plural: clock for clock in CLOCKS.values()}
 
 
 def as_data(value: Any) -> Any:
@@ -36,9 +39,9 @@ def in_words(data: Any) -> str:
         case {"name": name}:
             return str(name)
         case {"ticks": ticks, "of": unit, "shape": shape, "start": start}:
-            return f"{ticks} {unit} ({shape} from {start:g})"
+            return f"{_CLOCK_OF[unit].in_words(ticks)} ({shape} from {start:g})"
         case {"ticks": ticks, "of": unit}:
-            return f"{ticks} {unit}"
+            return _CLOCK_OF[unit].in_words(ticks)
         case list():
             return f"[{', '.join(map(_literal, data))}]"
     return "none" if data is None else str(data)

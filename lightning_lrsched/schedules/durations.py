@@ -1,4 +1,4 @@
-"""Lengths of time with units, such as `"5%"` or `"2 epochs"`."""
+"""Lengths with units, such as `"5%"`, `"2 epochs"`, `"2B tokens"` or `"90 min"`."""
 
 import re
 from datetime import timedelta
@@ -6,22 +6,41 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from lightning_lrsched._arguments import choice, plain, positive
-from lightning_lrsched.schedules.clocks import CLOCKS
+from lightning_lrsched._arguments import choice, plain
+from lightning_lrsched.schedules.clocks import CLOCKS, SAMPLE, SECOND, TIME, TOKEN, Clock
 
 # In this order, so that jsonargparse keeps 5 an integer and 0.1 a float.
 DurationLike = int | float | str
 
 LONGEST = 10**15
-_UNITS = {clock.plural: clock.name for clock in CLOCKS.values() if clock.spellings} | {"%": "share"}
-_SPELLINGS = {word: clock.plural for clock in CLOCKS.values() for word in clock.spellings} | {"percent": "%"}
-_SECONDS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
-    **dict.fromkeys(("d", "day", "days"), 86400),
+
+_TIMES = {"ms": SECOND // 1000, "seconds": SECOND, "minutes": 60 * SECOND, "hours": 3600 * SECOND}
+_TIMES["days"] = 24 * _TIMES["hours"]
+_UNITS = {clock.plural: (clock.name, Fraction(1)) for clock in CLOCKS.values() if clock.spellings}
+_UNITS |= {word: (TIME.name, Fraction(ticks)) for word, ticks in _TIMES.items()} | {"%": ("share", Fraction(1, 100))}
+_SPELLINGS = {
+    **{word: clock.plural for clock in CLOCKS.values() for word in clock.spellings},
+    **dict.fromkeys(("s", "sec", "secs", "second"), "seconds"),
+    **dict.fromkeys(("min", "mins", "minute"), "minutes"),
+    **dict.fromkeys(("h", "hr", "hrs", "hour"), "hours"),
+    **dict.fromkeys(("d", "day"), "days"),
+    "percent": "%",
 }
-_PATTERN = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([a-z]*|%)", re.ASCII)
+_MULTIPLES = {
+    **dict.fromkeys(("thousand", "k"), 10**3),
+    **dict.fromkeys(("million", "m"), 10**6),
+    **dict.fromkeys(("billion", "bn", "b"), 10**9),
+    **dict.fromkeys(("trillion", "t"), 10**12),
+}
+
+_NUMBER = r"[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?"
+_PATTERN = re.compile(rf"({_NUMBER}) ?(?:({'|'.join(_MULTIPLES)})(?: |$))?([a-z]*|%)", re.ASCII)
+_GLUED = re.compile(rf"(?<=\d)([kmbt])(?=(?:{'|'.join(w for w in (*_UNITS, *_SPELLINGS) if len(w) > 2)})$)", re.ASCII)
+# Of whole things only: "1,500 epochs" is one and a half to many.
+_GROUPED = re.compile(rf"[1-9]\d{{0,2}}([, ]\d{{3}})+ ?({TOKEN.name}|{SAMPLE.name}|step)s?", re.ASCII)
+_ON_A_CLOCK_FACE = re.compile(r"(?:(\d+):)?(\d+):(\d\d):(\d\d)", re.ASCII)
+_PARTS = "d(?:ays?)?", "h(?:ours?|rs?)?", "m(?:in(?:ute)?s?)?", "s(?:ec(?:ond)?s?)?"
+_IN_PARTS = re.compile("".join(rf"(?:(\d+) ?{unit} ?)?" for unit in _PARTS), re.ASCII)
 
 
 class Duration(NamedTuple):
@@ -30,59 +49,84 @@ class Duration(NamedTuple):
     amount: Fraction
     unit: str
 
+    @property
+    def measured_on(self) -> Clock | None:
+        """Its clock, if that is one of samples, tokens or time."""
+        return clock if (clock := CLOCKS.get(self.unit)) and clock.is_measured else None
+
+
+def _as_written(value: DurationLike | timedelta) -> DurationLike:
+    written: DurationLike = f"{value.total_seconds():.15g} s" if isinstance(value, timedelta) else plain(value)
+    return written
+
 
 def parse_duration(value: DurationLike, name: str = "duration") -> Duration:
     """Read a duration.
 
     >>> parse_duration("7 %")
     Duration(amount=Fraction(7, 100), unit='share')
+    >>> parse_duration("1.5k tokens")
+    Duration(amount=Fraction(1500, 1), unit='token')
     """
-    return _parse(" ".join(str(plain(value)).lower().split()), name)
+    return _parse(" ".join(str(_as_written(value)).split())[:65], name)
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str, name: str) -> Duration:
-    match = _PATTERN.fullmatch(text) if len(text) <= 64 else None
+def _parse(written: str, name: str) -> Duration:
+    text = _GLUED.sub(r"\1 ", _in_seconds(written.lower()))
+    text = re.sub(r"(?<=\d)[, ](?=\d)", "", text) if _GROUPED.fullmatch(text) else text
+    match = _PATTERN.fullmatch(text) if len(written) <= 64 else None
     if match is None:
         raise ValueError(
-            f"Cannot read `{name}` {text[:64]!r} as a duration. Write a whole number of ticks, or a number with a"
-            " unit: '500 steps', '80 batches', '0.5 epochs' or '10%'."
+            f"Cannot read `{name}` {written[:64]!r} as a duration. Write a whole number of ticks, or a number with a"
+            " unit: '500 steps', '0.5 epochs', '10%', '50k samples', '2B tokens' or '90 min'."
         )
-    digits, spelling = match.groups()
-    amount = Fraction(digits.replace("_", ""))
+    digits, multiple, spelling = match.groups()
+    if multiple and not spelling:
+        spelling = _unit_of_a_bare_multiple(name, written, digits, multiple)
+    unit, size = _UNITS[choice(f"{name} unit", spelling, _UNITS, _SPELLINGS)] if spelling else ("tick", Fraction(1))
+    amount = Fraction(digits.replace("_", "")) * _MULTIPLES.get(multiple, 1) * size
     if not 0 <= amount <= LONGEST:
-        raise ValueError(f"`{name}` cannot be negative or above {LONGEST:.0e}, got {text!r}. Write 0 or a length.")
-    if spelling:
-        unit = _UNITS[choice(f"{name} unit", spelling, _UNITS, _SPELLINGS)]
-        return Duration(amount / 100 if unit == "share" else amount, unit)
+        raise ValueError(f"`{name}` cannot be negative or above {LONGEST:.0e}, got {written!r}. Write 0 or a length.")
+    if spelling or (multiple and amount.denominator == 1):
+        return Duration(amount, unit)
     if 0 < amount < 1:
         return Duration(amount, "share")
     if amount == 1 and "." in digits:
         raise ValueError(f"`{name}={text}` is ambiguous. Write 1 for one tick, or '100%' for the whole run.")
     if amount.denominator != 1:
         raise ValueError(f"`{name}={text}` is ambiguous. Give it a unit: '{text} epochs' or '{text}%'.")
-    return Duration(amount, "tick")
+    return Duration(amount, unit)
 
 
-def parse_seconds(value: DurationLike | timedelta, name: str) -> float | None:
-    """A length of time in seconds, or None for any other duration.
+def _in_seconds(text: str) -> str:
+    """A time in several parts, such as `1h30m` or Lightning's `00:01:30:00`. Any other text stays as it is."""
+    match = _ON_A_CLOCK_FACE.fullmatch(text) or _IN_PARTS.fullmatch(text)
+    if match is None or sum(part is not None for part in match.groups()) < 2:
+        return text
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return f"{((days * 24 + hours) * 60 + minutes) * 60 + seconds} s"
 
-    >>> parse_seconds("1.5 min", "budget"), parse_seconds("5%", "budget")
-    (90.0, None)
-    """
-    text = f"{value.total_seconds()} s" if isinstance(value, timedelta) else str(plain(value))
-    match = _PATTERN.fullmatch(" ".join(text.lower().split()))
-    digits, spelling = match.groups() if match else ("", "")
-    if spelling == "m":
-        raise ValueError(f"`{name}={text!r}` is ambiguous. Write '{digits} min', or '{digits}e6 steps'.")
-    return positive(name, digits) * _SECONDS[spelling] if spelling in _SECONDS else None
+
+def _unit_of_a_bare_multiple(name: str, written: str, digits: str, multiple: str) -> str:
+    """Runs have thousands of ticks, and billions of tokens. They may have millions of either."""
+    if _MULTIPLES[multiple] == 10**6:
+        readings = f"'{digits} min', or '{digits}e6 steps' or '{digits}M tokens' for {digits} million"
+    elif written.endswith("b"):
+        readings = f"'{digits} batches', or '{digits}B tokens' for {digits} billion"
+    else:
+        return TOKEN.plural if _MULTIPLES[multiple] > 10**6 else ""
+    raise AmbiguousDurationError(f"`{name}={written!r}` is ambiguous. Write {readings}.")
+
+
+class AmbiguousDurationError(ValueError):
+    """Its text shows each reading."""
 
 
 def duration(name: str, value: DurationLike) -> DurationLike:
     """Check an argument that is a duration, and keep it as it was written."""
     parse_duration(value, name)
-    written: DurationLike = plain(value)
-    return written
+    return _as_written(value)
 
 
 def positive_duration(name: str, value: DurationLike) -> DurationLike:

@@ -17,6 +17,7 @@ class Run:
         accumulation: (first epoch, batches in an update) in order. Empty under manual optimization.
         extra_steps: How many more updates the run has made than epochs of the present size would explain.
         extra_batches: The same for batches.
+        max_time: In ticks of time, and only where it is the run's one limit.
     """
 
     batches_per_epoch: int | None = None
@@ -25,6 +26,7 @@ class Run:
     accumulation: tuple[tuple[int, int], ...] = ((0, 1),)
     extra_steps: int = 0
     extra_batches: int = 0
+    max_time: int | None = None
 
     @property
     def epoch_size(self) -> tuple[int | None, tuple[tuple[int, int], ...]]:

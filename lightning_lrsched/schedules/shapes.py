@@ -35,6 +35,9 @@ class Constant(Schedule):
     def value(self, tick: float, span: Span) -> float:
         return self.level
 
+    def _last_value(self) -> float:
+        return self.level
+
 
 @dataclass(frozen=True)
 class _Between(Schedule):
@@ -224,7 +227,7 @@ class InverseSqrt(Schedule):
             self._clean(timescale=positive_duration)
 
     def value(self, tick: float, span: Span) -> float:
-        timescale = (span.lead or 10_000) if self.timescale is None else max(span.count(self.timescale), 1)
+        timescale = (span.lead or span.count(10_000)) if self.timescale is None else max(span.count(self.timescale), 1)
         return math.sqrt(timescale / (timescale + tick))
 
 
@@ -311,6 +314,9 @@ class Piecewise(Schedule):
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.levels), max(self.levels)
 
+    def _last_value(self) -> float:
+        return self.levels[-1]
+
     def _try_out(self, span: Span) -> None:
         for place in self.at:
             span.place(place)
@@ -332,6 +338,7 @@ class Function(Schedule):
     """
 
     function: Callable[[float], float]
+    _lowest = 0.0
 
     def value(self, tick: float, span: Span) -> float:
         progress = span.progress(tick)
@@ -342,4 +349,14 @@ class Function(Schedule):
                 f"The curve `{describe(self.function)}` failed at {progress:g} with {error!r}. It gets the run's"
                 " progress, from 0 to 1. A function that builds a scheduler from the optimizer goes in `lr_scheduler=`."
             ) from error
-        return number(f"{describe(self.function)}({progress:g})", value)
+        return number(f"{describe(self.function)}({progress:g})", value, low=self._lowest)
+
+    def _last_value(self) -> float:
+        return self.value(1, Span(1))
+
+
+@dataclass(frozen=True)
+class SignedFunction(Function):
+    """One whose values may be negative, as those of a rate may not."""
+
+    _lowest = -math.inf

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lrsched._core.rates.keys import BASE, DECAY, KNOBS, MOMENTUM, RATE, Group, Knob
+from lightning_lrsched._core.rates.keys import BASE, DECAY, KNOBS, MOMENTUM, OUR_PREFIX, RATE, Group, Knob
+from lightning_lrsched._core.rates.selection import Selection
 
 
 class ForeignWrite(NamedTuple):
@@ -23,10 +24,16 @@ class ForeignWrite(NamedTuple):
 
 
 class Groups:
-    """One optimizer's groups. What is known of them is kept in them, so the two callbacks meet there."""
+    """One optimizer's groups. What is known of them is kept in them, so the callbacks meet there.
+
+    Attributes:
+        optimizer: It, or a selection of its groups.
+        whole: The real optimizer in either case.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self.whole = optimizer.whole if isinstance(optimizer, Selection) else optimizer
         self._seen, self._seen_count = optimizer.param_groups, len(optimizer.param_groups)
 
     @property
@@ -42,6 +49,12 @@ class Groups:
     def count(self) -> int:
         """The number of groups."""
         return len(self.optimizer.param_groups)
+
+    @property
+    def indices(self) -> list[int]:
+        """The groups' places in the real optimizer."""
+        places = list(range(self.count))
+        return self.optimizer.indices if isinstance(self.optimizer, Selection) else places
 
     def have_changed(self) -> bool:
         """Whether a group was added, or `load_state_dict` has replaced them, since the last call."""
@@ -66,7 +79,7 @@ class Groups:
         """The groups' own names if they tell them apart, or else their numbers."""
         names = [str(group.get("name", "")) for group in self._groups]
         is_clear = "" not in names and len(set(names)) == len(names)
-        return names if is_clear else [f"group_{index}" for index in range(len(names))]
+        return names if is_clear else [f"group_{index}" for index in self.indices]
 
     def parameter_lists(self) -> list[list[Tensor]]:
         """Each group's parameters."""
@@ -79,6 +92,15 @@ class Groups:
                 if parameter.grad is not None:
                     return True
         return False
+
+    def holders_of(self, key: str) -> dict[int, Group]:
+        """The groups that have a key, by index, for a value that is none of the rates."""
+        return {index: group for index, group in enumerate(self._groups) if key in group}
+
+    @property
+    def keys(self) -> list[str]:
+        """Those of any group, without ours."""
+        return sorted({key for group in self._groups for key in group if not key.startswith(OUR_PREFIX)})
 
     def for_a_snapshot(self) -> object:
         """What has to be saved to undo any write."""
@@ -154,8 +176,9 @@ class Groups:
 
     def differs(self, expected: Iterable[float | None], knob: Knob = RATE) -> ForeignWrite | None:
         """The first group whose value is not the expected one. None expects nothing."""
-        for index, (group, value) in enumerate(zip(self._groups, expected, strict=False)):
+        for place, (group, value) in enumerate(zip(self._groups, expected, strict=False)):
             if value is not None and value is not group.get(knob.key) and not knob.holds(group, value):
+                index = self.indices[place]
                 name = f"group {index} ({group['name']!r})" if "name" in group else f"group {index}"
                 return ForeignWrite(name, knob.key, value, knob.read(group) or 0.0)
         return None
@@ -164,7 +187,7 @@ class Groups:
         """Raise unless every group has a momentum."""
         if any(MOMENTUM.held(group) is None for group in self._groups):
             raise ValueError(
-                f"{type(self.optimizer).__name__} has neither `momentum` nor `betas`, so there is no momentum to set."
+                f"{type(self.whole).__name__} has neither `momentum` nor `betas`, so there is no momentum to set."
                 " Leave `momentum` out, or use SGD, RMSprop or one of the Adam family."
             )
 

@@ -17,6 +17,8 @@ PEAK = "lrsched_peak"  # the curve's highest value, as a multiple of the base
 RAW = "lrsched_raw_lr"  # what a wrapped scheduler wrote, before warmup and plateau
 OVERRIDE = "lrsched_override"  # the base over the rate that the module asked for
 GIVEN_DEFAULT = "lrsched_given_default"  # the optimizer's default rate, before a suggestion rescaled it
+SCALE = "lrsched_scale"  # the `lr_scale` that the base has been multiplied by
+APART = "lrsched_apart"  # on all groups of an optimizer whose groups do not follow one schedule
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", RAW)
 
 _ALMOST_ZERO = 1e-30

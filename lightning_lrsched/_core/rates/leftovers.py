@@ -17,6 +17,7 @@ from lightning_lrsched._core.rates.keys import (
     OUR_PREFIX,
     RATE,
     RAW,
+    SCALE,
     SCHEDULERS_KEYS,
     Group,
 )
@@ -88,7 +89,7 @@ def _record(group: Group, defaults: Mapping[str, Any]) -> Group:
 
 def set_by_hand(rates: Rates) -> None:
     """The user has chosen this optimizer's rates, so it inherits none, even if they are those of the last fit."""
-    _SET_BY_HAND.add(rates.optimizer)
+    _SET_BY_HAND.add(rates.whole)
 
 
 def inherit(rates: Rates, earlier: Sequence[Group], is_restored: bool) -> bool:
@@ -97,7 +98,7 @@ def inherit(rates: Rates, earlier: Sequence[Group], is_restored: bool) -> bool:
     Any other optimizer keeps its own rates as its bases, and takes only what wrapped schedulers have made of them.
     """
     pairs = list(zip(rates.optimizer.param_groups, earlier, strict=False))
-    is_built_alike = rates.optimizer not in _SET_BY_HAND and all(_is_built_like(*pair) for pair in pairs)
+    is_built_alike = rates.whole not in _SET_BY_HAND and all(_is_built_like(*pair) for pair in pairs)
     is_same = bool(pairs) and (is_restored or is_built_alike)
     for group, record in pairs:
         if not is_same:
@@ -117,4 +118,5 @@ def inherit(rates: Rates, earlier: Sequence[Group], is_restored: bool) -> bool:
 def _is_built_like(group: Group, record: Group) -> bool:
     """At the same rate, or at the applied one, which `apply` has handed to the module."""
     known = [record[key] for key in (RATE.given, BASE) if record.get(key) is not None]
+    known += [record[BASE] / record[SCALE]] if record.get(SCALE) else []
     return any(math.isclose(float(group["lr"]), rate, rel_tol=1e-6) for rate in known)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from lightning_lrsched._core.rates import scales
 from lightning_lrsched._core.rates.keys import BASE, MOMENTUM, RATE, RAW, SCHEDULERS_KEYS, Group
 from lightning_lrsched._core.rates.owner import Rates
 
@@ -18,6 +19,7 @@ class Loan:
     def __init__(self, rates: Rates, count: int) -> None:
         self.rates, self._optimizer, self._count = rates, rates.optimizer, count
         self._found: list[Group] = []
+        self._has_scales = rates.took_scales is not None
 
     @contextmanager
     def _lent(self) -> Iterator[list[Group]]:
@@ -26,7 +28,8 @@ class Loan:
         later = groups[self._count :]
         del groups[self._count :]
         try:
-            yield groups
+            with scales.hidden(groups):
+                yield groups
         finally:
             groups += later
 
@@ -77,7 +80,7 @@ class Loan:
     def stepping(self) -> Iterator[None]:
         """The groups with the schedulers' last output as their rate."""
         groups = self._optimizer.param_groups
-        with self._lent() if len(groups) > self._count else nullcontext():
+        with self._lent() if len(groups) > self._count or self._has_scales else nullcontext():
             for group in groups:
                 RATE.put(group, group.get(RAW, group["lr"]))
             yield

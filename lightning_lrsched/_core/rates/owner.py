@@ -1,6 +1,7 @@
 """An optimizer's rates, and the bases that they are multiples of."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Real
 from typing import Any
@@ -9,11 +10,35 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from lightning_lrsched._core.rates import scales
 from lightning_lrsched._core.rates.groups import Groups
-from lightning_lrsched._core.rates.keys import BASE, DECAY, GIVEN_DEFAULT, KNOBS, OVERRIDE, PEAK, RATE, RAW, Group
+from lightning_lrsched._core.rates.keys import (
+    APART,
+    BASE,
+    DECAY,
+    GIVEN_DEFAULT,
+    KNOBS,
+    OVERRIDE,
+    PEAK,
+    RATE,
+    RAW,
+    SCALE,
+    Group,
+)
 from lightning_lrsched._core.rates.schedulers import rate_attributes
+from lightning_lrsched._core.rates.selection import Chosen, Selection
 
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", BASE, RAW, RATE.written)
+
+
+def optimizer_at(optimizers: Sequence[Optimizer], index: int) -> Optimizer:
+    """The one that `optimizer_idx` names."""
+    if index >= len(optimizers):
+        raise ValueError(
+            f"`optimizer_idx={index}`, but `configure_optimizers` returned {len(optimizers)} optimizer(s)."
+            " The first one has index 0."
+        )
+    return optimizers[index]
 
 
 class Rates(Groups):
@@ -27,18 +52,17 @@ class Rates(Groups):
     @classmethod
     def of(cls, optimizers: Sequence[Optimizer], index: int) -> "Rates":
         """Those of the optimizer that a callback is to move."""
-        if index >= len(optimizers):
-            raise ValueError(
-                f"`optimizer_idx={index}`, but `configure_optimizers` returned {len(optimizers)} optimizer(s)."
-                " The first one has index 0."
-            )
-        rates = cls(optimizers[index])
+        rates = cls(optimizer_at(optimizers, index))
         if not rates.exist:
             raise ValueError(
                 f"{type(rates.optimizer).__name__} has no learning rate to move (`lr=None`). Build it with a number,"
                 " such as `lr=1e-3`. Adafactor then also needs `relative_step=False`."
             )
         return rates
+
+    def only(self, chosen: Chosen | None) -> "Rates":
+        """Those of some groups."""
+        return self if chosen is None else Rates(Selection(self.optimizer, chosen))
 
     @classmethod
     def stand_in(cls, bases: Sequence[float]) -> "Rates":
@@ -55,17 +79,24 @@ class Rates(Groups):
             return float(group["max_lr"])
         if group.get(BASE) is not None:
             return float(group[BASE])
-        if "initial_lr" in group or group is self._groups[0]:
+        if "initial_lr" in group or group is self._leader_of(group):
             return float(group["initial_lr" if "initial_lr" in group else "lr"])
         return self._base_of_newcomer(group)
 
+    def _leader_of(self, group: Group) -> Group:
+        """The group whose schedule it follows."""
+        return group if APART in self._groups[0] else self._groups[0]
+
     def _base_of_newcomer(self, group: Group) -> float:
         """A group that no schedule knows keeps its ratio to the first group's present rate, if it was given a rate."""
-        first = self._groups[0]
+        first = self._leader_of(group)
+        scale = scales.scale_of(group) if SCALE in first else 1.0
+        if group is first:
+            return float(group["lr"])
         if group["lr"] is first["lr"]:
             return self._base_of(first)
         if not isinstance(group["lr"], Tensor) and group["lr"] is self.defaults.get("lr", ...):
-            return float(group["lr"])
+            return float(group["lr"]) * scale
         rate, first_rate, first_base = float(group["lr"]), float(first["lr"]), self._base_of(first)
         return rate if first_rate in (0, first_base) else rate / first_rate * first_base
 
@@ -87,13 +118,59 @@ class Rates(Groups):
         """For a run that starts here. A rate of 0 is what a scheduler has left, if the group knows of another."""
         for group in self._groups:
             group[BASE] = float(group["lr"] or group.get("initial_lr", 0))
+        self._put_scales_into_bases()
+
+    def _put_scales_into_bases(self) -> None:
+        everyone = self.whole.param_groups
+        given = [group.get(RATE.given) or group.get(BASE) or group["lr"] for group in everyone]
+        if scales.are_missing(everyone, list(map(float, given))):
+            self.part_tensors()
+            for group in self._groups:
+                group.setdefault(RATE.given, group[BASE])
+                group[SCALE] = scales.scale_of(group)
+                group.update({key: group[key] * group[SCALE] for key in (BASE, RAW) if key in group})
+
+    def part_tensors(self) -> None:
+        """Groups that share one tensor cannot have different rates."""
+        holders = Counter(id(group["lr"]) for group in self.whole.param_groups)
+        for group in self._groups:
+            if isinstance(group["lr"], Tensor) and holders[id(group["lr"])] > 1:
+                group["lr"] = group["lr"].clone()
+
+    def with_scales(self, rates: Sequence[float]) -> list[float]:
+        """The groups' `rates`, times their `lr_scale` if they lack the ratios of those."""
+        found = list(map(scales.scale_of, self._groups))
+        are_missing = scales.are_missing(self._groups, rates) and len(set(found)) > 1
+        return [rate * scale if are_missing else rate for rate, scale in zip(rates, found, strict=True)]
+
+    @property
+    def lack_scales(self) -> bool:
+        """Whether the present rates do."""
+        return self.with_scales(present := self.read(RATE)) != present
+
+    def put_scales_into_rates(self) -> None:
+        """Where no schedule does."""
+        if self.lack_scales:
+            scaled = self.with_scales(self.read(RATE))
+            self.part_tensors()
+            self.write(RATE, scaled)
+
+    @property
+    def took_scales(self) -> bool | None:
+        """Whether a schedule has multiplied the bases by `lr_scale`. None if no group has one."""
+        return SCALE in self._groups[0] if any(scales.scale_of(group) != 1 for group in self._groups) else None
 
     def take_over(self, has_lr: bool) -> None:
         """Give every group a base, and claim its rate."""
         self._given_default, self._has_lr = self.defaults.get("lr"), has_lr
+        if self.optimizer is not self.whole:
+            self.part_tensors()
+            for group in self.whole.param_groups:
+                group[APART] = 1.0
         if not self.is_scheduled:
             for group, base in zip(self._groups, self.bases(), strict=True):
                 group[BASE] = base
+            self._put_scales_into_bases()
         for group in self._groups:
             if group.get(BASE) is not None:
                 group.setdefault(RATE.given, self._without_override(group[BASE]))
@@ -108,11 +185,12 @@ class Rates(Groups):
         default, first = self._given_default, self._groups[0]
         if default is None or any(group["lr"] is default and isinstance(default, Tensor) for group in self._groups):
             return
-        given = [float(group.get(RATE.given) or 0) for group in self._groups]
+        first = next((group for group in self._groups if group.get(SCALE, 1) and group.get(BASE) is not None), first)
+        given = [float(group.get(RATE.given) or 0) for group in (first, *self._groups)]
         if not given[0] or (self._has_lr and not any(math.isclose(rate, default, rel_tol=1e-6) for rate in given)):
             aligned = max(group.get(BASE) or 0.0 for group in self._groups)
         else:
-            aligned = float(default) * (first[BASE] / given[0])
+            aligned = float(default) * (first[BASE] / (first.get(SCALE) or 1.0) / given[0])
         # Always a new object, by which a group that was added without a rate is known.
         self.defaults["lr"] = aligned * 1.0
 
@@ -152,7 +230,8 @@ class Rates(Groups):
             for group in ours:
                 group[BASE] = lr
         else:
-            ours[0][OVERRIDE] = ours[0].get(OVERRIDE, 1.0) * lr / old
+            for group in ours if APART in ours[0] else ours[:1]:
+                group[OVERRIDE] = group.get(OVERRIDE, 1.0) * lr / old
             self.rescale(schedulers, old, lr, ours)
 
     @property
@@ -161,17 +240,25 @@ class Rates(Groups):
         return OVERRIDE in self._groups[0]
 
     def pop_override(self) -> float:
-        """What `lr=` has multiplied the module's rate by. An applied suggestion takes its place."""
-        return float(self._groups[0].pop(OVERRIDE, 1.0))
+        """What `lr=` has multiplied the module's largest rate by. An applied suggestion takes its place."""
+        bases = self.bases()
+        override = self._leader_of(self._groups[bases.index(max(bases))]).get(OVERRIDE, 1.0)
+        for group in self._groups:
+            group.pop(OVERRIDE, None)
+        return float(override)
 
-    @property
-    def peak(self) -> float:
-        """The highest value of our schedule, as a multiple of the base."""
-        return float(self._groups[0].get(PEAK, 1.0))
+    def peaks(self) -> list[float]:
+        """Each group's highest rate, by its base and our own curve."""
+        return [self._base_of(group) * self._leader_of(group).get(PEAK, 1.0) for group in self._groups]
 
-    @peak.setter
-    def peak(self, peak: float) -> None:
-        self._groups[0][PEAK] = peak
+    def are_stepped(self) -> list[bool]:
+        """Whether a scheduler of this optimizer moves each group."""
+        return [APART not in self._groups[0] or RAW in group for group in self._groups]
+
+    def note_peak(self, peak: float) -> None:
+        """Keep the highest value of our curve, as a multiple of the base."""
+        for group in self._groups:
+            self._leader_of(group)[PEAK] = peak
 
     def base_decays(self) -> list[float]:
         """The weight decay that each group had before a curve moved it."""

@@ -16,14 +16,14 @@ _FEWEST_MOVED = 16
 class Movement:
     """Make it while the weights are at the checkpoint. Each rank sees its own shard."""
 
-    def __init__(self, rates: Rates) -> None:
-        self._rates = rates
+    def __init__(self, *tested: Rates) -> None:
+        self._tested = tested
         self._start = self._last = self._sample()
         self.is_sign_based = False
 
     def _sample(self) -> list[torch.Tensor]:
         """Of each trainable tensor, with the same odd stride, so that it does not keep to one column."""
-        weights = [each for each in chain(*self._rates.parameter_lists()) if each.requires_grad]
+        weights = [each for rates in self._tested for each in chain(*rates.parameter_lists()) if each.requires_grad]
         shards = [local_shard(each).detach() for each in weights if not torch.nn.parameter.is_lazy(each)]
         shards = [each for each in shards if each.is_floating_point() and each.layout == torch.strided]
         stride = sum(each.numel() for each in shards) // _SAMPLE | 1

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch.optim import Rprop
 
-from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.ranks import Ranks, Status
 from lightning_lrsched._lightning.run_length import measure_run
+from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched._reporting.progress import progress
 from lightning_lrsched.range_test import doubt, report
 from lightning_lrsched.range_test.allotment import most_updates
@@ -27,6 +27,7 @@ from lightning_lrsched.range_test.peaks import look_ahead
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.range_test.sizes import Sizes
 from lightning_lrsched.range_test.suggest.answer import Answer, Scope, from_sweep
 from lightning_lrsched.range_test.suggest.curve import finite_part, sweep_rates
 from lightning_lrsched.schedules.clocks import STEP
@@ -39,20 +40,23 @@ def run_test(
     trainer: Trainer, settings: Settings, trainable: set[int], batch: Any, tell: Callable[[str], None]
 ) -> RangeTestResult:
     """Returns the same result on every rank, with the Trainer as it was. `tell` prints a line."""
-    rates, run = Rates.of(trainer.optimizers, settings.optimizer_idx), measure_run(trainer)
-    if settings.momentum is not None:
+    tested, run = list(settings.tested(trainer.optimizers).values()), measure_run(trainer)
+    for rates in tested if settings.momentum is not None else ():
         rates.require_momentum()
-    meter, test = start_meter(settings.budget, run, trainer.accumulate_grad_batches), None
-    lrs = sweep_rates(settings.min_lr, settings.max_lr, settings.points(run), settings.mode, settings.power)
+    sizes = Sizes(trainer, batch)
+    meter, test = start_meter(settings.budget, run, trainer.accumulate_grad_batches, sizes), None
+    lrs = sweep_rates(settings.min_lr, settings.max_lr, settings.points(run, sizes), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
-    peaks = look_ahead(trainer, rates).peaks if rates.count > 1 else [1.0]
+    has_ratios = sum(rates.count for rates in tested) > 1
+    peaks = {rates: look_ahead(trainer, rates).peaks if has_ratios else [1.0] for rates in tested}
+    per_batch = {} if settings.budget is None else sizes.as_far_as_known()
     with closing(Ranks(trainer.world_size)) as ranks:
         try:
             with sandboxed(trainer, settings.dataloader, settings.checkpoint_dir, trainable, batch) as sandbox:
                 ranks.check()
                 # The ranks' loaders may differ in length.
                 lrs, run_length, meter.limit = ranks.first((lrs, run_length, meter.limit))
-                test = _Test(Runner(sandbox, ranks, meter, settings, rates, peaks), tell)
+                test = _Test(Runner(sandbox, ranks, meter, settings, peaks), per_batch, tell)
                 result = test.run(lrs, run_length and run_length - trainer.global_step)
             ranks.check()
         except BaseException as error:
@@ -68,14 +72,15 @@ def run_test(
 
 
 class _Test:
-    def __init__(self, runner: Runner, tell: Callable[[str], None]) -> None:
-        self.runner, self.settings, self._tell = runner, runner.settings, tell
+    def __init__(self, runner: Runner, per_batch: PerBatch, tell: Callable[[str], None]) -> None:
+        self.runner, self.settings, self._per_batch, self._tell = runner, runner.settings, per_batch, tell
         self.trials = Trials(runner)
         self._epoch = runner.trainer.current_epoch
 
     def run(self, lrs: list[float], run_length: int | None) -> RangeTestResult:
         runner, settings, meter = self.runner, self.settings, self.runner.meter
-        momentum, outline, judges = runner.rates.heavy_ball(), self._outline(), Judges(runner)
+        momentum = max(rates.heavy_ball() for rates in runner.tested)
+        outline, judges = self._outline(), Judges(runner)
         used: Callable[[], float]
         if settings.budget is None:
             total, used = most_updates(settings, len(lrs)), lambda: meter.updates
@@ -100,7 +105,7 @@ class _Test:
         runner, settings = self.runner, self.settings
         if settings.budget is None or not settings.searches:
             return None
-        own = outline_of_the_run(runner.trainer, runner.rates, settings.optimizer_idx, not settings.stop_after)
+        own = outline_of_the_run(runner.trainer, runner.tested[0], self._per_batch, not settings.stop_after)
         agreed: Outline = runner.ranks.first(own)
         return agreed
 
@@ -117,6 +122,7 @@ class _Test:
             rules[name] = _ask(settings.method, *curve)
         suggestion = rules[name] if answer or callable(settings.method) else None
         warning = self._why_none(sweep, scope, name) if suggestion is None else self._doubt(scope, answer, suggestion)
+        indices = list(settings.tested(self.runner.trainer.optimizers))
         rests_on = answer.updates if answer else 0
         return RangeTestResult(
             suggestion=suggestion,
@@ -132,7 +138,7 @@ class _Test:
             trials=self.trials.done,
             updates=meter.updates,
             epoch=self._epoch,
-            optimizer_idx=settings.optimizer_idx,
+            optimizer_idx=indices if len(indices) > 1 else indices[0],
             judged_by=judged_by,
             monitor_mode="min" if sign > 0 else "max",
             stages=tuple(self.trials.stages),
@@ -154,7 +160,7 @@ class _Test:
 
     def _doubt(self, scope: Scope, answer: Answer | None, suggestion: float) -> str | None:
         runner, settings, trials = self.runner, self.settings, self.trials.done
-        if isinstance(runner.rates.optimizer, Rprop):
+        if any(isinstance(rates.optimizer, Rprop) for rates in runner.tested):
             return "Rprop reads the rate at its first update only, so the sweep says nothing of it. Keep its default."
         longest = max((trial.updates for trial in trials), default=0) * runner.trainer.accumulate_grad_batches
         found = (

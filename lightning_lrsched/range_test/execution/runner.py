@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -18,7 +18,7 @@ from lightning_lrsched._lightning.logged import logged_names, take_logged
 from lightning_lrsched._lightning.loops import set_optimizer_mode, takes_iterator, to_device, train_on_batch
 from lightning_lrsched._lightning.ranks import PeerError, Ranks, Status
 from lightning_lrsched._lightning.run_length import batches_per_epoch
-from lightning_lrsched._lightning.updates import UpdateCounter, has_scaler
+from lightning_lrsched._lightning.updates import JointCounter, UpdateCounter, count_updates, has_scaler
 from lightning_lrsched._restore.torch_private import local_shard
 from lightning_lrsched.range_test.budget import BudgetSpent, Meter
 from lightning_lrsched.range_test.execution.data import BatchIterator, batch_size
@@ -96,17 +96,20 @@ class _Listener(CallbackOfBoth):
 class Runner:
     """Makes updates through the user's own `training_step`, with the Trainer's precision, clipping and strategy."""
 
-    counter: UpdateCounter
+    counter: UpdateCounter | JointCounter
 
     def __init__(
-        self, sandbox: Sandbox, ranks: Ranks, meter: Meter, settings: Settings, rates: Rates, peaks: list[float]
+        self, sandbox: Sandbox, ranks: Ranks, meter: Meter, settings: Settings, peaks: Mapping[Rates, list[float]]
     ) -> None:
-        self.sandbox, self.ranks, self.meter, self.settings, self.rates = sandbox, ranks, meter, settings, rates
+        """`peaks` has the tested optimizers, each with the peak of each of its groups."""
+        self.sandbox, self.ranks, self.meter, self.settings = sandbox, ranks, meter, settings
+        self.tested, self._optimizers = list(peaks), [rates.optimizer for rates in peaks]
         self.trainer = trainer = sandbox.trainer
         self.validation = Validation(sandbox, ranks, meter, settings.monitor, sandbox.rows)
-        others = [Rates(other) for other in trainer.optimizers if other is not rates.optimizer]
+        others = [Rates(other) for other in trainer.optimizers if other not in self._optimizers]
         self._others = [(other, other.bases()) for other in others if other.exist]
-        self._ratios = [peak / max(peaks) if max(peaks) else 1.0 for peak in peaks]
+        top = max(map(max, peaks.values()))
+        self._ratios = {rates: [peak / top if top else 1.0 for peak in each] for rates, each in peaks.items()}
         self._kept_callbacks = taking_part(trainer, settings.callback_entries)
         self._rate = 0.0
         self._momentum: float | None = None
@@ -119,10 +122,11 @@ class Runner:
         self._most_idle = max(epoch or 0, _MOST_IDLE_BY_HAND) if by_hand else _MOST_IDLE_WINDOWS * self._window
 
     def write_rates(self) -> None:
-        """The tested optimizer gets the point's rate, with its groups' ratios. The others get their configured ones."""
-        self.rates.write(RATE, [self._rate * ratio for ratio in self._ratios])
-        if self._momentum is not None:
-            self.rates.write(MOMENTUM, repeat(self._momentum))
+        """The tested groups get the point's rate, at their ratios. Other optimizers get their configured ones."""
+        for rates, ratios in self._ratios.items():
+            rates.write(RATE, [self._rate * ratio for ratio in ratios])
+            if self._momentum is not None:
+                rates.write(MOMENTUM, repeat(self._momentum))
         for other, bases in self._others:
             other.write(RATE, bases)
 
@@ -142,9 +146,12 @@ class Runner:
         """Go through `points` until they end, `watch` calls it divergence, or the budget is spent."""
         outcome = Outcome()
         self.rewind()
+        for rates, ratios in self._ratios.items():
+            if len(set(ratios)) > 1:
+                rates.part_tensors()
         self._index = 0
         self._is_spent = self.ranks.check(not self.meter.has_room())
-        self.counter = UpdateCounter(self.trainer, self.rates.optimizer)
+        self.counter = count_updates(self.trainer, self._optimizers)
         with closing(self.counter), closing(self.sandbox.feed.batches()) as batches:
             iterator = BatchIterator(batches, self._period)
             for point in points:
@@ -210,9 +217,11 @@ class Runner:
         if takes_iterator(trainer):
             outputs = train_on_batch(trainer, iterator.batch, index, iterator)
             weight = batch_size(iterator.batch)
+            self.meter.note_batch(iterator.batch)
         else:
             batch = to_device(trainer, next(iterator)[0])
             weight = batch_size(batch)
+            self.meter.note_batch(batch)
             outputs = train_on_batch(trainer, batch, index, None)
         if judge.monitor is not None and not judge.val_batches:
             loss = take_logged(trainer, judge.monitor)

@@ -32,7 +32,7 @@ class Trials:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._settings, self._movement = runner, runner.settings, Movement(runner.rates)
+        self._runner, self._settings, self._movement = runner, runner.settings, Movement(*runner.tested)
         self.answer: Answer | None = None
         self.done: list[stages.Trial] = []
         self.stages: list[stages.Stage] = []

@@ -1,0 +1,65 @@
+"""A fall from the present rate, on demand."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_lrsched._core.timeline import Counts, Timeline
+from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, STEP, Clock
+from lightning_lrsched.schedules.durations import DurationLike, parse_duration
+from lightning_lrsched.schedules.easing import mix
+from lightning_lrsched.schedules.run import Run, UnknownLengthError
+
+
+class Request(NamedTuple):
+    """The arguments of `cool_down`."""
+
+    duration: DurationLike
+    stop: bool
+
+
+def measure_cooldown(duration: DurationLike, rate: Timeline, run: Run) -> tuple[Clock, int]:
+    """Its clock and ticks. Like a warmup, it moves on every update also where the curve moves by epoch."""
+    amount, unit = parse_duration(duration)
+    clock = CLOCKS.get(unit, rate.timing.clock)
+    if unit == "share":
+        whole = [rate.extent] if rate.timing.total is not None or rate.follows_progress else []
+        whole += [(each, each.length(run)) for each in (clock, *CLOCKS.values())]
+        clock, total = next(((each, ticks) for each, ticks in whole if ticks), (clock, None))
+        if total is None:
+            raise UnknownLengthError(
+                f"`cool_down({duration!r})` is a share of the run, but {clock.why_unknown(run)}."
+                " Write a length, such as '500 steps' or '10 min'."
+            )
+        amount *= total
+    finer = STEP if run.accumulation else BATCH
+    if clock is EPOCH and (ticks := finer.ticks(amount, EPOCH, run)) is not None:
+        return finer, ticks
+    return clock, math.ceil(amount)
+
+
+@dataclass
+class Cooldown:
+    """Plain data. Rates are kept as shares of each group's base, so that they follow a suggestion or a new optimizer.
+
+    Attributes:
+        clock: The name of the clock on which it takes `ticks`, from the count `start`.
+        falls: For each group, the share at which it starts and the one at which it ends.
+    """
+
+    duration: DurationLike
+    stop: bool
+    clock: str
+    start: int
+    ticks: int
+    falls: list[list[float]] = field(default_factory=list)
+    progress: float = 0.0
+
+    def move_to(self, counts: Counts) -> None:
+        """Follow the clock."""
+        self.progress = min(max(counts[self.clock] - self.start, 0) / self.ticks, 1.0)
+
+    def share(self, group: int) -> float:
+        """That of the present rate. A group that was added since goes with the first."""
+        top, bottom = self.falls[group if group < len(self.falls) else 0]
+        return mix(top, bottom, self.progress)

@@ -1,0 +1,164 @@
+"""Curves whose total or whose own durations are in samples, tokens or time."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+
+from typing_extensions import override
+
+from lightning_lrsched._core.settings import Timing
+from lightning_lrsched._core.timeline import Counts, Timeline
+from lightning_lrsched._core.warmup import Warmup, measure_warmup
+from lightning_lrsched.schedules.base import Schedule, Span
+from lightning_lrsched.schedules.clocks import BATCH, MEASURES, STEP, TIME, TIMER, Clock
+from lightning_lrsched.schedules.durations import LONGEST, parse_duration
+from lightning_lrsched.schedules.run import Run, UnknownLengthError
+from lightning_lrsched.schedules.shapes import Linear
+
+
+class MeasuredTimeline(Timeline):
+    """It follows the first of `clocks` that the curve's own durations can be counted on.
+
+    If the total is in another unit, the pace so far gives it on that clock. So the curve's progress is always the
+    share of the total that has been used up, and its own durations hold in their unit.
+    """
+
+    def __init__(self, schedule: Schedule, timing: Timing, run: Run, origin: Counts, clocks: Sequence[Clock]) -> None:
+        self._clocks, self._is_warmup_a_share = clocks, parse_duration(timing.warmup).unit == "share"
+        self._holds = timing.frequency > 1 or timing.clock not in (STEP, BATCH)
+        super().__init__(schedule, timing, run, origin, may_follow_progress=True)
+
+    @override
+    def _choose_clock(self, may_follow_progress: bool) -> None:
+        self._find_end(self.run)
+        errors = []
+        for clock in self._clocks:
+            try:
+                return self._lay_over(clock, self._end if clock is self._end_clock else self._end and LONGEST)
+            except UnknownLengthError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _find_end(self, run: Run) -> None:
+        amount, unit = total = parse_duration(self.timing.total or "100%")
+        self._end_clock, self._share_of_max_time = total.measured_on or TIME, Fraction(0)
+        self._end: int | None = None
+        self._share_warmup: Warmup | None = None
+        if total.measured_on:
+            self._end = math.ceil(amount)
+        elif unit == "share" and run.max_time is not None:
+            self._end, self._share_of_max_time = math.ceil(amount * run.max_time), amount
+        else:
+            timing = self.timing if self._is_warmup_a_share else replace(self.timing, warmup=0)
+            try:
+                by_ticks = Timeline(Linear(), timing, run, self.origin, may_follow_progress=True)
+                self._end_clock, self._end, self._share_warmup = by_ticks.clock, by_ticks.total, by_ticks.warmup
+            except UnknownLengthError:
+                if self.timing.total is not None:
+                    raise
+        self._planned_end = self._end
+
+    @override
+    def _lay_over(self, clock: Clock, run_length: int | None) -> None:
+        self.clock, self.total = clock, run_length
+        self.span = Span(run_length, 0, clock.name, self.run)
+        self.warmup = self._measure_warmup()
+        self.warm = self.warmup.ticks == 0
+        self._start_curve_at(self.warmup.ends_at or 0)
+        self.schedule._try_out(self.span)
+
+    def _measure_warmup(self) -> Warmup:
+        if not self._is_warmup_a_share or self._end is None:
+            return measure_warmup(self.timing, self.span, spans_the_run=False)
+        whole = Span(self._end, 0, self._end_clock.name, self.run)
+        clock, ticks, _ = self._share_warmup or measure_warmup(self.timing, whole, spans_the_run=False)
+        return Warmup(clock, ticks, ticks if clock is self.clock else None)
+
+    @property
+    def _needs_its_end(self) -> bool:
+        return self._end is not None and (self.has_end or self._is_warmup_a_share)
+
+    @property
+    @override
+    def extent(self) -> tuple[Clock, int | None]:
+        return (self._end_clock, self._planned_end) if self._needs_its_end else (self.clock, None)
+
+    @property
+    @override
+    def real_total(self) -> int | None:
+        return self.total
+
+    @override
+    def move_to(self, counts: Counts) -> None:
+        now = counts
+        if self._holds:
+            counts = self._as_of_the_last_move(counts)
+        name = self.clock.name
+        self.ticks = self.position = counts[name] - self.origin[name]
+        if (self._share_of_max_time or self.clock is not self._end_clock) and self._needs_its_end:
+            self._expect_total(counts)
+        if not self.warm:
+            name = self.warmup.clock.name
+            self._rise_to((now if self.timing.clock.is_coarse else counts)[name] - self.origin[name])
+
+    def _as_of_the_last_move(self, counts: Counts) -> Counts:
+        """The curve moves only when the interval does."""
+        name, frequency = self.timing.clock.name, self.timing.frequency
+        held = self.held or self.origin
+        if (counts[name] - self.origin[name]) // frequency != (held[name] - self.origin[name]) // frequency:
+            held = self.held = dict(counts)
+        return held
+
+    def _expect_total(self, counts: Counts) -> None:
+        assert self._end is not None
+        done = counts[self._end_clock.name] - self.origin[self._end_clock.name]
+        if self._share_of_max_time and self.run.max_time is not None:  # of which a range test has used some
+            left = max(self.run.max_time - counts[TIMER.name], 0)
+            self._end = math.ceil(float(self._share_of_max_time) * (done + left))
+        if self.clock is self._end_clock:
+            total = self._end
+        else:
+            total = -(-self.ticks * self._end // done) if done and self.ticks else LONGEST
+        if total != self.total:
+            self.total = total
+            if not self.warm and self._is_warmup_a_share:
+                self.warmup = self._measure_warmup()
+            self._start_curve_at(self.span.lead if self.warm else self.warmup.ends_at or 0)
+
+    @override
+    def refit(self, run: Run) -> bool:
+        if self._end_clock.is_measured or not self._needs_its_end:
+            return False
+        old = self._end
+        self._find_end(run)
+        return self._end != old
+
+    @override
+    def set_paces(self, *_: object) -> None:
+        """It needs none."""
+
+
+def lay_out(schedule: Schedule, timing: Timing, run: Run, origin: Counts) -> Timeline:
+    """A curve's timeline, on the interval's clock unless a unit asks for another."""
+    end, warmup = end_clock(timing, run), parse_duration(timing.warmup).measured_on
+    clocks = list(dict.fromkeys(filter(None, (end, warmup, timing.clock, *MEASURES))))
+    if parse_duration(timing.total or 0).measured_on:
+        return MeasuredTimeline(schedule, timing, run, origin, clocks)
+    try:
+        plain = Timeline(schedule, timing, run, origin, may_follow_progress=True)
+    except UnknownLengthError:
+        with suppress(UnknownLengthError):
+            return MeasuredTimeline(schedule, timing, run, origin, clocks)
+        raise
+    if warmup and not plain.has_end:  # such as `inverse_sqrt`, whose timescale is the warmup
+        with suppress(UnknownLengthError):
+            return MeasuredTimeline(schedule, timing, run, origin, [warmup])
+    return plain
+
+
+def end_clock(timing: Timing, run: Run) -> Clock | None:
+    """The measured clock on which the total ends, if it does on one."""
+    total = parse_duration(timing.total or "100%")
+    return total.measured_on or (TIME if total.unit == "share" and run.max_time is not None else None)

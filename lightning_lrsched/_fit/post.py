@@ -1,0 +1,120 @@
+"""One optimizer's part of a rate schedule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lightning_lrsched._core import resume
+from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._core.rates import RATE, AsBuilt, Rates, leftovers
+from lightning_lrsched._core.settings import Settings
+from lightning_lrsched._core.timeline import Counts
+from lightning_lrsched._fit.rate_checks import RateChecks
+from lightning_lrsched._lightning.flavour import BackboneFinetuning, StochasticWeightAveraging, Trainer
+from lightning_lrsched._lightning.set_aside import configs_of, set_aside
+from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched.schedules.run import Run
+
+
+class Post:
+    """Takes the optimizer over, and drives its chosen groups.
+
+    Attributes:
+        share: Its largest base over that of all the schedule's optimizers, which `lr=` keeps.
+    """
+
+    driver: Driver
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        index: int,
+        groups: Sequence[int | str] | None,
+        settings: Settings,
+        checks: RateChecks,
+        patches: Patches,
+        as_built: AsBuilt,
+    ) -> None:
+        self._trainer, self.index, self._groups, self._settings = trainer, index, groups, settings
+        self._checks, self._patches, self._as_built = checks, patches, as_built
+        self.rates, self.share = self._find_rates(), 1.0
+
+    def _find_rates(self) -> Rates:
+        return Rates.of(self._trainer.optimizers, self.index).only(self._groups)
+
+    def take_over(self, saved: Mapping[str, Any] | None) -> None:
+        """Become the only writer, and know the bases of a run that starts here."""
+        is_restored = self._trainer.ckpt_path is not None
+        self._set_scheduler_aside(is_restored, has_bases=bool(saved))
+        if not saved and not is_restored:
+            resume.take_as_built(self.rates)
+
+    def start(self, run: Run, counts: Counts, saved: Mapping[str, Any] | None) -> dict[str, str]:
+        """Make the driver. Returns how its plan differs from the saved one."""
+        settings, is_restored = self._settings, self._trainer.ckpt_path is not None
+        if settings.lr is not None and self.share != 1:
+            settings = replace(settings, lr=settings.lr * self.share)
+        changes: dict[str, str] = {}
+        if saved:
+            self.driver, changes = resume.go_on(settings, self.rates, run, counts, saved, is_restored)
+        else:
+            self.driver = resume.start_afresh(settings, self.rates, run, counts)
+        self._groups_seen = self.rates.count
+        return changes
+
+    def _set_scheduler_aside(self, is_restored: bool = False, has_bases: bool = False) -> None:
+        rates = Rates(self.rates.whole)
+        configs = configs_of(self._trainer, rates.optimizer)
+        if not configs:
+            return
+        name = type(configs[0].scheduler).__name__
+        if not self._settings.replace_scheduler:
+            raise ValueError(
+                f"Both `LRScheduleCallback` and the {name} from `configure_optimizers` would write the rate."
+                " Return only the optimizer there, or pass `replace_scheduler=True` to set that scheduler aside. It can"
+                " also go in `lr_scheduler=`."
+            )
+        schedulers = [config.scheduler for config in configs]
+        if not (is_restored and self.rates.is_scheduled):
+            self._as_built.put_back_momentum(rates, schedulers)
+        is_known = (is_restored and has_bases) or self._as_built.put_back_rates(rates, schedulers, is_restored)
+        if not is_known and self._settings.lr is None:
+            self._checks.tell_of_lost_rates(name, max(rates.read(RATE)))
+        # SWA takes the scheduler's place later, and complains of any interval but the epoch.
+        by_epoch = self._settings.timing.clock.is_coarse or callbacks_of(self._trainer, StochasticWeightAveraging)
+        for config in configs:
+            set_aside(self._patches, self._trainer, config, "epoch" if by_epoch else "step")
+
+    def follow(self, counts: Counts) -> None:
+        """Take in other writers and new groups, and move to the position."""
+        if found := self.rates.foreign_write():
+            self._checks.tell_of_a_foreign_write(found)
+        if self.rates.count != self._groups_seen:
+            self._adopt_new_groups()
+        self.driver.follow(counts)
+
+    def _adopt_new_groups(self) -> None:
+        module: Any = self._trainer.lightning_module
+        ramped = module.backbone.parameters() if callbacks_of(self._trainer, BackboneFinetuning) else []
+        self.rates.adopt_new_groups(set(map(id, ramped)))
+        self._checks.of_new_groups(self.driver, self._groups_seen)
+        self._groups_seen = self.rates.count
+
+    def take_new_optimizer(self, counts: Counts) -> None:
+        """Go on with the one that has come into this place."""
+        self.rates = self._find_rates()
+        if not self.rates.count:
+            raise ValueError(f"The optimizer that has replaced ours has none of `groups={list(self._groups or ())}`.")
+        self._set_scheduler_aside()
+        self.driver, self._groups_seen = resume.hand_over(self.driver, self.rates), self.rates.count
+        self._checks.of_the_optimizer(self.driver)
+        self.driver.follow(counts)
+
+    def release(self) -> None:
+        """The fit is over."""
+        leftovers.release(self.rates)
+
+    def state(self) -> dict[str, Any]:
+        """Plain data."""
+        return resume.driver_state(self.driver) | {"index": self.index, "share": self.share}

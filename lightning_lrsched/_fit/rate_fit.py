@@ -1,0 +1,302 @@
+"""A rate schedule in one fit, beside the other callbacks that it lives with."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_lrsched._core import version_1
+from lightning_lrsched._core.cooldown import Cooldown, Request, measure_cooldown
+from lightning_lrsched._core.driver import Driver
+from lightning_lrsched._core.rates import MOMENTUM, RATE, AsBuilt
+from lightning_lrsched._core.reach import Reach
+from lightning_lrsched._core.settings import Settings
+from lightning_lrsched._fit import agreement, report
+from lightning_lrsched._fit.fit import Fit
+from lightning_lrsched._fit.metric import MetricWatch
+from lightning_lrsched._fit.post import Post
+from lightning_lrsched._fit.rate_checks import RateChecks
+from lightning_lrsched._fit.state import STATE_VERSION, Remains, upgrade_version_2
+from lightning_lrsched._lightning.flavour import BaseFinetuning, StochasticWeightAveraging, Trainer
+from lightning_lrsched._lightning.meter import Counter
+from lightning_lrsched._lightning.run_length import batches_done, measure_run
+from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._reporting.preview import PerBatch
+from lightning_lrsched.schedules.clocks import CLOCKS, MANUAL
+from lightning_lrsched.schedules.durations import parse_duration
+from lightning_lrsched.schedules.run import Run
+
+
+class RateFit(Fit):
+    """It has a post at each of its optimizers. They share the position, so the optimizers keep their ratio.
+
+    Args:
+        as_built: What has been noted of the optimizers, for `replace_scheduler`.
+    """
+
+    checks: RateChecks
+    _restart_hint = " Pass `restart=True` to start the new curve from its beginning."
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        reach: Reach,
+        monitor: str,
+        count_tokens: Counter,
+        saved: Mapping[str, Any] | None,
+        as_built: AsBuilt,
+    ) -> None:
+        self._settings, self.reach, self._monitor, self._as_built = settings, reach, monitor, as_built
+        self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
+        self.posts: list[Post] = []
+        self._request: Request | None = None
+        self._may_stop, self._highest = settings.stop_at_total, 0.0
+        if saved and saved["version"] == 1:
+            saved = version_1.upgrade(saved, measure_run(trainer))
+        indices = list(reach.resolve(trainer.optimizers))
+        if saved and saved["version"] < 3:
+            saved = upgrade_version_2(saved, indices[0])
+        super().__init__(trainer, indices, count_tokens, saved)
+
+    @override
+    def _start(self, run: Run, saved: Mapping[str, Any] | None) -> None:
+        trainer, counts = self.trainer, self.position.counts
+        self.checks = RateChecks(trainer, counts)
+        self._start_posts(run, saved)
+        self.plans = [post.driver.plan for post in self.posts]
+        self._measure_what_the_plan_needs()
+        if self.cooldown is not None:
+            self._may_stop = True
+            self.position.consumption.measure(CLOCKS[self.cooldown.clock], at_once=False)
+        self.checks.at_start([post.driver for post in self.posts])
+        for post in self.posts:
+            post.driver.follow(counts)
+        self.watch = self._start_watch(saved)
+        if trainer.world_size > 1:
+            for post in self.posts:
+                agreement.require_one_driver(trainer, post.driver, self.watch is not None)
+        self._request = Request(*saved["request"]) if saved and saved["request"] else None
+        # A finetuning callback takes its rates from the optimizer's, and must not find the 0 of a warmup there.
+        self._is_stale = bool(callbacks_of(trainer, BaseFinetuning)) and self._first_batch == 0
+        if not self._is_stale and self.is_in_charge:
+            self._write()
+
+    def _start_posts(self, run: Run, saved: Mapping[str, Any] | None) -> None:
+        stored = {record["index"]: record for record in (saved, *saved["others"])} if saved else {}
+        if stored and stored.keys() != self._optimizers.keys():
+            raise ValueError(
+                f"The schedule has moved the optimizers {sorted(stored)} so far, and would now move"
+                f" {sorted(self._optimizers)}. Name those in `optimizer_idx`, and give a new one its own callback."
+            )
+        for index in self._optimizers:
+            given = self.reach.groups, self._settings, self.checks, self.patches, self._as_built
+            self.posts.append(Post(self.trainer, index, *given))
+            self.posts[-1].take_over(stored.get(index))
+        largest = [max(post.rates.bases()) for post in self.posts]
+        for post, base in zip(self.posts, largest, strict=True):
+            record = stored.get(post.index)
+            post.share = record["share"] if record else base / max(largest) if max(largest) else 1.0
+            if record and self.trainer.ckpt_path and self.is_in_charge and (found := post.rates.foreign_write()):
+                self.checks.tell_of_a_foreign_write(found)
+            self._changes = post.start(run, self.position.counts, record) | self._changes
+
+    def _start_watch(self, saved: Mapping[str, Any] | None) -> MetricWatch | None:
+        if not self.driver.needs_metric:
+            return None
+        stored = saved and saved["watch"]
+        return MetricWatch(**stored) if stored and stored["key"] == self._monitor else MetricWatch(self._monitor)
+
+    @property
+    def driver(self) -> Driver:
+        """That of the first optimizer."""
+        return self.posts[0].driver
+
+    @property
+    def cooldown(self) -> Cooldown | None:
+        """The one that has begun."""
+        return self.driver.rate.cooldown
+
+    @property
+    @override
+    def is_in_charge(self) -> bool:  # type: ignore[override]
+        return self._handover is None or self.trainer.current_epoch < self._handover
+
+    @property
+    @override
+    def _has_a_curve(self) -> bool:
+        return self.driver.wrapped.follows_the_clock if self.driver.wrapped else super()._has_a_curve
+
+    @property
+    @override
+    def _value_to_compare(self) -> float:
+        return self.driver.rate.highest
+
+    @override
+    def _move(self) -> None:
+        counts = self.position.read()
+        for post in self.posts:
+            post.follow(counts)
+        while self.watch is not None and self.watch.readings:
+            reading = self.watch.readings.pop(0)
+            for post in self.posts:
+                post.driver.rate.check(reading)
+        self._write()
+        if self._may_stop and self._has_finished:
+            self.trainer.should_stop = True
+
+    def _write(self) -> None:
+        if self._request is not None and not self.position.window_is_open and self.position.is_up_to_date:
+            self._begin_cooldown(self._request)
+        self._highest = 0.0
+        for post in self.posts:
+            post.driver.write()
+            self._highest = self._highest or post.driver.rate.highest
+        if self._highest:
+            self.checks.last_live_update = self.position.counts["step"] + 1
+
+    def cool_down(self, request: Request) -> None:
+        """It begins now, or else once the update that is under way has been taken in."""
+        if not self.is_in_charge:
+            self.checks.tell("cooldown", "`cool_down` has no effect, as `StochasticWeightAveraging` has taken over.")
+        elif self.cooldown and parse_duration(self.cooldown.duration) == parse_duration(request.duration):
+            self._request = None
+            for post in self.posts:  # a hook or a requeued job asks again
+                assert post.driver.rate.cooldown is not None
+                post.driver.rate.cooldown.stop = request.stop
+        else:
+            clock, _ = measure_cooldown(request.duration, self.plan.rate, self.plan.expected)
+            self.position.consumption.measure(clock, at_once=batches_done(self.trainer) > self._first_batch)
+            self._request = request
+            if not self._is_stale and self.position.is_up_to_date:
+                self._move()
+
+    def _begin_cooldown(self, request: Request) -> None:
+        self._request, self._may_stop, counts = None, True, self.position.counts
+        clock, ticks = measure_cooldown(request.duration, self.plan.rate, self.plan.expected)
+        self.position.consumption.measure(clock, at_once=False)
+        for post in self.posts:
+            post.driver.rate.cool_down(Cooldown(*request, clock.name, counts[clock.name], ticks), post.driver.plan.rate)
+        report.announce_cooldown(self.posts, self.reach)
+        self.checks.at_cooldown(self.driver)
+
+    @property
+    def _has_finished(self) -> bool:
+        """Whether the schedule is to stop the Trainer."""
+        if self._request is not None:
+            return False
+        if (cooldown := self.cooldown) is not None:
+            return cooldown.stop and cooldown.progress == 1
+        return self._settings.stop_at_total and self.plan.rate.is_over
+
+    def before_training(self) -> None:
+        """A run that has finished its schedule does not go on."""
+        if self._has_finished:
+            self.trainer.should_stop = True
+            self.checks.tell_of_a_finished_run(self.driver)
+
+    @override
+    def _take_optimizer(self, index: int) -> None:
+        next(post for post in self.posts if post.index == index).take_new_optimizer(self.position.counts)
+        self._write()
+
+    @override
+    def _groups_have_changed(self) -> bool:
+        have_changed = False
+        for post in self.posts:
+            have_changed |= post.rates.have_changed()
+        return have_changed
+
+    @override
+    def _refit(self, run: Run) -> None:
+        with self.checks.silent(self.cooldown is not None):  # the plan no longer decides the rate
+            super()._refit(run)
+
+    def _take(self, reading: float | None) -> None:
+        assert self.watch is not None
+        if reading is not None and self.plan.rate.warm and not self._checks_by_hand:
+            self.watch.readings.append(reading)
+            self._advance()
+
+    @property
+    def _checks_by_hand(self) -> bool:
+        """A wrapped plateau scheduler on the manual clock gets its metric at each `step()`."""
+        return self._settings.timing.clock is MANUAL and self._settings.plateau is None
+
+    def _read_epoch_metric(self) -> None:
+        """Take the value of the epoch that has ended, now that the module has logged it."""
+        if self.watch is not None and self.watch.is_due:
+            self._take(self.watch.after_epoch(self.trainer, was_replayed=self.watch.due_at <= self._first_batch))
+
+    @override
+    def before_epoch(self) -> None:
+        self._read_epoch_metric()
+        super().before_epoch()
+
+    @override
+    def after_batch(self, batch: Any) -> None:
+        super().after_batch(batch)
+        if not self._highest and self.is_in_charge:
+            self.checks.at_rate_zero(self.driver, self.position.counts)
+
+    def after_validation(self) -> None:
+        """Read a validation metric."""
+        if self.watch is not None:
+            self._take(self.watch.after_validation(self.trainer))
+
+    @override
+    def _note_epoch_end(self) -> None:
+        if self.watch is not None:
+            self.watch.note_epoch_end(self.trainer)
+
+    @override
+    def after_training(self) -> None:
+        self._read_epoch_metric()
+        if self.is_in_charge:
+            self.checks.at_end(self.driver, self.position.read())
+            if self.watch is not None and batches_done(self.trainer) > self._first_batch and not self.cooldown:
+                self.checks.of_the_metric(self.watch)
+
+    @override
+    def step(self) -> None:
+        if self.watch is not None and self._checks_by_hand and (value := self.watch.read(self.trainer)) is not None:
+            self.watch.readings.append(value)
+        super().step()
+
+    @override
+    def announce(self, first_batch: PerBatch) -> None:
+        report.announce(self.trainer, self.posts, self.reach, first_batch)
+
+    @override
+    def values_in_use(self, optimizer: Optimizer | None) -> dict[str, float]:
+        values = report.counts_in_use(
+            self.plan, self.position.counts, self.reach.prefix(report.STEM, self.posts[0].index)
+        )
+        for post in self.posts:
+            if optimizer is None or post.rates.whole is optimizer:
+                values |= report.values_in_use(post.driver, self.reach.prefix(report.STEM, post.index))
+        return values
+
+    @override
+    def close(self) -> None:
+        super().close()
+        for post in self.posts:
+            post.release()
+
+    def present(self) -> Remains:
+        """The values of each group, and the wrapped schedulers."""
+        rates, momenta = ([each for post in self.posts for each in post.rates.read(knob)] for knob in (RATE, MOMENTUM))
+        wrapped = [post.driver.wrapped for post in self.posts if post.driver.wrapped]
+        return Remains(None, rates, momenta, [scheduler for each in wrapped for scheduler in each.schedulers])
+
+    @override
+    def remains(self) -> Remains:
+        return self.present()._replace(state=self.state())
+
+    @override
+    def state(self) -> dict[str, Any]:
+        first, *others = (post.state() for post in self.posts)
+        own = {"watch": self.watch and asdict(self.watch), "request": self._request and list(self._request)}
+        return {"version": STATE_VERSION, **super().state(), **own, **first, "others": others}
