@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -20,7 +19,6 @@ from lightning_lrsched._lightning.trainer import (
     callbacks_of,
     is_dry_run,
     let_go_of_the_module,
-    our_schedules,
     require_lightning_trainer,
 )
 from lightning_lrsched._reporting.console import say
@@ -33,12 +31,11 @@ from lightning_lrsched.range_test.execution.data import batches_owed_by_resumabl
 from lightning_lrsched.range_test.execution.procedure import run_test
 from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from lightning_lrsched.range_test.kept_callbacks import left_out, taking_part
-from lightning_lrsched.range_test.override import repeat_hint
-from lightning_lrsched.range_test.peaks import may_lack_scales
+from lightning_lrsched.range_test.override import is_set_by_one_rate, repeat_hint
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.state import STATE_VERSION, applied_rates, check_state
-from lightning_lrsched.range_test.upkeep import Upkeep
+from lightning_lrsched.range_test.upkeep import Upkeeps
 
 
 class _StopFit(BaseException):
@@ -92,11 +89,7 @@ class LRRangeTestCallback(CallbackOfBoth):
             such as mixup: classes, instances or import paths.
     """
 
-    _upkeeps: Mapping[int, Upkeep] = MappingProxyType({})  # by optimizer, where no schedule of ours runs
     _has_told_of_a_miss = False
-    _built_at: Mapping[int, float] = MappingProxyType(
-        {}
-    )  # each optimizer's largest base before a checkpoint is loaded into it
 
     @signature_of(Settings)
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -127,6 +120,10 @@ class LRRangeTestCallback(CallbackOfBoth):
             self.load_state_dict(delivered)
         return self._results
 
+    @cached_property  # which a pickle of an earlier release lacks
+    def _upkeeps(self) -> Upkeeps:
+        return Upkeeps()
+
     @property
     def _first_index(self) -> int:
         return self._settings.reach.indices(1)[0]
@@ -141,15 +138,13 @@ class LRRangeTestCallback(CallbackOfBoth):
         if not self.results:
             return {}
         results = [result.to_json() for result in self.results]
-        kept = self._upkeeps.items()
-        applied = {index: {"built_at": each.built_at, "applied": each.applied} for index, each in kept if each.applied}
+        applied = self._upkeeps.state()
         return {"version": STATE_VERSION, "results": results, "module_rates": self._module_rates, "applied": applied}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_state(state_dict)
-        applied = applied_rates(state_dict, self._first_index)
-        self._upkeeps = {index: Upkeep(**rates) for index, rates in applied.items()}
+        self._upkeeps.load(applied_rates(state_dict, self._first_index))
         self._results = [RangeTestResult.from_json(text) for text in state_dict["results"]]
         self._module_rates = state_dict["module_rates"]
 
@@ -171,7 +166,7 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     def _forget(self) -> None:
         self._mailbox.collect()
-        self._results, self._module_rates, self._upkeeps = [], {}, {}
+        self._results, self._module_rates, self._upkeeps = [], {}, Upkeeps()
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -196,19 +191,11 @@ class LRRangeTestCallback(CallbackOfBoth):
             self._start_upkeep(trainer, {index: Rates.of(trainer.optimizers, index) for index in present})
 
     def _start_upkeep(self, trainer: Trainer, tested: Mapping[int, Rates]) -> None:
-        self._built_at = {index: max(rates.bases()) for index, rates in tested.items()}
-        if trainer.ckpt_path is not None:
-            return
-        if has_other_rates(trainer.lightning_module, self._module_rates):
-            self._module_rates, self._upkeeps = {}, {}
+        if trainer.ckpt_path is None and has_other_rates(trainer.lightning_module, self._module_rates):
+            self._module_rates, self._upkeeps = {}, Upkeeps()
             for rates in tested.values():
                 leftovers.set_by_hand(rates)
-        upkeeps = self._upkeeps = dict(self._upkeeps)
-        for index, rates in tested.items():
-            if not our_schedules(trainer, index):
-                if not self._results:
-                    leftovers.forget_earlier_fits(rates)
-                upkeeps.setdefault(index, Upkeep()).meet(trainer, rates)
+        self._upkeeps.at_fit_start(trainer, tested, is_first_fit=not self._results)
 
     @staticmethod
     def _close_progress_bar(trainer: Trainer, pl_module: LightningModule) -> None:
@@ -222,22 +209,11 @@ class LRRangeTestCallback(CallbackOfBoth):
         self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
         if trainer.ckpt_path is not None:
-            self._resume_upkeep(trainer, tested)
+            has_applied = any(result.suggestion for result in self._results)
+            self._upkeeps.resume(trainer, tested, self._settings.apply, has_applied)
         set_module_rates(pl_module, self._module_rates)
         if self._results:
             self._mailbox.send(trainer, self.state_dict())
-
-    def _resume_upkeep(self, trainer: Trainer, tested: Mapping[int, Rates]) -> None:
-        has_applied, upkeeps = any(result.suggestion for result in self._results), dict(self._upkeeps)
-        for index, rates in tested.items():
-            if our_schedules(trainer, index):
-                upkeeps.pop(index, None)
-                continue
-            if index not in upkeeps and self._settings.apply:  # the test is still to come, or the state is of version 1
-                upkeeps[index] = Upkeep(self._built_at.get(index, 0.0), max(rates.bases()) if has_applied else None)
-            if index in upkeeps:
-                upkeeps[index].meet(trainer, rates, is_restored=True)
-        self._upkeeps = upkeeps
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -245,9 +221,7 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        for index, upkeep in self._upkeeps.items():
-            if index < len(trainer.optimizers) and not upkeep.knows(trainer.optimizers[index]):
-                upkeep.meet(trainer, Rates(trainer.optimizers[index]))
+        self._upkeeps.meet_new_optimizers(trainer)
         # Not sooner: the step may need what the module's start hooks make, and the accumulation scheduler's factor.
         is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
         if not (is_first and self._is_due(trainer)):
@@ -262,14 +236,14 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        for upkeep in self._upkeeps.values():
+        for upkeep in self._upkeeps.by_index.values():
             upkeep.before_update(trainer, optimizer, module_knows=any(self._module_rates.values()))
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._has_told_of_a_miss:
             tell_of_a_miss(epochs_left(trainer, self._settings, self._results), "did not run", "the run ended sooner")
-        for upkeep in self._upkeeps.values():
+        for upkeep in self._upkeeps.by_index.values():
             upkeep.after_training()
 
     @override
@@ -281,7 +255,7 @@ class LRRangeTestCallback(CallbackOfBoth):
         self._leave()
 
     def _leave(self) -> None:
-        for upkeep in self._upkeeps.values():
+        for upkeep in self._upkeeps.by_index.values():
             upkeep.release()
         for callback in (self, *self._settings.callback_entries):
             if isinstance(callback, Callback):
@@ -335,12 +309,12 @@ class LRRangeTestCallback(CallbackOfBoth):
     def _apply(self, trainer: Trainer, suggestion: float) -> tuple[list[float], str | None]:
         """Returns each group's peak, and the flags that would repeat the run."""
         tested = self._settings.tested(trainer.optimizers)
-        kept_up = [(self._upkeeps[index], rates) for index, rates in tested.items() if index in self._upkeeps]
+        kept_up = [(upkeep, tested[index]) for index, upkeep in self._upkeeps.by_index.items() if index in tested]
         # One `lr` attribute cannot follow two optimizers.
         is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
         for upkeep, rates in kept_up:
             upkeep.before_applying(trainer, rates)
-        is_one_rate = self._is_set_by_one_rate(trainer, tested)
+        is_one_rate = is_set_by_one_rate(trainer, tested)
         factor, self._module_rates, peaks = apply_suggestion(trainer, list(tested.values()), suggestion, is_first)
         for upkeep, rates in kept_up:
             upkeep.after_applying(trainer, rates)
@@ -348,14 +322,5 @@ class LRRangeTestCallback(CallbackOfBoth):
             for rates in tested.values():
                 rates.take_bases_as_given()
         base = max(max(rates.bases()) for rates in tested.values())
-        return peaks, None if trainer.current_epoch else repeat_hint(
-            trainer, self, factor if is_one_rate else None, base
-        )
-
-    def _is_set_by_one_rate(self, trainer: Trainer, tested: Mapping[int, Rates]) -> bool:
-        """Whether another `lr` of the module would give what `apply` does."""
-        (index, rates), *others = tested.items()
-        schedules = our_schedules(trainer, index)
-        if others or any(each._reach.groups or len(each._reach.found_in(trainer.optimizers)) > 1 for each in schedules):
-            return False
-        return not (may_lack_scales(trainer, rates) and rates.lack_scales)
+        hint = repeat_hint(trainer, self, factor if is_one_rate else None, base)
+        return peaks, None if trainer.current_epoch else hint

@@ -5,12 +5,15 @@ import inspect
 import json
 import pkgutil
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
+from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.reach import OptimizerIndex, read_optimizer_idx
 from lightning_lrsched._lightning.flavour import Callback, Trainer
-from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._lightning.trainer import callbacks_of, our_schedules
 from lightning_lrsched.range_test.apply import RATE_NAMES, tidy
+from lightning_lrsched.range_test.peaks import may_lack_scales
 
 
 def repeat_hint(trainer: Trainer, test: Any, module_factor: float | None, base: float) -> str | None:
@@ -44,6 +47,15 @@ def repeat_hint(trainer: Trainer, test: Any, module_factor: float | None, base: 
     if kept != listed:
         flags["trainer.callbacks"] = list(map(_without_defaults, kept))
     return " ".join(shlex.quote(f"--{key}={json.dumps(value, default=str)}") for key, value in (rates | flags).items())
+
+
+def is_set_by_one_rate(trainer: Trainer, tested: Mapping[int, Rates]) -> bool:
+    """Whether another `lr` of the module would give what `apply` is about to do."""
+    (index, rates), *others = tested.items()
+    reaches = [schedule._reach for schedule in our_schedules(trainer, index)]
+    if others or any(reach.groups or len(reach.found_in(trainer.optimizers)) > 1 for reach in reaches):
+        return False
+    return not (may_lack_scales(trainer, rates) and rates.lack_scales)
 
 
 def _is(entry: Any, class_name: str, optimizer_idx: OptimizerIndex) -> bool:

@@ -2,14 +2,14 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import RATE, Rates, leftovers
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
-from lightning_lrsched._lightning.trainer import schedulers_of
+from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
 from lightning_lrsched.range_test.peaks import may_lack_scales
 
 
@@ -101,6 +101,51 @@ class Upkeep:
         """The fit is over."""
         if self._optimizer is not None and (optimizer := self._optimizer()) is not None:
             leftovers.release(Rates(optimizer))
+
+
+class Upkeeps:
+    """One for each tested optimizer that needs one."""
+
+    def __init__(self) -> None:
+        self.by_index: dict[int, Upkeep] = {}
+        self._built_at: dict[int, float] = {}  # each one's largest base before a checkpoint is loaded into it
+
+    def at_fit_start(self, trainer: Trainer, tested: Mapping[int, Rates], is_first_fit: bool) -> None:
+        """Take in the optimizers as they were built."""
+        self._built_at = {index: max(rates.bases()) for index, rates in tested.items()}
+        for index, rates in tested.items():
+            if trainer.ckpt_path is None and not our_schedules(trainer, index):
+                if is_first_fit:
+                    leftovers.forget_earlier_fits(rates)
+                self.by_index.setdefault(index, Upkeep()).meet(trainer, rates)
+
+    def resume(self, trainer: Trainer, tested: Mapping[int, Rates], applies: bool, has_applied: bool) -> None:
+        """Take them in as a checkpoint has filled them."""
+        for index, rates in tested.items():
+            if our_schedules(trainer, index):
+                self.by_index.pop(index, None)
+                continue
+            if index not in self.by_index and applies:  # the test is still to come, or the state is of version 1
+                self.by_index[index] = Upkeep(
+                    self._built_at.get(index, 0.0), max(rates.bases()) if has_applied else None
+                )
+            if index in self.by_index:
+                self.by_index[index].meet(trainer, rates, is_restored=True)
+
+    def meet_new_optimizers(self, trainer: Trainer) -> None:
+        """Those that have replaced others in mid-run."""
+        for index, upkeep in self.by_index.items():
+            if index < len(trainer.optimizers) and not upkeep.knows(trainer.optimizers[index]):
+                upkeep.meet(trainer, Rates(trainer.optimizers[index]))
+
+    def state(self) -> dict[int, dict[str, float]]:
+        """Plain data."""
+        kept = self.by_index.items()
+        return {index: {"built_at": each.built_at, "applied": each.applied} for index, each in kept if each.applied}
+
+    def load(self, state: Mapping[int, Mapping[str, float]]) -> None:
+        """Go on from it."""
+        self.by_index = {index: Upkeep(**rates) for index, rates in state.items()}
 
 
 def _tell_of_a_writer(what: str, ours: float) -> None:

@@ -109,6 +109,14 @@ def schedule():
         fit(Stack(8, 1, spare_groups=groups - 1), [TimesItsTicks(total=10**9)], 2)
 
 
+def units():
+    def with_total(total):
+        return lambda: batch_time([LRScheduleCallback(total=total)])
+
+    others = {unit: with_total(f"1e9 {unit}") for unit in ("tokens", "samples", "s")}
+    print("A batch over one with a step clock:", ratios(120, with_total(10**9), the_same=with_total(10**9), **others))
+
+
 def long_sweep():
     sweep([(100, 3)])
 
@@ -179,7 +187,9 @@ def importing():
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (schedule, sweep, long_sweep, memory, rules, importing)}
+    benchmarks = {
+        function.__name__: function for function in (schedule, units, sweep, long_sweep, memory, rules, importing)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")
     for name in parser.parse_args().names or benchmarks:

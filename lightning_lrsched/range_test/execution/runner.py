@@ -108,6 +108,7 @@ class Runner:
         self.validation = Validation(sandbox, ranks, meter, settings.monitor, sandbox.rows)
         others = [Rates(other) for other in trainer.optimizers if other not in self._optimizers]
         self._others = [(other, other.bases()) for other in others if other.exist]
+        self.has_rivals = bool(others)
         top = max(map(max, peaks.values()))
         self._ratios = {rates: [peak / top if top else 1.0 for peak in each] for rates, each in peaks.items()}
         self._kept_callbacks = taking_part(trainer, settings.callback_entries)

@@ -42,8 +42,9 @@ class Sweep:
             self.extra_updates += settings.updates_per_point * (rate > settings.max_lr)
             show(rate, loss)
 
-        has_rivals = len(runner.trainer.optimizers) > 1
-        watch = DivergenceWatch(settings.early_stop_threshold, settings.min_points, settings.smoother(), has_rivals)
+        watch = DivergenceWatch(
+            settings.early_stop_threshold, settings.min_points, settings.smoother(), runner.has_rivals
+        )
         points = (
             Point([(rate, settings.momentum)] * settings.updates_per_point, settings.validates)
             for rate in self._rates()

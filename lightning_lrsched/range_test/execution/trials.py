@@ -114,7 +114,7 @@ class Trials:
 
     def _run(self, points: Iterator[Point], judge: Judge, title: str) -> Outcome:
         runner, settings = self._runner, self._settings
-        watch = DivergenceWatch(None, settings.min_points, settings.smoother(), len(runner.trainer.optimizers) > 1)
+        watch = DivergenceWatch(None, settings.min_points, settings.smoother(), runner.has_rivals)
         sign = 1 if judge.val_batches else judge.sign  # the points before a validation are training losses
         return runner.run(points, judge, watch, self._display.of(title, sign))
 
