@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.optim import lr_scheduler as sched
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback
 from lightning_lrsched.schedules import Chain, Cosine, Linear
 from tests.helpers import Model, cosine, every_step, fit, loader
 
@@ -44,10 +44,13 @@ class StoredRun:
     applies: bool = False
     model: type = Stalls
     trainer: dict = field(default_factory=dict)
+    others: object = tuple
+    since_version: int = 1
 
     def fit(self, *callbacks, batches=4, **options):
         model = self.model()
         callbacks += () if self.schedule is None else (LRScheduleCallback(**self.schedule),)
+        callbacks += self.others()
         if self.applies:
             callbacks += (LRRangeTestCallback(num_steps=3, max_lr=1e-3, method=lambda *_: 0.25, apply=True),)
         fit(model, callbacks, loader(batches), loader(1), **{"max_epochs": 5, **self.trainer, **options})
@@ -88,6 +91,13 @@ RUNS = {
     ),
     "applied": StoredRun(lambda t: 0.25 * warmed_cosine(t), {"warmup": 4, "lr": 0.05}, applies=True),
     "applied_to_a_scheduler": StoredRun(lambda t: 0.25 * cosine(t, UPDATES), applies=True, model=HasAScheduler),
+    "tokens_groups_and_a_value": StoredRun(
+        lambda t: 0.1 * warmed_cosine(t // 2 * 2),
+        {"total": "1280 tokens", "warmup": "32 samples", "frequency": 2, "groups": [0], "optimizer_idx": "all"},
+        others=lambda: (ValueScheduleCallback("optimizer.weight_decay", Linear(0.1, 0), total="160 samples"),),
+        since_version=3,
+    ),
+    "cooldown": StoredRun(lambda t: 0.1 * (1 - t / 20), {"cool_down_for": "160 samples"}, since_version=3),
 }
 
 
@@ -101,5 +111,5 @@ if __name__ == "__main__":
             run.fit(every_step())
             checkpoint = torch.load(f"ckpt/step={SAVED_AT}.ckpt", weights_only=True)
             # Without the saver's own state, which holds absolute paths.
-            checkpoint["callbacks"] = {k: v for k, v in checkpoint["callbacks"].items() if k.startswith("LR")}
+            checkpoint["callbacks"] = {k: v for k, v in checkpoint["callbacks"].items() if "Checkpoint" not in k}
             torch.save(checkpoint, folder / f"{name}.ckpt")

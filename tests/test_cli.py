@@ -101,6 +101,13 @@ CHAIN = """schedule:
         ("schedule: {class_path: Function, init_args: {function: math.cos}}", [math.cos(t / 10) for t in range(10)]),
         ("schedule: math.cos\nmomentum: math.sin", [math.cos(t / 10) for t in range(10)]),
         ("schedule: linear\nfrequency: 5e0\ninterval: Steps\noptimizer_idx: 0.0", [1] * 5 + [0.5] * 5),
+        ("schedule: linear\ntotal: 5.12k Tokens\nwarmup: 320 samples\noptimizer_idx: all", HALF_WARMUP),
+        (
+            "schedule: linear\ntotal: 20 tokens\ncount_tokens: builtins.len\noptimizer_idx: [0]",
+            [1 - t / 10 for t in range(10)],
+        ),
+        ("schedule: linear\ntotal: 256 samples\nstop_at_total: yes\ngroups: [0]", [1, 0.75, 0.5, 0.25]),
+        ("schedule: constant\ncool_down_for: 40%\ngroups: 0", [1, 0.75, 0.5, 0.25]),
         ("schedule: constant\nplateau: {monitor: val_loss, patience: 1e1}", [1] * 10),
         ("lr_scheduler: torch.optim.lr_scheduler.CosineAnnealingLR", [cosine(t, 10) for t in range(10)]),
         ("lr_scheduler: StepLR\nlr_scheduler_kwargs: {step_size: 5, gamma: 5e-1}", [1] * 5 + [0.5] * 5),
@@ -207,3 +214,13 @@ def test_a_config_saved_by_the_first_release():
     assert run(f"--config={FIXTURES / 'v1/config.yaml'}") == pytest.approx(HALF_WARMUP)
     with_short_flags = run(f"--config={FIXTURES / 'v1/config_with_short_flags.yaml'}", short=True)
     assert with_short_flags == pytest.approx([1] * 6 + [1, 0.75] * 2)
+
+
+def test_a_value_and_a_test_of_all_optimizers_from_flags_and_then_from_the_saved_config():
+    value = ["+=lightning_lrsched.ValueScheduleCallback", ".target=optimizer.eps", ".schedule=Linear"]
+    value += [".schedule.start=1e-3", ".schedule.end=0.5", ".total=320 samples"]
+    test = ["+=lightning_lrsched.LRRangeTestCallback", ".optimizer_idx=all", ".num_steps=20", ".trials=0"]
+    flags = [f"--trainer.callbacks{flag}" for flag in value + test]
+    for arguments in (flags, ["--config=lightning_logs/version_0/config.yaml"]):
+        model = cli_app.main(["fit", *arguments]).model
+        assert model.values("eps") == pytest.approx([1e-3 + 0.499 * min(t / 5, 1) for t in range(10)])

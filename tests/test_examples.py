@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 import transformers
 import yaml
 
@@ -50,6 +51,20 @@ def test_plain_module(example):
 
 def test_gan(example):
     assert "Final rates: [[0.0], [0.0]]" in example("gan.py", "--epochs=1")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="it came with torch 2.9")
+def test_language_model(example):
+    output = example("language_model.py", "--tokens=60000")
+    losses = [figure(f"{name}: validation loss", output) for name in ("first_half", "trunk", "long_cooldown")]
+    assert losses == sorted(losses, reverse=True) and output.count("final rates [0.0, 0.0]") == 2
+
+
+@pytest.mark.slow
+def test_vae(example):
+    without, annealed = map(float, re.findall(r"of which KL ([\d.]+)", example("vae.py", "--epochs=4")))
+    assert annealed > without
 
 
 @pytest.mark.slow

@@ -9,7 +9,14 @@ import pytest
 import torch
 from torch.optim.lr_scheduler import StepLR
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, RangeTestResult, find_lr
+from lightning_lrsched import (
+    LRRangeTestCallback,
+    LRScheduleCallback,
+    Plateau,
+    RangeTestResult,
+    ValueScheduleCallback,
+    find_lr,
+)
 from lightning_lrsched.schedules import Cosine, OneCycle
 from tests.helpers import FIXTURES, Model, cosine, fit, loader, our_warnings, rates
 from tests.scheduling.test_plateau import Stuck
@@ -41,8 +48,15 @@ def test_a_version_1_checkpoint_resumes(kind, curve):
     assert test.result.suggestion == 0.25 and not caught
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("v*")), ids=lambda folder: folder.name)
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        pytest.param(name, folder, id=f"{name}-{folder.name}")
+        for folder in sorted(FIXTURES.glob("v*"))
+        for name, run in RUNS.items()
+        if run.since_version <= int(folder.name[1:])
+    ],
+)
 def test_a_checkpoint_from_mid_run_resumes_with_the_unbroken_values_and_no_warning(name, folder):
     run, path = RUNS[name], folder / f"{name}.ckpt"
     if (name, folder.name) == ("wrapped_plateau", "v1") and torch.__version__ < "2.13":
@@ -159,3 +173,22 @@ def test_a_range_tests_state_with_an_impossible_value_names_it(name, value):
     LRRangeTestCallback().load_state_dict(state)
     with pytest.raises(ValueError, match=f"its `{name}` is"):
         LRRangeTestCallback().load_state_dict(state | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "callback", "nested"),
+    [
+        ("cooldown", LRScheduleCallback(), "cooldown"),
+        ("tokens_groups_and_a_value", ValueScheduleCallback("optimizer.weight_decay", 1), "counts"),
+    ],
+)
+def test_the_state_of_a_cooldown_or_a_value_with_a_field_missing_or_of_a_newer_version(name, callback, nested):
+    state = torch.load(FIXTURES / "v3" / f"{name}.ckpt", weights_only=True)["callbacks"][callback.state_key]
+    for key in state.keys() - {"version"}:
+        with pytest.raises(ValueError, match=f"{type(callback).__name__}.*`{key}`"):
+            callback.load_state_dict({other: state[other] for other in state if other != key})
+    for key in state[nested]:
+        with pytest.raises(ValueError, match=rf"`{nested}\.{key}`"):
+            callback.load_state_dict(state | {nested: {k: v for k, v in state[nested].items() if k != key}})
+    with pytest.raises(ValueError, match="newer"):
+        callback.load_state_dict(state | {"version": 99})

@@ -31,6 +31,8 @@ def _lead(batch: Any) -> Any:
         return batch
     if (ids := _input_ids(batch)) is not None:
         return ids
+    if type(batch) is list and batch and type(batch[0]) is Tensor and batch[0].ndim:  # the usual one, with no walk
+        return batch[0]
     for tensor in _tensors(batch):
         return tensor
     raise ValueError(
@@ -48,8 +50,8 @@ def _parts(batch: Any) -> Iterable[Any]:
 
 def _input_ids(batch: Any, depth: int = 0) -> Any:
     if type(batch) is not list:
-        found = batch.get("input_ids") if isinstance(batch, Mapping) else getattr(batch, "input_ids", None)
-        if found is not None:
+        is_mapping = type(batch) is dict or isinstance(batch, Mapping)  # the first test is ten times cheaper
+        if (found := batch.get("input_ids") if is_mapping else getattr(batch, "input_ids", None)) is not None:
             return found
     for part in _parts(batch) if depth < _DEEPEST else ():
         if type(part) is not Tensor and (found := _input_ids(part, depth + 1)) is not None:

@@ -15,7 +15,7 @@ from lightning_lrsched._fit.length import RunLength, is_resized
 from lightning_lrsched._fit.position import Position
 from lightning_lrsched._fit.state import Remains
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.meter import Counter
+from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batches_done, epoch_has_finished
 from lightning_lrsched._lightning.updates import lightning_steps
 from lightning_lrsched._reporting.preview import PerBatch
@@ -92,7 +92,7 @@ class Fit(ABC):
         """What outlasts the Trainer."""
 
     def _measure_what_the_plan_needs(self) -> None:
-        self.position.consumption.measure_whole_run(self.plan.measures, self.plan.origin["batch"])
+        self.position.consumption.measure_whole_run(self.plan.measures, self.plan.origin["batch"], self._restart_hint)
 
     def _advance(self) -> None:
         """Take in all that has happened, and write the values for the next update."""
@@ -144,8 +144,8 @@ class Fit(ABC):
         for index, optimizer in self._optimizers.items():
             if index >= len(present) or present[index] is not optimizer:
                 self._follow_new_optimizers()
-        if (meter := position.consumption.meter) is not None:
-            meter.before_batch(batch)
+        if (odometer := position.consumption.odometer) is not None:
+            odometer.before_batch(batch)
         if self._is_epoch_start or self._loop.max_steps != self._max_steps:
             self._measure_the_run()
         if self._follows_epochs and self._length.epoch_is_overdue(self.plan.expected, position.counts):
@@ -186,8 +186,8 @@ class Fit(ABC):
 
     def after_batch(self, batch: Any) -> None:
         """Tick."""
-        if (meter := self.position.consumption.meter) is not None:
-            meter.after_batch(batch)
+        if (odometer := self.position.consumption.odometer) is not None:
+            odometer.after_batch(batch)
         self.position.after_batch()
         self._advance()
 

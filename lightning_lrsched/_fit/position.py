@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_lrsched._fit.consumption import Consumption
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.meter import Counter
+from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
 from lightning_lrsched._lightning.updates import count_updates
 from lightning_lrsched.schedules.clocks import CLOCKS

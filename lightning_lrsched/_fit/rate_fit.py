@@ -20,7 +20,7 @@ from lightning_lrsched._fit.post import Post
 from lightning_lrsched._fit.rate_checks import RateChecks
 from lightning_lrsched._fit.state import STATE_VERSION, Remains, upgrade_version_2
 from lightning_lrsched._lightning.flavour import BaseFinetuning, StochasticWeightAveraging, Trainer
-from lightning_lrsched._lightning.meter import Counter
+from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._reporting.preview import PerBatch

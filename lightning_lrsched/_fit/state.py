@@ -16,6 +16,7 @@ _WATCH = {"key": str, "from_validation": bool, "has_validated": bool, "read_at":
 _WATCH_1 = _WATCH | {"carried": (*_NUMBER, _NOTHING)}
 _WRAPPED = {"built_at": list, "fingerprint": str, "states": list, "moves": int, "checks": int}
 _COOLDOWN = {"duration": (*_NUMBER, str), "stop": bool, "clock": str, "start": int, "ticks": int, "falls": list}
+_COOLDOWN |= {"progress": _NUMBER}
 
 _POSITION_1 = {"counts": _COUNTS, "updates": int, "manual_ticks": int}
 _PLAN_1 = {"origin": _COUNTS, "curve_start": (int, _NOTHING)}

@@ -17,7 +17,7 @@ from lightning_lrsched._fit.checks import Checks
 from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.state import VALUE_STATE_VERSION, Remains
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.meter import Counter
+from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched.schedules.run import Run
 

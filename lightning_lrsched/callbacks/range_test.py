@@ -12,7 +12,7 @@ from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._lightning import courier
 from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
-from lightning_lrsched._lightning.meter import apart_from_training
+from lightning_lrsched._lightning.odometer import apart_from_training
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
 from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,

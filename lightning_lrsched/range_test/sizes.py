@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_lrsched._core.batches import samples_in
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.meter import replicas
+from lightning_lrsched._lightning.odometer import replicas
 from lightning_lrsched._lightning.trainer import token_counter
 from lightning_lrsched.schedules.clocks import SAMPLE, TOKEN, Clock
 

@@ -114,7 +114,7 @@ def units():
         return lambda: batch_time([LRScheduleCallback(total=total)])
 
     others = {unit: with_total(f"1e9 {unit}") for unit in ("tokens", "samples", "s")}
-    print("A batch over one with a step clock:", ratios(120, with_total(10**9), the_same=with_total(10**9), **others))
+    print("A batch over one with a step clock:", ratios(80, with_total(10**9), the_same=with_total(10**9), **others))
 
 
 def long_sweep():

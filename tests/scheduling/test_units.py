@@ -1,5 +1,6 @@
 """Curves in samples, tokens and time."""
 
+import json
 import math
 import os
 from contextlib import nullcontext
@@ -18,7 +19,8 @@ from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback, make_scheduler
 from lightning_lrsched.schedules import Chain, Linear, Milestones, StepDecay, WarmupStableDecay
-from tests.helpers import Model, console, cosine, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.composer_rates import RESUMED_AT, SHAPES
+from tests.helpers import FIXTURES, Model, console, cosine, every_step, fit, loader, on_ranks, rates, told, untold
 from tests.measured import At, Batches, Reader, Time, texts
 from tests.package import pl
 
@@ -80,6 +82,25 @@ def test_a_resume_with_another_batch_size_and_accumulation(unit, is_saved_first)
             accumulate_grad_batches=2,
         )
     assert len(second.lrs) > 6 and second.lrs == formula(unit, second.used_before(unit, first.before[5][unit]))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    {
+        "cosine in tokens": {"total": "600tok", "warmup": "60tok", "end": 0.1},
+        "linear in samples": {"schedule": "linear", "total": "100sp", "warmup": "10sp"},
+        "a share of tokens": {"total": "600tok", "warmup": 0.25},
+        "drops in tokens": {"schedule": Milestones(["100tok", "400tok"], 0.5), "total": "600tok"},
+    }.items(),
+)
+def test_composer_has_the_same_rates_one_update_later_and_stops_at_the_same_update(name, arguments):
+    batches = [{"input_ids": torch.ones(shape)} for shape in SHAPES]
+    schedule = partial(LRScheduleCallback, stop_at_total=True, **arguments)
+    first = rates([schedule(), every_step()], Batches(batches[:RESUMED_AT]), Reader())
+    resume = {"max_epochs": 2, "ckpt_path": f"ckpt/step={RESUMED_AT}.ckpt"}
+    second = rates(schedule(), Batches(batches[RESUMED_AT:]), Reader(), **resume)
+    composers = json.loads((FIXTURES / "composer.json").read_text())[name]
+    assert [first[0], *first, *second[:-1]] == pytest.approx(composers, rel=1e-12)
 
 
 def ranks_at_work(unit, ckpt_path=None, **options):

@@ -1,9 +1,9 @@
 """What the batches of one fit have used up: samples, tokens and time."""
 
-import operator
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,8 +20,20 @@ from lightning_lrsched._restore.kinds import Machinery
 from lightning_lrsched.schedules.clocks import SECOND
 
 Counter = Callable[[Any], Any]
-TIME_SLOT, TIMER_SLOT = 0, 1
-_FIRST_COUNTER = 2
+
+
+@dataclass(slots=True)
+class Gauge:
+    """One amount. A user's counter may give a tensor, which is read only at the update.
+
+    Attributes:
+        total: As of the last update, on all ranks.
+        since_update, in_hand: Of this rank's batches since, and of the one that it is training on.
+    """
+
+    total: int = 0
+    since_update: Any = 0
+    in_hand: Any = None
 
 
 def replicas(trainer: Trainer) -> int:
@@ -31,11 +43,11 @@ def replicas(trainer: Trainer) -> int:
 
 
 @Machinery.register  # it hears nothing of a range test, and so has nothing to be restored
-class Meter:
+class Odometer:
     """All of a Trainer's callbacks share one, so that an update costs one collective. Each may call each method.
 
     Attributes:
-        totals: As of the last update, by slot: rank zero's two times, then each counter's sum over the ranks.
+        time, timer: Rank zero's training time, and all its time that `max_time` limits.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -43,30 +55,26 @@ class Meter:
         # On the host, so that the sum never waits for a device.
         self._group: Any = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
         self._takes_iterator, self._fetched, self._has_told = takes_iterator(trainer), 0, False
-        self.totals = [0, 0]
-        self._counters: list[Counter] = []
-        self._in_hand: list[Any] = []
-        self._since_update: list[Any] = []
+        self.time, self.timer = Gauge(), Gauge()
+        self._gauges: dict[Counter, Gauge] = {}
         self._noted = self._taken = self._summed = -1  # the number of the batch
         self._is_timing = False
         self._started: float | None = None
         self._last_times = 0, 0
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Meter":
+    def of(cls, trainer: Trainer) -> "Odometer":
         """That of the running fit. All ranks must ask together."""
-        found: Meter | None = shelf(trainer).get("meter")
+        found: Odometer | None = shelf(trainer).get("odometer")
         if found is None:
-            found = shelf(trainer)["meter"] = cls(trainer)
+            found = shelf(trainer)["odometer"] = cls(trainer)
         return found
 
-    def slot_of(self, counter: Counter) -> int:
+    def gauge_of(self, counter: Counter) -> Gauge:
         """Start counting with it, unless another callback has."""
-        if counter not in self._counters:
-            self._counters.append(counter)
-            self._since_update.append(0)
-            self.totals.append(0)
-        return _FIRST_COUNTER + self._counters.index(counter)
+        if counter not in self._gauges:
+            self._gauges[counter], self._noted = Gauge(), -1
+        return self._gauges[counter]
 
     def start_timing(self, at_once: bool) -> None:
         """Now, or with the first batch."""
@@ -88,33 +96,37 @@ class Meter:
         number = self._batches.processed
         if self._taken == number:
             return
-        if self._noted != number or len(self._in_hand) != len(self._counters):
+        if self._noted != number:
             self._note(batch, number)
         if self._takes_iterator:
             self._count_unseen_batches()
-        self._taken, self._since_update = number, list(map(operator.add, self._since_update, self._in_hand))
+        self._taken = number
+        for gauge in self._gauges.values():
+            gauge.since_update += gauge.in_hand
 
     def _note(self, batch: Any, number: int) -> None:
-        in_hand = [0 if batch is None else count(batch) for count in self._counters]
-        if len(in_hand) != len(self._in_hand):
-            self._check_first(batch, in_hand)
-        self._in_hand, self._noted = in_hand, number
+        self._noted = number
+        for counter, gauge in self._gauges.items():
+            amount = 0 if batch is None else counter(batch)
+            if gauge.in_hand is None:
+                self._check_first(batch, counter, amount)
+            gauge.in_hand = amount
 
-    def _check_first(self, batch: Any, in_hand: list[Any]) -> None:
-        for counter, amount in zip(self._counters, in_hand, strict=True):
-            whole("count_tokens(batch)", amount, low=0)
-            size = getattr(self._trainer.train_dataloader, "batch_size", None)
-            if counter is samples_in and size not in (None, amount) and not has_one_length(batch):
-                rank_zero_warn(
-                    f"The schedule takes the first batch for {amount} samples, by the length of its first tensor, but"
-                    f" the loader's `batch_size` is {size}. If that is wrong, count with `count_tokens=`, and give"
-                    " the durations in tokens."
-                )
+    def _check_first(self, batch: Any, counter: Counter, amount: Any) -> None:
+        whole("count_tokens(batch)", amount, low=0)
+        size = getattr(self._trainer.train_dataloader, "batch_size", None)
+        if counter is samples_in and size not in (None, amount) and not has_one_length(batch):
+            rank_zero_warn(
+                f"The schedule takes the first batch for {amount} samples, by the length of its first tensor, but"
+                f" the loader's `batch_size` is {size}. If that is wrong, count with `count_tokens=`, and give"
+                " the durations in tokens."
+            )
 
     def _count_unseen_batches(self) -> None:
         fetched = batches_fetched(self._trainer) - self._fetched
-        self._in_hand = [amount * fetched for amount in self._in_hand]
-        if fetched > 1 and self._in_hand and not self._has_told:
+        for gauge in self._gauges.values():
+            gauge.in_hand = gauge.in_hand * fetched
+        if fetched > 1 and self._gauges and not self._has_told:
             self._has_told = True
             rank_zero_warn(
                 f"`training_step` has fetched {fetched} batches, and the schedule sees only the last. It counts each"
@@ -122,21 +134,26 @@ class Meter:
             )
 
     def sum_up(self) -> None:
-        """Bring `totals` up to date. All ranks call it after each update."""
+        """Bring the totals up to date. All ranks call it after each update."""
         if self._summed == self._taken:
             return
-        new = [*self._times(), *map(int, self._since_update)]
+        self._summed = self._taken
+        if self._is_timing:
+            self.time.total, self.timer.total = self._times()
         if self._group is not None:
-            new = self._over_the_ranks(new)
-        new[_FIRST_COUNTER:] = map(operator.add, self.totals[_FIRST_COUNTER:], new[_FIRST_COUNTER:])
-        self.totals, self._since_update, self._summed = new, [0] * len(self._counters), self._taken
+            self._sum_over_the_ranks()
+        for gauge in self._gauges.values():
+            gauge.total += int(gauge.since_update)
+            gauge.since_update = 0
 
-    def _over_the_ranks(self, own: list[int]) -> list[int]:
-        times = own[:_FIRST_COUNTER] if self._trainer.is_global_zero else [0, 0]
-        tensor = torch.tensor([*times, *own[_FIRST_COUNTER:]], dtype=torch.int64, device="cpu")
+    def _sum_over_the_ranks(self) -> None:
+        gauges, copies = self._gauges.values(), self._trainer.world_size // replicas(self._trainer)
+        times = [self.time.total, self.timer.total] if self._trainer.is_global_zero else [0, 0]
+        tensor = torch.tensor([*times, *(int(gauge.since_update) for gauge in gauges)], dtype=torch.int64, device="cpu")
         dist.all_reduce(tensor, group=self._group)
-        sums, copies = tensor.tolist(), self._trainer.world_size // replicas(self._trainer)
-        return [*sums[:_FIRST_COUNTER], *(amount // copies for amount in sums[_FIRST_COUNTER:])]
+        self.time.total, self.timer.total, *sums = tensor.tolist()
+        for gauge, amount in zip(gauges, sums, strict=True):
+            gauge.since_update = amount // copies
 
     def _times(self) -> tuple[int, int]:
         if self._started is None:
@@ -144,19 +161,19 @@ class Meter:
         limited = 0.0 if self._timer is None else self._timer.time_elapsed()
         return round((time.monotonic() - self._started) * SECOND), round(limited * SECOND)
 
-    def so_far(self) -> list[int]:
-        """`totals` with what has come since. With no collective, this rank's batches stand for the others'."""
-        amounts = list(self._since_update)
-        if self._taken != self._noted == self._batches.processed:
-            amounts[: len(self._in_hand)] = map(operator.add, amounts, self._in_hand)
-        counted = zip(self.totals[_FIRST_COUNTER:], amounts, strict=True)
-        return [*self._times(), *(total + int(amount) * replicas(self._trainer) for total, amount in counted)]
+    def so_far(self, gauge: Gauge) -> int:
+        """Its total with what has come since. With no collective, this rank's batches stand for the others'."""
+        if gauge is self.time or gauge is self.timer:
+            return self._times()[0 if gauge is self.time else 1]
+        is_trained_on = self._taken != self._noted == self._batches.processed
+        amount = gauge.since_update + (gauge.in_hand if is_trained_on else 0)
+        return gauge.total + int(amount) * replicas(self._trainer)
 
     def close(self) -> None:
         """The fit is over."""
         self._last_times, self._started = self._times(), None
-        if shelf(self._trainer).get("meter") is self:
-            del shelf(self._trainer)["meter"]
+        if shelf(self._trainer).get("odometer") is self:
+            del shelf(self._trainer)["odometer"]
             if self._group is not None and dist.is_initialized():
                 dist.destroy_process_group(self._group)
 
@@ -164,10 +181,10 @@ class Meter:
 @contextmanager
 def apart_from_training(trainer: Trainer) -> Iterator[None]:
     """The time inside is no training time."""
-    meter: Meter | None = shelf(trainer).get("meter")
-    before = time.monotonic() if meter and meter._started is not None else None
+    odometer: Odometer | None = shelf(trainer).get("odometer")
+    before = time.monotonic() if odometer and odometer._started is not None else None
     try:
         yield
     finally:
-        if meter and meter._started is not None and before is not None:
-            meter._started += time.monotonic() - before
+        if odometer and odometer._started is not None and before is not None:
+            odometer._started += time.monotonic() - before
