@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_lrsched._core.timeline import Counts, Timeline
-from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, STEP, Clock
+from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, GLOBAL_STEP, STEP, TIME, Clock
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration
 from lightning_lrsched.schedules.easing import mix
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
@@ -18,24 +18,32 @@ class Request(NamedTuple):
     stop: bool
 
 
-def measure_cooldown(duration: DurationLike, rate: Timeline, run: Run) -> tuple[Clock, int]:
+def measure_cooldown(duration: DurationLike, rate: Timeline, run: Run, epoch_batches: int) -> tuple[Clock, int]:
     """Its clock and ticks. Like a warmup, it moves on every update also where the curve moves by epoch."""
     amount, unit = parse_duration(duration)
     clock = CLOCKS.get(unit, rate.timing.clock)
     if unit == "share":
-        whole = [rate.extent] if rate.timing.total is not None or rate.follows_progress else []
-        whole += [(each, each.length(run)) for each in (clock, *CLOCKS.values())]
-        clock, total = next(((each, ticks) for each, ticks in whole if ticks), (clock, None))
+        clock, total = _whole(rate, run)
         if total is None:
             raise UnknownLengthError(
                 f"`cool_down({duration!r})` is a share of the run, but {clock.why_unknown(run)}."
                 " Write a length, such as '500 steps' or '10 min'."
             )
         amount *= total
-    finer = STEP if run.accumulation else BATCH
-    if clock is EPOCH and (ticks := finer.ticks(amount, EPOCH, run)) is not None:
-        return finer, ticks
-    return clock, math.ceil(amount)
+    if clock is not EPOCH:
+        return clock, math.ceil(amount)
+    if not epoch_batches:
+        raise UnknownLengthError(f"`cool_down({duration!r})` needs an epoch's length, and the loader has none.")
+    return BATCH, math.ceil(amount * epoch_batches)
+
+
+def _whole(rate: Timeline, run: Run) -> tuple[Clock, int | None]:
+    """The total, or else the run on the first clock that can tell its length."""
+    if rate.timing.total is not None or rate.follows_progress:
+        return rate.extent
+    clocks = (rate.timing.clock, STEP, BATCH, EPOCH, GLOBAL_STEP, TIME)
+    clock = next((clock for clock in clocks if clock.length(run)), rate.timing.clock)
+    return clock, clock.length(run)
 
 
 @dataclass

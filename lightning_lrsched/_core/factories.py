@@ -95,15 +95,15 @@ def blanks(factory: Factory) -> list[str]:
     return [name for name in (*LENGTHS, WARMUP, "max_lr") if name in empty]
 
 
-def require_stretchable(factories: Sequence[Factory], unit: str) -> None:
-    """Schedulers that are stretched over a total in another unit must count nothing else in steps."""
+def require_stretchable(factories: Sequence[Factory]) -> None:
+    """Schedulers that are stretched over a length in another unit must count nothing else in steps."""
     for factory in factories:
         counted = [name for name, value in getattr(factory, "keywords", {}).items() if value and _A_COUNT.search(name)]
         if counted or not set(blanks(factory)).intersection(LENGTHS):
             what = f"has `{counted[0]}` in" if counted else "counts its own"
             raise ValueError(
-                f"`lr_scheduler` is stretched over a total in {unit}, but {describe(factory)} {what} steps."
-                " Use `warmup=` for a warmup, take a curve as `schedule=`, or give `total` in steps."
+                f"`lr_scheduler` is stretched to fit samples, tokens or time, but {describe(factory)} {what} steps."
+                " Use `warmup=` for a warmup, take a curve as `schedule=`, or give the durations in steps."
             )
 
 

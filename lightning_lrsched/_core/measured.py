@@ -36,7 +36,8 @@ class MeasuredTimeline(Timeline):
         errors = []
         for clock in self._clocks:
             try:
-                return self._lay_over(clock, self._end if clock is self._end_clock else self._end and LONGEST)
+                is_to_be_found = self._end is not None and clock is not self._end_clock
+                return self._lay_over(clock, LONGEST if is_to_be_found else self._end)
             except UnknownLengthError as error:
                 errors.append(error)
         raise errors[0]

@@ -15,7 +15,7 @@ from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
 from lightning_lrsched.schedules.shapes import Function
 
-_STRETCHED_STEPS = 10_000  # that a wrapped scheduler makes over a total in samples, tokens or time
+_STRETCHED_STEPS = 10_000  # that a wrapped scheduler makes where samples, tokens or time decide its length
 
 
 class Plan:
@@ -26,6 +26,7 @@ class Plan:
         expected: The run that its paces are fitted to.
         rate: The timeline of the main curve, which is a value's in `ValueScheduleCallback`.
         lengths: Those that wrapped schedulers have left blank.
+        stretched_steps: Their length, if it is spread over the curve whatever the curve's ticks are.
         timelines: That of each value, by the name of its target.
         data: What a resumed run compares with the checkpoint's. It leaves defaults out.
     """
@@ -33,6 +34,7 @@ class Plan:
     def __init__(self, settings: Settings, run: Run, origin: Counts) -> None:
         self.settings, self.run, self.expected, self.origin = settings, run, run, origin
         self.lengths: dict[str, int] = {}
+        self.stretched_steps = 0
         if settings.factories:
             self._lay_out_schedulers()
         else:
@@ -50,16 +52,19 @@ class Plan:
         """With the lengths that they ask for, in their own steps."""
         settings, timing, lengths = self.settings, self.settings.timing, self.lengths
         wanted = {name for factory in settings.factories for name in blanks(factory)}
-        end, are_stretched = end_clock(timing, self.run), not wanted.isdisjoint(LENGTHS)
-        if end and (are_stretched or timing.total is not None or parse_duration(timing.warmup).unit == "share"):
-            clock = end if are_stretched else timing.clock
+        end, needs_length = end_clock(timing, self.run), not wanted.isdisjoint(LENGTHS)
+        if end and (needs_length or timing.total is not None or parse_duration(timing.warmup).unit == "share"):
+            clock = end if needs_length else timing.clock
             self.rate = MeasuredTimeline(settings.schedule, timing, self.run, self.origin, [clock])
-            if are_stretched:
-                require_stretchable(settings.factories, end.plural)
-            lengths |= dict.fromkeys(wanted.intersection(LENGTHS), max(min(self.rate.span.ticks, _STRETCHED_STEPS), 1))
-            lengths |= dict.fromkeys(wanted & {WARMUP}, 0)
+        else:
+            self.rate = Timeline(settings.schedule, timing, self.run, self.origin, may_follow_progress=False)
+        if self.rate.measures:  # so only the run can tell how many steps the schedulers have
+            if needs_length:
+                require_stretchable(settings.factories)
+                ticks = self.rate.span.ticks
+                self.stretched_steps = max(min(ticks, _STRETCHED_STEPS), 1) if end else _STRETCHED_STEPS
+            lengths |= {name: 0 if name == WARMUP else self.stretched_steps for name in wanted & {WARMUP, *LENGTHS}}
             return
-        self.rate = Timeline(settings.schedule, timing, self.run, self.origin, may_follow_progress=False)
         if WARMUP in wanted:
             # The scheduler warms up by itself, as far as it can: its curve may depend on the warmup's length.
             is_plain = (timing.warmup_start, timing.warmup_shape, self.settings.plateau) == (0, "linear", None)

@@ -29,7 +29,8 @@ def read_groups(value: Any) -> tuple[int | str, ...] | None:
     """Indices and names, in one order however they were typed."""
     if value is None:
         return None
-    entries = {item.strip() if isinstance(item, str) else whole("groups", item, low=0) for item in listed(value)}
+    items = value.split(",") if isinstance(value, str) else listed(value)
+    entries = {item.strip() if isinstance(item, str) else whole("groups", item, low=0) for item in items}
     if not entries:
         raise ValueError("`groups` is empty. List the groups' indices or `name` keys, or leave it out for all of them.")
     return tuple(sorted(entries, key=str))
@@ -61,7 +62,8 @@ class Reach:
         for entry in self.groups or ():
             if str(entry) not in labels:
                 if isinstance(entry, int):
-                    raise ValueError(f"`groups` has the index {entry}, but the optimizer's groups are {labels}.")
+                    last = max(int(label) for label in labels if label.isdecimal())
+                    raise ValueError(f"`groups` has the index {entry}, but the optimizer's last group is {last}.")
                 meant = choice("groups", entry, labels)
                 raise ValueError(f"Unknown `groups` {entry!r}. Did you mean {meant!r}?")
         return self.found_in(optimizers)

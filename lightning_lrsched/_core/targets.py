@@ -38,7 +38,7 @@ class Rate(Target):
         self.rates, self.wrapped, self.plateau = rates, wrapped, PlateauState()
         self.cooldown: Cooldown | None = None
         self._settings, self._stops_at_total = plan.settings, bool(plan.lengths) or plan.rate.timing.total is not None
-        self._stretched_steps = max(plan.lengths.values(), default=0) if plan.rate.clock.is_measured else 0
+        self._stretched_steps = plan.stretched_steps
         self._low, self._high = plan.rate.bounds()
         self.highest = self._factor = 0.0  # the largest rate of the last write, and the first group's factor
         rates.note_peak(self._high)

@@ -111,6 +111,12 @@ class Timeline:
         """Whether the run has passed its total."""
         return self.has_end and self.total is not None and self.position >= self.total
 
+    def is_used_up(self, counts: Counts) -> bool:
+        """The same by the counts themselves, which may be ahead of a curve that moves seldom."""
+        clock, total = self.extent
+        total = self.real_total if self.pace else total
+        return self.is_over or (total is not None and counts[clock.name] - self.origin[clock.name] >= total)
+
     @property
     def uses_run_length(self) -> bool:
         """Whether another length of the run would change the values."""

@@ -3,7 +3,8 @@
 import difflib
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_lrsched._arguments import text
-from lightning_lrsched._core.rates import DECAY, RATE, Rates
+from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates
+from lightning_lrsched._core.rates.keys import HAD_DECAY, Group
 from lightning_lrsched._core.targets import Target
 from lightning_lrsched._core.timeline import Timeline
 
@@ -61,12 +63,15 @@ class Value(Target):
 
     def overwritten_with(self) -> float | None:
         """Another writer's value. A tensor's is not read, as that would wait for its device."""
-        for root in self._roots() if self.last is not None else ():
-            for name in self._names:
-                root = _get(root, name)
-            if isinstance(root, Real) and root != self.last:
-                return float(root)
-        return None
+        others = (float(held) for held in self._held() if isinstance(held, Real) and held != self.last)
+        return None if self.last is None else next(others, None)
+
+    def _held(self) -> list[Any]:
+        return [reduce(_get, self._names, root) for root in self._roots()]
+
+    def tensor_types(self) -> set[torch.dtype]:
+        """Those of the tensors that it fills."""
+        return {held.dtype for held in self._held() if isinstance(held, Tensor)}
 
     def _require_a_number(self, root: Any) -> None:
         holders = [root]
@@ -81,6 +86,8 @@ class Value(Target):
                     f"The target {self.path!r} is a tensor of {held.dtype}, which would round the curve's values."
                     " Make it a float tensor, as in `torch.tensor(0.0)`."
                 )
+        elif isinstance(held, (list, tuple)):
+            raise ValueError(f"The target {self.path!r} is not a number but several. Name one: '{self.path}.0'.")
         elif isinstance(held, bool) or not isinstance(held, Real):
             raise ValueError(
                 f"The target {self.path!r} is not a number but {type(held).__name__}. Name a float or a tensor, and"
@@ -88,14 +95,19 @@ class Value(Target):
             )
         elif isinstance(rule := getattr(type(holder), self._names[-1], None), property) and rule.fset is None:
             raise ValueError(f"The target {self.path!r} is a property with no setter. Name the value that it reads.")
+        elif hasattr(holder, "_fields") or getattr(getattr(holder, "__dataclass_params__", None), "frozen", False):
+            raise ValueError(f"The target {self.path!r} is a field that cannot be set. Keep it in the module itself.")
 
-    def _unknown(self, depth: int, names: Iterable[str]) -> ValueError:
+    def _unknown(self, depth: int, names: Collection[str]) -> ValueError:
         start = self.path.removesuffix(".".join(self._names[depth:]))
-        near = [f"{start}{name}" for name in difflib.get_close_matches(self._names[depth], set(names), 1, cutoff=0)]
-        near = [".".join([path, *self._names[depth + 1 :]]) for path in near]
+        # The rest of the path is kept only where the mistake is a slip in one name.
+        slips = difflib.get_close_matches(self._names[depth], set(names), 1, cutoff=0.75)
+        near = [".".join([f"{start}{name}", *self._names[depth + 1 :]]) for name in slips]
+        near += [f"{start}{name}" for name in names]
         nearest = difflib.get_close_matches(self.path, near + self._other_paths(), 1, cutoff=0)
         exact = [path for path in self._other_paths() if path.endswith(f".{self._names[-1]}")]
-        hint = f" The nearest one is {(exact or nearest)[0]!r}." if nearest else ""
+        exact = exact or [f"{start}{name}" for name in self._names[depth + 1 :] if name in names]
+        hint = f" The nearest one is {(near[:1] if slips else exact or nearest)[0]!r}." if nearest else ""
         return ValueError(f"The target {self.path!r} does not exist.{hint}")
 
     def _other_paths(self) -> list[str]:
@@ -130,38 +142,48 @@ class ModuleValue(Value):
 
 
 class GroupValue(Value):
-    """A key of each group that has it. Groups without weight decay stay without, if others have some.
+    """A key of each group that has it. Groups without weight decay stay without, if others have some."""
 
-    Attributes:
-        spared: For each optimizer and group, whether it is such a one.
-    """
-
-    def __init__(self, path: str, optimizers: Sequence[Rates], spared: Sequence[Sequence[bool]]) -> None:
+    def __init__(self, path: str, optimizers: Sequence[Rates]) -> None:
         super().__init__(path)
-        self.optimizers, key = list(optimizers), self._names[0]
-        self.spared = [list(each) for each in spared] if len(spared) == len(optimizers) else [[] for _ in optimizers]
-        groups = [group for rates in optimizers for group in rates.holders_of(key).values()]
-        if not groups:
+        self._optimizers, self._key = optimizers, self._names[0]
+        if not (groups := self._holders()):
             raise self._unknown(0, {name for rates in optimizers for name in rates.keys} - {"params"})
         for group in groups:
             self._require_a_number(group)
-        self._spares = key == DECAY.key and (any(map(any, self.spared)) or any(group[key] for group in groups))
+
+    def _holders(self) -> list[Group]:
+        return [group for rates in self._optimizers for group in rates.holders_of(self._key)]
 
     @override
     def _roots(self) -> Iterable[Any]:
-        key = self._names[0]
-        for rates, spared in zip(self.optimizers, self.spared, strict=True):
-            for index, group in rates.holders_of(key).items():
-                spared += [self._spares and not group[key]] * (index + 1 - len(spared)) if index >= len(spared) else []
-                if not spared[index]:
-                    yield group
+        groups = self._holders()
+        if self._key != DECAY.key:
+            return groups
+        for group in groups:
+            if HAD_DECAY not in group:
+                group[HAD_DECAY] = float(group[DECAY.key])
+        return [group for group in groups if group[HAD_DECAY]] or groups
+
+    @override
+    def _unknown(self, depth: int, names: Collection[str]) -> ValueError:
+        if self._key == MOMENTUM.key and "betas" in names:
+            return ValueError(f"The target {self.path!r} does not exist. The nearest one is 'optimizer.betas.0'.")
+        return super()._unknown(depth, names)
+
+
+def _as_key(holder: Any, name: str) -> Any:
+    """A number in a path is an index, or a key of either type."""
+    is_a_number = name.removeprefix("-").isdecimal()
+    return int(name) if is_a_number and not (isinstance(holder, Mapping) and name in holder) else name
 
 
 def _get(holder: Any, name: str) -> Any:
+    key = _as_key(holder, name)
     if isinstance(holder, Mapping):
-        return holder.get(name, _MISSING)
-    if name.isdigit() and isinstance(holder, (Sequence, Tensor)):
-        return holder[int(name)] if int(name) < len(holder) else _MISSING
+        return holder.get(key, _MISSING)
+    if isinstance(key, int) and isinstance(holder, (Sequence, Tensor, nn.Sequential, nn.ModuleList)):
+        return holder[key] if -len(holder) <= key < len(holder) else _MISSING
     return getattr(holder, name, _MISSING)
 
 
@@ -189,12 +211,10 @@ def _put(holder: Any, names: Sequence[str], value: float) -> Any:
         new = value
     if new is held:
         return holder
-    if isinstance(holder, tuple) and name.isdigit():  # such as `betas`
-        return (*holder[: int(name)], new, *holder[int(name) + 1 :])
-    if isinstance(holder, MutableMapping):
-        holder[name] = new
-    elif isinstance(holder, MutableSequence):
-        holder[int(name)] = new
+    if isinstance(holder, tuple):  # such as `betas`
+        return tuple(new if index == int(name) % len(holder) else item for index, item in enumerate(holder))
+    if isinstance(holder, (MutableMapping, MutableSequence)):
+        holder[_as_key(holder, name)] = new
     else:
         setattr(holder, name, new)
     return holder

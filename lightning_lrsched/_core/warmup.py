@@ -41,8 +41,9 @@ def measure_warmup(timing: Timing, span: Span, spans_the_run: bool) -> Warmup:
     else:
         ticks = finer.ticks(amount, source, run)
     if ticks is None:
+        why = "the loader has no length" if source.is_coarse and unit != "share" else finer.why_unknown(run)
         raise UnknownLengthError(
-            f"Cannot count `warmup={timing.warmup!r}` in updates: {finer.why_unknown(run)}."
+            f"Cannot count `warmup={timing.warmup!r}` in updates: {why}."
             " Write it in steps, such as `warmup='500 steps'`."
         )
     return Warmup(finer, ticks, ends_at)

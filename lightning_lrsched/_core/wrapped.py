@@ -28,7 +28,9 @@ class WrappedSchedulers:
         self.moves = self.checks = 0
         bases = [base for base in rates.own_bases() if base is not None]
         self._built_at: list[float] = (saved["built_at"][: len(bases)] if saved else []) or bases
-        self.loan = Loan(rates, len(self._built_at))
+        # A run from before state version 3 has left `lr_scale` to timm's schedulers, and goes on like that.
+        self._hides_scales = saved is None or saved.get("hides_scales", False)
+        self.loan = Loan(rates, len(self._built_at), self._hides_scales)
         with self.loan.building(self._built_at):
             values = {**lengths, "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0]}
             self.schedulers = [build(factory, rates.optimizer, values) for factory in factories]
@@ -118,7 +120,7 @@ class WrappedSchedulers:
     def state(self) -> dict[str, Any]:
         """Plain data only, so that checkpoints load with `weights_only=True`."""
         states = [_storable_state(scheduler) for scheduler in self.schedulers]
-        counts = {"moves": self.moves, "checks": self.checks}
+        counts = {"moves": self.moves, "checks": self.checks, "hides_scales": self._hides_scales}
         return {"built_at": list(self._built_at), "fingerprint": self.fingerprint, "states": states, **counts}
 
 

@@ -3,12 +3,12 @@
 import json
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.ranks import gather
+from lightning_lrsched._lightning.ranks import Signature, gather
 from lightning_lrsched.schedules.clocks import MANUAL
 
 
@@ -59,9 +59,35 @@ def require_one_position(trainer: Trainer, plan: Plan, value: float) -> None:
     rates, *others = gather(trainer, [value, *positions])
     if any(len(set(values)) > 1 for values in (rates, *others)):
         raise RuntimeError(
-            f"The ranks have come to different places in the schedule, with the rates {_listed(rates)}, and their"
+            f"The ranks have come to different places in the schedule, with the values {_listed(rates)}, and their"
             " replicas would drift apart. Call `step()` on every rank alike, and give their epochs equal lengths."
         )
+
+
+class SignedCall(NamedTuple):
+    """A call of `cool_down`, at a count of updates."""
+
+    signature: Signature
+    global_step: int
+
+
+def sign_for_a_cooldown(trainer: Trainer, duration: object) -> SignedCall | None:
+    """None where there are no other ranks."""
+    if trainer.world_size == 1:
+        return None
+    return SignedCall(Signature(f"cool_down/{trainer.global_step}/{duration}"), trainer.global_step)
+
+
+def has_checked(trainer: Trainer, call: SignedCall) -> bool:
+    """Once the other ranks must have passed that place, raise unless they have all made the call."""
+    if trainer.global_step <= call.global_step + len(trainer.optimizers):
+        return False
+    if not call.signature.is_from_all():
+        raise RuntimeError(
+            "`cool_down` was not called on every rank alike, so their replicas would drift apart. Call it on all"
+            " ranks, and log a metric that decides it with `sync_dist=True`."
+        )
+    return True
 
 
 def _listed(rates: list[float]) -> str:

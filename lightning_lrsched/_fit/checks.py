@@ -1,8 +1,10 @@
 """Telling the user, once for each cause, of a schedule that does not go as they can have meant."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+import torch
 
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.timeline import Counts, Timeline
@@ -13,6 +15,7 @@ from lightning_lrsched.schedules.clocks import EPOCH, MANUAL
 from lightning_lrsched.schedules.doubts import doubt_about
 
 NEARLY_DONE = 0.95  # of a curve: a cosine has under 1% of its peak left here
+_FEWEST_LEVELS = 16  # of a tensor's type, between a curve's lowest and highest value
 
 
 class Checks:
@@ -78,6 +81,16 @@ class Checks:
             if doubt := doubt_about(timeline.schedule, base if timeline is plan.rate else None):
                 self.tell("function", doubt)
 
+    def of_the_precision(self, line: Timeline, types: Iterable[torch.dtype]) -> None:
+        """Warn of a tensor that would make a few stairs of the curve."""
+        low, high = line.bounds()
+        for dtype in types:
+            if 0 < high - low < _FEWEST_LEVELS * torch.finfo(dtype).eps * max(abs(low), abs(high)):
+                self.tell(
+                    "precision",
+                    f"A tensor of {dtype} holds only a few values between {low:g} and {high:g}. Keep it as a float.",
+                )
+
     def of_the_progress(self, plan: Plan, counts: Counts, value: float) -> None:
         """At the end of a value's run, warn of a curve that it did not get through."""
         line = plan.rate
@@ -107,7 +120,9 @@ class Checks:
 
     def _tell_of_a_dead_clock(self, timeline: Timeline, counts: Counts) -> None:
         cure = "Check that the optimizer is stepped, or choose another `interval` or a lower `frequency`"
-        if timeline.timing.clock is MANUAL:
+        if timeline.clock.is_measured and not counts[timeline.clock.name] and counts["step"]:
+            cure = "Check that the batches hold tokens, and what `count_tokens` returns"
+        elif timeline.timing.clock is MANUAL:
             cure = "Under `interval='manual'` your code has to call the callback's `step()`"
         elif timeline.timing.clock is EPOCH:
             cure = "It moves once an epoch: for a run this short, choose `interval='step'`"

@@ -36,7 +36,7 @@ class Consumption:
         for clock in sorted(clocks, key=lambda clock: clock.name):
             if clock.name not in self._known and self._counts[BATCH.name] > first_batch:
                 raise ValueError(
-                    f"The schedule is in {clock.plural}, which this run has not counted so far, so its place on the"
+                    f"The schedule is in {clock.plural}, which it has not counted so far, so its place on the"
                     f" curve is unknown. Write it in steps, batches or epochs.{hint}"
                 )
             self._whole.add(clock.name)
@@ -71,11 +71,7 @@ class Consumption:
         if (odometer := self.odometer) is None:
             return {}
         odometer.after_batch(batch)
-        return {
-            CLOCKS[name]: max(odometer.so_far(gauge), 1)
-            for name, (gauge, _) in self._gauges.items()
-            if name != TIMER.name
-        }
+        return {CLOCKS[name]: odometer.so_far(gauge) for name, (gauge, _) in self._gauges.items() if name != TIMER.name}
 
     def state(self) -> dict[str, Any]:
         """What `counts` lacks, and the clocks that hold the whole curve's count."""

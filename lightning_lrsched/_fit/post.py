@@ -38,6 +38,7 @@ class Post:
     ) -> None:
         self._trainer, self.index, self._groups, self._settings = trainer, index, groups, settings
         self._checks, self._patches, self._as_built = checks, patches, as_built
+        self._is_restored = trainer.ckpt_path is not None
         self.rates, self.share = self._find_rates(), 1.0
 
     def _find_rates(self) -> Rates:
@@ -45,19 +46,26 @@ class Post:
 
     def take_over(self, saved: Mapping[str, Any] | None) -> None:
         """Become the only writer, and know the bases of a run that starts here."""
-        is_restored = self._trainer.ckpt_path is not None
-        self._set_scheduler_aside(is_restored, has_bases=bool(saved))
-        if not saved and not is_restored:
+        self._set_scheduler_aside(self._is_restored, has_bases=bool(saved))
+        if not saved and not self._is_restored:
             resume.take_as_built(self.rates)
+
+    @property
+    def _lr(self) -> float | None:
+        return self._settings.lr and self._settings.lr * self.share
+
+    def state_of_a_latecomer(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        """For an optimizer that a resume has added to the schedule: another's place on the curve, and no more."""
+        plan = {**other["plan"], "lr": self._lr} if self._lr else other["plan"]
+        cooldown = other["cooldown"] and {**other["cooldown"], "falls": other["cooldown"]["falls"][:1]}
+        return {**other, "plan": plan, "cooldown": cooldown, "lr": None, "wrapped": None, "groups": []}
 
     def start(self, run: Run, counts: Counts, saved: Mapping[str, Any] | None) -> dict[str, str]:
         """Make the driver. Returns how its plan differs from the saved one."""
-        settings, is_restored = self._settings, self._trainer.ckpt_path is not None
-        if settings.lr is not None and self.share != 1:
-            settings = replace(settings, lr=settings.lr * self.share)
+        settings = replace(self._settings, lr=self._lr)
         changes: dict[str, str] = {}
         if saved:
-            self.driver, changes = resume.go_on(settings, self.rates, run, counts, saved, is_restored)
+            self.driver, changes = resume.go_on(settings, self.rates, run, counts, saved, self._is_restored)
         else:
             self.driver = resume.start_afresh(settings, self.rates, run, counts)
         self._groups_seen = self.rates.count

@@ -57,6 +57,12 @@ class RateChecks(Checks):
             self.of_the_optimizer(each, has_decay)
         if driver.rate.cooldown is None:
             self._of_the_length(driver, plan.rate)
+        if len(drivers) > 1 and settings.timing.total is not None and plan.rate.extent == (STEP, plan.run.max_steps):
+            self.tell(
+                "short",
+                f"`max_steps` counts the steps of all {len(drivers)} optimizers, and `total` those that they make"
+                " together, so the run may end before its curve. Leave `total` out, or raise `max_steps`.",
+            )
 
     def of_the_optimizer(self, driver: Driver, another_has_decay: bool = False) -> None:
         """Warn of an optimizer on which the schedule has no hold."""
@@ -85,7 +91,9 @@ class RateChecks(Checks):
             self.tell("zero", f"The run {what} at rate 0, after its cooldown, and learns nothing there. {cure}.")
             return
         cure = "Lengthen it"
-        if driver.settings.timing.total:
+        if driver.settings.stop_at_total:
+            cure = "Lower `min_epochs` or `min_steps`, which hold back the stop"
+        elif driver.settings.timing.total:
             cure = "Leave `total` out, so that the curve spans the run, pass `stop_at_total=True`"
         floor = "the scheduler a lowest rate" if driver.wrapped else "it an `end`"
         self.tell(
@@ -113,6 +121,38 @@ class RateChecks(Checks):
             "cooldown",
             f"The run {what} its cooldown of {CLOCKS[cooldown.clock].in_words(cooldown.ticks)}, before the rate is"
             " down. Raise the Trainer's limit, or ask for a shorter cooldown. A resume goes on with it.",
+        )
+
+    def tell_of_a_guessed_epoch(self, batches: int) -> None:
+        """Warn of a cooldown in epochs that begins inside the first epoch of a stream."""
+        self.tell(
+            "epoch",
+            f"`cool_down` needs an epoch's length, and the loader has none, so it takes the {batches} batches so far."
+            " Give the cooldown in steps, tokens or time.",
+        )
+
+    def tell_of_the_handover(self) -> None:
+        """Warn of a cooldown or a stop that SWA has put an end to."""
+        self.tell(
+            "cooldown",
+            "`StochasticWeightAveraging` has taken over the rate, so `cool_down` and `stop_at_total` have no effect"
+            " from here on. Start it later, or leave them out.",
+        )
+
+    def tell_of_an_unused_curve(self) -> None:
+        """Warn of a new curve behind a cooldown."""
+        self.tell(
+            "resume",
+            "The schedule has another curve than before, but the run's cooldown still decides the rate. Pass"
+            " `restart=True` to leave the cooldown and start the new curve.",
+        )
+
+    def tell_of_a_late_optimizer(self, count: int) -> None:
+        """Warn of one that "all" has missed."""
+        self.tell(
+            "late",
+            f"`optimizer_idx='all'` moves the {count} optimizer(s) that training started with, and not one that was"
+            " added since. Return it from `configure_optimizers`.",
         )
 
     def tell_of_a_finished_run(self, driver: Driver) -> None:
@@ -188,6 +228,14 @@ class RateChecks(Checks):
                 "short",
                 f"The run ended after {made} of the {made + missing} planned updates, with its curve unfinished: the"
                 " others were skipped. With `interval='batch'` the curve ends with the run all the same.",
+            )
+        elif driver.settings.stop_at_total and not was_stopped and trainer.global_step != trainer.max_steps:
+            clock, total = rate.extent
+            self.tell(
+                "short",
+                f"The data has ended after {clock.in_words(counts[clock.name] - rate.origin[clock.name])} of the"
+                f" {clock.in_words(total or 0)} in `total`, at a rate of {driver.rate.highest:.3g}. Resume it with"
+                " more epochs, or lower `total`.",
             )
         else:
             self._of_the_warmup(rate)

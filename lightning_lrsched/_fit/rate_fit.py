@@ -11,7 +11,7 @@ from lightning_lrsched._core import version_1
 from lightning_lrsched._core.cooldown import Cooldown, Request, measure_cooldown
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.rates import MOMENTUM, RATE, AsBuilt
-from lightning_lrsched._core.reach import Reach
+from lightning_lrsched._core.reach import ALL, Reach
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._fit import agreement, report
 from lightning_lrsched._fit.fit import Fit
@@ -21,10 +21,10 @@ from lightning_lrsched._fit.rate_checks import RateChecks
 from lightning_lrsched._fit.state import STATE_VERSION, Remains, upgrade_version_2
 from lightning_lrsched._lightning.flavour import BaseFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.odometer import Counter
-from lightning_lrsched._lightning.run_length import batches_done, measure_run
+from lightning_lrsched._lightning.run_length import batches_done, epoch_so_far, measure_run
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._reporting.preview import PerBatch
-from lightning_lrsched.schedules.clocks import CLOCKS, MANUAL
+from lightning_lrsched.schedules.clocks import CLOCKS, MANUAL, Clock
 from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
 
@@ -52,7 +52,9 @@ class RateFit(Fit):
         self._settings, self.reach, self._monitor, self._as_built = settings, reach, monitor, as_built
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
         self.posts: list[Post] = []
+        self._optimizers_at_start = len(trainer.optimizers)
         self._request: Request | None = None
+        self._call: agreement.SignedCall | None = None
         self._may_stop, self._highest = settings.stop_at_total, 0.0
         if saved and saved["version"] == 1:
             saved = version_1.upgrade(saved, measure_run(trainer))
@@ -70,6 +72,8 @@ class RateFit(Fit):
         self._measure_what_the_plan_needs()
         if self.cooldown is not None:
             self._may_stop = True
+            if "curve" in self._changes:
+                self.checks.tell_of_an_unused_curve()
             self.position.consumption.measure(CLOCKS[self.cooldown.clock], at_once=False)
         self.checks.at_start([post.driver for post in self.posts])
         for post in self.posts:
@@ -86,21 +90,20 @@ class RateFit(Fit):
 
     def _start_posts(self, run: Run, saved: Mapping[str, Any] | None) -> None:
         stored = {record["index"]: record for record in (saved, *saved["others"])} if saved else {}
-        if stored and stored.keys() != self._optimizers.keys():
-            raise ValueError(
-                f"The schedule has moved the optimizers {sorted(stored)} so far, and would now move"
-                f" {sorted(self._optimizers)}. Name those in `optimizer_idx`, and give a new one its own callback."
-            )
         for index in self._optimizers:
             given = self.reach.groups, self._settings, self.checks, self.patches, self._as_built
             self.posts.append(Post(self.trainer, index, *given))
             self.posts[-1].take_over(stored.get(index))
-        largest = [max(post.rates.bases()) for post in self.posts]
-        for post, base in zip(self.posts, largest, strict=True):
+        largest = [post.rates.largest_given for post in self.posts]
+        keeps_shares = stored.keys() == self._optimizers.keys() and all(
+            self.trainer.ckpt_path or not record["lr_is_in_force"] for record in stored.values()
+        )
+        for post, rate in zip(self.posts, largest, strict=True):
             record = stored.get(post.index)
-            post.share = record["share"] if record else base / max(largest) if max(largest) else 1.0
+            post.share = record["share"] if record and keeps_shares else rate / max(largest) if max(largest) else 1.0
             if record and self.trainer.ckpt_path and self.is_in_charge and (found := post.rates.foreign_write()):
                 self.checks.tell_of_a_foreign_write(found)
+            record = record or (saved and post.state_of_a_latecomer(saved))
             self._changes = post.start(run, self.position.counts, record) | self._changes
 
     def _start_watch(self, saved: Mapping[str, Any] | None) -> MetricWatch | None:
@@ -160,22 +163,33 @@ class RateFit(Fit):
     def cool_down(self, request: Request) -> None:
         """It begins now, or else once the update that is under way has been taken in."""
         if not self.is_in_charge:
-            self.checks.tell("cooldown", "`cool_down` has no effect, as `StochasticWeightAveraging` has taken over.")
+            self.checks.tell_of_the_handover()
         elif self.cooldown and parse_duration(self.cooldown.duration) == parse_duration(request.duration):
             self._request = None
             for post in self.posts:  # a hook or a requeued job asks again
                 assert post.driver.rate.cooldown is not None
                 post.driver.rate.cooldown.stop = request.stop
         else:
-            clock, _ = measure_cooldown(request.duration, self.plan.rate, self.plan.expected)
+            clock, _ = self._measure_cooldown(request)
+            self._call = agreement.sign_for_a_cooldown(self.trainer, request.duration)
             self.position.consumption.measure(clock, at_once=batches_done(self.trainer) > self._first_batch)
             self._request = request
             if not self._is_stale and self.position.is_up_to_date:
                 self._move()
 
+    def _measure_cooldown(self, request: Request) -> tuple[Clock, int]:
+        run = self.plan.expected
+        epoch_batches, is_a_guess = (
+            (run.batches_per_epoch, False) if run.batches_per_epoch else epoch_so_far(self.trainer)
+        )
+        clock, ticks = measure_cooldown(request.duration, self.plan.rate, run, epoch_batches)
+        if is_a_guess and (clock, ticks) != measure_cooldown(request.duration, self.plan.rate, run, 2 * epoch_batches):
+            self.checks.tell_of_a_guessed_epoch(epoch_batches)
+        return clock, ticks
+
     def _begin_cooldown(self, request: Request) -> None:
         self._request, self._may_stop, counts = None, True, self.position.counts
-        clock, ticks = measure_cooldown(request.duration, self.plan.rate, self.plan.expected)
+        clock, ticks = self._measure_cooldown(request)
         self.position.consumption.measure(clock, at_once=False)
         for post in self.posts:
             post.driver.rate.cool_down(Cooldown(*request, clock.name, counts[clock.name], ticks), post.driver.plan.rate)
@@ -189,7 +203,7 @@ class RateFit(Fit):
             return False
         if (cooldown := self.cooldown) is not None:
             return cooldown.stop and cooldown.progress == 1
-        return self._settings.stop_at_total and self.plan.rate.is_over
+        return self._settings.stop_at_total and self.plan.rate.is_used_up(self.position.counts)
 
     def before_training(self) -> None:
         """A run that has finished its schedule does not go on."""
@@ -234,10 +248,16 @@ class RateFit(Fit):
     def before_epoch(self) -> None:
         self._read_epoch_metric()
         super().before_epoch()
+        if self._may_stop and not self.is_in_charge:
+            self.checks.tell_of_the_handover()
+        if self.reach.optimizer_idx == ALL and len(self.trainer.optimizers) > self._optimizers_at_start:
+            self.checks.tell_of_a_late_optimizer(self._optimizers_at_start)
 
     @override
     def after_batch(self, batch: Any) -> None:
         super().after_batch(batch)
+        if self._call is not None and agreement.has_checked(self.trainer, self._call):
+            self._call = None
         if not self._highest and self.is_in_charge:
             self.checks.at_rate_zero(self.driver, self.position.counts)
 

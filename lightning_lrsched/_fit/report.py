@@ -36,9 +36,9 @@ def announce(trainer: Trainer, posts: Sequence[Post], reach: Reach, per_batch: P
         _plot(trainer, driver.plan, per_batch, f"{prefix}/plan", lambda rehearsal: rehearsal.rates(base))
 
 
-def announce_value(trainer: Trainer, plan: Plan, name: str, per_batch: PerBatch) -> None:
+def announce_value(trainer: Trainer, plan: Plan, name: str, per_batch: PerBatch, note: str) -> None:
     """The same for another value."""
-    say(f"{name}: {summary.of_a_value(plan, per_batch)}")
+    say(f"{name}: {summary.of_a_value(plan, per_batch)}{note}")
     _plot(trainer, plan, per_batch, f"{name}_plan", Rehearsal.values)
 
 
@@ -53,6 +53,8 @@ def _plot(
     viewers = [logger for logger in trainer.loggers if loggers.shows_figures(logger)]
     # A stand-in would draw the plan as it was laid out, and not as it has been fitted to the run since.
     if not viewers or not trainer.is_global_zero or plan.rate.pace:
+        return
+    if not all(per_batch.get(clock) for clock in plan.measures - {TIME}):
         return
     if plan.measures == {TIME}:  # the first batch is no guide to the others
         per_batch = _nominal_pace(plan) or per_batch

@@ -58,7 +58,8 @@ def check_state(state: Mapping[str, Any]) -> None:
     others = {str(index): other for index, other in enumerate(state.get("others", ()))}
     check_fields(what, others, dict.fromkeys(others, _POST_3), "others.")
     watch = _WATCH_1 if state["version"] == 1 else _WATCH_1 | {"has_read": bool}
-    optional = {"watch": watch, "wrapped": _WRAPPED, "cooldown": _COOLDOWN}
+    wrapped = _WRAPPED if state["version"] < 3 else _WRAPPED | {"hides_scales": bool}
+    optional = {"watch": watch, "wrapped": wrapped, "cooldown": _COOLDOWN}
     for path, record in {"": state, **{f"others.{index}.": other for index, other in others.items()}}.items():
         present = {name: kinds for name, kinds in optional.items() if record.get(name) is not None}
         check_fields(what, record, present, path)
@@ -68,7 +69,7 @@ def check_value_state(state: Mapping[str, Any]) -> None:
     """The same for that of a value."""
     what = "The checkpoint's `ValueScheduleCallback` state"
     check_version(what, state, VALUE_STATE_VERSION)
-    check_fields(what, state, {**_POSITION_3, **_PLAN_3, "spared": list})
+    check_fields(what, state, {**_POSITION_3, **_PLAN_3})
 
 
 def upgrade_version_2(state: Mapping[str, Any], index: int) -> dict[str, Any]:

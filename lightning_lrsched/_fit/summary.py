@@ -8,7 +8,7 @@ from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.timeline import Timeline
 from lightning_lrsched._fit.post import Post
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
+from lightning_lrsched._lightning.trainer import schedulers_of, unscheduled_groups
 from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched.schedules.clocks import CLOCKS, SAMPLE, TOKEN
 from lightning_lrsched.schedules.description import in_words
@@ -72,7 +72,7 @@ def _line(plan: Plan, words: dict[str, str], level: str, per_batch: PerBatch) ->
 def _values(timeline: Timeline, base: float = 1.0) -> str:
     low, high = timeline.bounds()
     is_falling = not timeline.warmup.ticks and timeline.schedule.value(0, timeline.span) == high
-    ends = dict.fromkeys(f"{base * value:.3g}" for value in ((high, low) if is_falling else (low, high)))
+    ends = dict.fromkeys(f"{base * value or 0:.3g}" for value in ((high, low) if is_falling else (low, high)))
     return " to ".join(ends)
 
 
@@ -85,12 +85,11 @@ def _of_the_scales(rates: Rates) -> str | None:
 
 
 def _unscheduled(trainer: Trainer) -> Iterator[str]:
-    reached = [schedule._reach.found_in(trainer.optimizers) for schedule in our_schedules(trainer)]
     for index, optimizer in enumerate(trainer.optimizers):
-        name, rates = f"optimizer {index} ({type(optimizer).__name__})", Rates(optimizer)
-        ours = {group for found in reached for group in found.get(index, ())}
-        if not ours and not schedulers_of(trainer, optimizer):
+        name, labels = f"optimizer {index} ({type(optimizer).__name__})", Rates(optimizer).names
+        left = [labels[group] for group in unscheduled_groups(trainer, index)]
+        if len(left) == len(labels) and not schedulers_of(trainer, optimizer):
             yield name
-        elif ours and (left := [label for group, label in enumerate(rates.names) if group not in ours]):
+        elif 0 < len(left) < len(labels):
             more = f" and {len(left) - _NAMED_GROUPS} more" if len(left) > _NAMED_GROUPS else ""
             yield f"{', '.join(left[:_NAMED_GROUPS])}{more} of {name}"

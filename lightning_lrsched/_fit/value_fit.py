@@ -43,7 +43,7 @@ class ValueFit(Fit):
     def _start(self, run: Run, saved: Mapping[str, Any] | None) -> None:
         counts = self.position.counts
         self.checks = Checks(self.trainer, counts, subject=f"`{self._path}`: ")
-        self._find_target(saved["spared"] if saved else [])
+        self._find_target()
         if saved:
             plan = resume.lay_again(self._settings, run, counts, saved)
             self._changes = resume.differences(saved["plan"], plan.data)
@@ -53,15 +53,16 @@ class ValueFit(Fit):
         self.plans = [plan]
         self._measure_what_the_plan_needs()
         self.checks.of_the_plan(plan)
+        self.checks.of_the_precision(plan.rate, self.target.tensor_types())
         if self.trainer.world_size > 1:
             agreement.require_one_plan(self.trainer, plan, {"target": self._path})
         self._move()
 
-    def _find_target(self, spared: list[list[bool]]) -> None:
+    def _find_target(self) -> None:
         self.target: ModuleValue | GroupValue
         self._written_to = list(map(Rates, self._optimizers.values())) if key_in_groups(self._path) else []
         if self._written_to:
-            self.target = GroupValue(self._path, self._written_to, spared)
+            self.target = GroupValue(self._path, self._written_to)
         else:
             self.target = ModuleValue(self._path, self.trainer.lightning_module)
 
@@ -79,15 +80,15 @@ class ValueFit(Fit):
 
     @override
     def _take_optimizer(self, index: int) -> None:
-        self._find_target([])
+        self._find_target()
         self.target.write(self.plan.rate)
 
     @override
     def _groups_have_changed(self) -> bool:
         changed = [rates.have_changed() for rates in self._written_to]
-        if any(changed):  # new groups have their own values, and not another writer's
-            self.target.write(self.plan.rate)
-        return False
+        if any(changed):  # new groups come with values of their own, which are no other writer's
+            self.target.last = None
+        return any(changed)
 
     @override
     def after_training(self) -> None:
@@ -95,7 +96,9 @@ class ValueFit(Fit):
 
     @override
     def announce(self, first_batch: PerBatch) -> None:
-        report.announce_value(self.trainer, self.plan, self._name, first_batch)
+        name, attributes = self._path.removeprefix("hparams."), vars(self.trainer.lightning_module)
+        note = f"; the module's attribute `{name}` stays as it is" if name != self._path and name in attributes else ""
+        report.announce_value(self.trainer, self.plan, self._name, first_batch, note)
 
     @override
     def values_in_use(self, optimizer: Optimizer | None) -> dict[str, float]:
@@ -107,5 +110,4 @@ class ValueFit(Fit):
 
     @override
     def state(self) -> dict[str, Any]:
-        spared = list(map(list, self.target.spared)) if isinstance(self.target, GroupValue) else []
-        return {"version": VALUE_STATE_VERSION, **super().state(), **resume.plan_state(self.plan), "spared": spared}
+        return {"version": VALUE_STATE_VERSION, **super().state(), **resume.plan_state(self.plan)}

@@ -1,6 +1,7 @@
 """Keeping the processes of one run in agreement, also when only one of them fails."""
 
 import math
+import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
@@ -25,6 +26,7 @@ class Status(IntEnum):
 
 # A peer may be waiting for us in a collective of the module's, and then never answers.
 _PATIENCE = {Status.DIVERGED: timedelta(seconds=60), Status.FAILED: timedelta(seconds=5)}
+_SIGNING_POLLS = 30  # a rank's host may run ahead of its device
 
 
 class PeerError(RuntimeError):
@@ -119,3 +121,22 @@ def gather(trainer: Trainer, numbers: list[float]) -> list[list[float]]:
     rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(rows, own)
     return torch.stack(rows).T.tolist()
+
+
+class Signature:
+    """Each rank signs for what it does alone. That takes no collective, in which a lone rank would wait for ever."""
+
+    def __init__(self, what: str) -> None:
+        self._key = f"lightning_lrsched/{what}"
+        self._add(1)
+
+    def _add(self, amount: int) -> int:
+        return int(dist.distributed_c10d._get_default_store().add(self._key, amount))
+
+    def is_from_all(self) -> bool:
+        """Ask once an update has brought the ranks together."""
+        for _ in range(_SIGNING_POLLS):
+            if self._add(0) % dist.get_world_size() == 0:
+                return True
+            time.sleep(0.1)
+        return False

@@ -116,3 +116,11 @@ def ran_out_of_time(trainer: Trainer) -> bool:
     """Whether `max_time` has stopped the run."""
     left = [timer.time_remaining() for timer in callbacks_of(trainer, Timer)]
     return trainer.should_stop and any(seconds is not None and seconds <= 0 for seconds in left)
+
+
+def epoch_so_far(trainer: Trainer) -> tuple[int, bool]:
+    """The batches in an epoch of a loader without a length, and whether the first epoch has yet to show that."""
+    epochs, in_this_one, _ = place_in_run(trainer)
+    if not epochs:
+        return in_this_one, not trainer.is_last_batch
+    return round((batches_done(trainer) - in_this_one) / epochs), False

@@ -7,12 +7,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lrsched._core.batches import tokens_in
+from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.rates.schedulers import with_nested
 from lightning_lrsched._core.reach import Reach
 from lightning_lrsched._lightning.flavour import OLDEST_VERSION, Callback, CallbackOfBoth, LightningModule, Trainer
 from lightning_lrsched._lightning.set_aside import active_configs
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched.schedules.clocks import Clock
+from lightning_lrsched.schedules.durations import Duration
 
 T = TypeVar("T")
 
@@ -23,6 +25,7 @@ class _MovesRates(Protocol):
 
     interval: str
     _reach: Reach
+    _stops_at: Duration | None
 
     def _schedulers_at(self, index: int) -> list[Any]:
         """The wrapped schedulers of one optimizer."""
@@ -56,6 +59,17 @@ def our_schedules(trainer: Trainer, index: int | None = None) -> list[_MovesRate
     """Each `LRScheduleCallback`, or those that move one optimizer."""
     found = callbacks_of(trainer, _MovesRates)  # type: ignore[type-abstract]
     return [each for each in found if index is None or index in each._reach.found_in(trainer.optimizers)]
+
+
+def unscheduled_groups(trainer: Trainer, index: int) -> list[int]:
+    """Those of one optimizer that no `LRScheduleCallback` moves."""
+    found = [each._reach.found_in(trainer.optimizers).get(index, ()) for each in our_schedules(trainer)]
+    return sorted(set(Rates(trainer.optimizers[index]).indices).difference(*found))
+
+
+def scheduled_stop(trainer: Trainer) -> Duration | None:
+    """The `total` at which a schedule stops the run, which is then the run's length for the other callbacks."""
+    return next((each._stops_at for each in our_schedules(trainer) if each._stops_at), None)
 
 
 def token_counter(trainer: Trainer) -> Callable[[Any], int]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from lightning_lrsched._arguments import optional, positive, whole
@@ -13,7 +14,7 @@ from lightning_lrsched._core.resume import START
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._lightning.flavour import rank_zero_warn
 from lightning_lrsched._reporting import figures
-from lightning_lrsched.schedules.clocks import BATCH, MANUAL, SAMPLE, SECOND, STEP, TIME, TOKEN, Clock
+from lightning_lrsched.schedules.clocks import BATCH, EPOCH, MANUAL, SAMPLE, SECOND, STEP, TIME, TOKEN, Clock
 from lightning_lrsched.schedules.doubts import doubt_about
 from lightning_lrsched.schedules.durations import parse_duration, positive_duration
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
@@ -148,7 +149,7 @@ class Rehearsal:
         if missing := (plan.measures | ({TIME} if max_time else set())) - per_batch.keys():
             names = " and ".join(sorted(f"`{_ARGUMENTS[clock]}`" for clock in missing))
             raise ValueError(f"To count this schedule, `preview` needs {names}, for the batches of all ranks together.")
-        updates = STEP.length(run) or planned_updates(plan, per_batch) or 1
+        updates = (None if settings.stop_at_total else STEP.length(run)) or planned_updates(plan, per_batch) or 1
         if updates > points == USUAL_POINTS:
             rank_zero_warn(
                 f"The preview lists {points:,} of the {updates:,} updates, evenly spaced, so `lr[i]` is the rate of"
@@ -190,6 +191,7 @@ class Rehearsal:
 
 
 def _read_time(value: Any) -> int:
+    value = timedelta(**value) if isinstance(value, Mapping) else value
     limit = parse_duration(positive_duration("max_time", value))
     if limit.measured_on is not TIME:
         raise UnknownLengthError(f"`max_time` takes a time, such as '8 h' or '00:08:00:00', got {value!r}.")
@@ -198,11 +200,18 @@ def _read_time(value: Any) -> int:
 
 def planned_updates(plan: Plan, per_batch: PerBatch) -> int | None:
     """Those that are left of the run at its origin, or else of the curve."""
-    whole_run = STEP.length(plan.run)
-    if whole_run is not None and plan.rate.clock is not MANUAL:
-        return whole_run - plan.origin["step"]
-    clock, total = (TIME, plan.run.max_time) if plan.run.max_time and TIME in per_batch else plan.rate.extent
-    if total is not None and clock.is_measured:
-        batches = math.ceil(total / per_batch[clock]) if per_batch.get(clock) else None
-        return STEP.ticks(batches, BATCH, plan.run.as_automatic())
-    return BATCH.ticks(total, clock, plan.run) if clock.is_coarse else total
+    run, (clock, total) = plan.run, plan.rate.extent
+    whole_run = None if plan.rate.clock is MANUAL else STEP.length(run)
+    limits = [whole_run and whole_run - plan.origin["step"]]
+    if run.max_time and TIME in per_batch:
+        limits.append(_updates_in(run.max_time, TIME, run, per_batch))
+    if total is not None and (plan.settings.stop_at_total or not any(limits)):
+        limits.append(_updates_in(total, clock, run, per_batch))
+    return min(filter(None, limits), default=None)
+
+
+def _updates_in(ticks: int, clock: Clock, run: Run, per_batch: PerBatch) -> int | None:
+    if clock.is_measured:
+        batches = math.ceil(ticks / per_batch[clock]) if per_batch.get(clock) else None
+        return STEP.ticks(batches, BATCH, run.as_automatic())
+    return STEP.ticks(ticks, clock, run.as_automatic()) if clock in (BATCH, EPOCH) else ticks

@@ -34,6 +34,7 @@ from lightning_lrsched.range_test.kept_callbacks import left_out, taking_part
 from lightning_lrsched.range_test.override import is_set_by_one_rate, repeat_hint
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.range_test.sizes import run_to_come
 from lightning_lrsched.range_test.state import STATE_VERSION, applied_rates, check_state
 from lightning_lrsched.range_test.upkeep import Upkeeps
 
@@ -205,7 +206,8 @@ class LRRangeTestCallback(CallbackOfBoth):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         tested, run = self._settings.tested(trainer.optimizers), measure_run(trainer)
-        require_enough(self._settings, run, trainer.accumulate_grad_batches)
+        if (to_come := run_to_come(trainer, len(tested), sizes=None)) is not None:
+            require_enough(self._settings, to_come, trainer.accumulate_grad_batches)
         self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
         if trainer.ckpt_path is not None:

@@ -23,7 +23,8 @@ from lightning_lrsched._reporting.preview import USUAL_POINTS, PerBatch, Preview
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched.callbacks._scheduling import Interval, Optimizers, SchedulingCallback, read_counter
 from lightning_lrsched.schedules import Schedule
-from lightning_lrsched.schedules.durations import DurationLike, positive_duration
+from lightning_lrsched.schedules.clocks import MANUAL
+from lightning_lrsched.schedules.durations import Duration, DurationLike, parse_duration, positive_duration
 from lightning_lrsched.schedules.plateau import Plateau
 
 SchedulerFactory = str | Callable[[Optimizer], LRScheduler]
@@ -225,6 +226,15 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         rehearsal.warn_of_doubts(base)
         return rehearsal.rates(base)
 
+    @property
+    def _stops_at(self) -> Duration | None:
+        """The total, if that ends the run."""
+        timing = self._settings.timing
+        if not self._settings.stop_at_total or timing.total is None or timing.clock is MANUAL:
+            return None
+        total = parse_duration(timing.total)
+        return total._replace(unit=timing.interval) if total.unit == "tick" else total
+
     def _schedulers_at(self, index: int) -> list[Any]:
         """For the range test."""
         posts = [post for post in self._fit.posts if post.index == index] if self._fit else []
@@ -250,6 +260,23 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         if state and self._fit and self._fit.watch and self._fit.watch.is_due:
             state["watch"]["carried"] = self._fit.watch.peek(trainer)
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        states = checkpoint.get("callbacks", {})
+        if self._stage == "fit" and self._groups is None and self.state_key not in states:
+            # `optimizer_idx` is part of the key, so a resume with more or fewer optimizers has to look for its state.
+            taken = {other.state_key for other in callbacks_of(trainer, LRScheduleCallback)}
+            stem = self._generate_state_key(optimizer_idx=0).removesuffix("0}")
+            left = [states[key] for key in states.keys() - taken if str(key).startswith(stem) and "groups" not in key]
+            left = [state for state in left if self._shares_an_optimizer_with(state)]
+            if len(left) == 1:
+                self.load_state_dict(left[0])
+
+    def _shares_an_optimizer_with(self, state: Mapping[str, Any]) -> bool:
+        theirs = {record["index"] for record in (state, *state.get("others", ())) if "index" in record}
+        return not theirs.isdisjoint(self._reach.indices(max(theirs, default=0) + 1))
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -1,6 +1,7 @@
 """`ValueScheduleCallback`: its arguments."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -15,12 +16,12 @@ from lightning_lrsched._core.values import key_in_groups, read_target
 from lightning_lrsched._fit.state import check_value_state
 from lightning_lrsched._fit.value_fit import ValueFit
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.trainer import callbacks_of, token_counter
+from lightning_lrsched._lightning.trainer import callbacks_of, scheduled_stop, token_counter
 from lightning_lrsched._reporting.preview import USUAL_POINTS, Rehearsal, ValuePreview
 from lightning_lrsched.callbacks._scheduling import Interval, Optimizers, SchedulingCallback, read_counter
 from lightning_lrsched.callbacks.schedule import LRScheduleCallback
 from lightning_lrsched.schedules import Constant, Function, Schedule
-from lightning_lrsched.schedules.durations import DurationLike
+from lightning_lrsched.schedules.durations import DurationLike, parse_duration
 from lightning_lrsched.schedules.names import as_schedule
 from lightning_lrsched.schedules.shapes import SignedFunction
 
@@ -63,9 +64,7 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
         count_tokens: str | Callable[[Any], int] | None = None,
     ) -> None:
         self.target, timing = read_target(target), read_timing(interval, frequency, total, warmup)
-        self._settings = Settings(
-            _read_curve(schedule), timing, Timing(timing.interval, timing.frequency, timing.total)
-        )
+        self._settings = _settings_of(_read_curve(schedule), timing)
         self.optimizer_idx = read_optimizer_idx("optimizer_idx", optimizer_idx)
         self._count_tokens = read_counter(count_tokens)
 
@@ -124,7 +123,11 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
     def _start_fit(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> ValueFit:
         self._require_to_be_the_only_writer(trainer)
         counter = self._count_tokens or token_counter(trainer)
-        return ValueFit(trainer, self.target, self._settings, Reach(self.optimizer_idx), counter, saved)
+        settings, own = self._settings, parse_duration(self._settings.timing.total or "100%")
+        if own.unit == "share" and (stop := scheduled_stop(trainer)):
+            total = str(stop._replace(amount=stop.amount * own.amount))
+            settings = _settings_of(settings.schedule, replace(settings.timing, total=total))
+        return ValueFit(trainer, self.target, settings, Reach(self.optimizer_idx), counter, saved)
 
     def _require_to_be_the_only_writer(self, trainer: Trainer) -> None:
         key, own = key_in_groups(self.target), Reach(self.optimizer_idx).found_in(trainer.optimizers).keys()
@@ -140,6 +143,10 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
                     f"Both `ValueScheduleCallback` and `LRScheduleCallback({argument}=...)` would write"
                     f" {self.target!r}. Keep one of them."
                 )
+
+
+def _settings_of(curve: Schedule, timing: Timing) -> Settings:
+    return Settings(curve, timing, momentum_timing=Timing(timing.interval, timing.frequency, timing.total))
 
 
 def _read_curve(schedule: Any) -> Schedule:

@@ -1,13 +1,18 @@
-"""The samples and tokens in a test's batches."""
+"""The samples and tokens in a test's batches, and the size of the run that it is for."""
 
+import math
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from lightning_lrsched._core.batches import samples_in
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import replicas
-from lightning_lrsched._lightning.trainer import token_counter
-from lightning_lrsched.schedules.clocks import SAMPLE, TOKEN, Clock
+from lightning_lrsched._lightning.run_length import measure_run
+from lightning_lrsched._lightning.trainer import scheduled_stop, token_counter
+from lightning_lrsched.schedules.base import Span
+from lightning_lrsched.schedules.clocks import SAMPLE, STEP, TIME, TOKEN, Clock
+from lightning_lrsched.schedules.run import Run, UnknownLengthError
 
 
 class Sizes:
@@ -31,3 +36,23 @@ class Sizes:
             with suppress(ValueError):
                 known[clock] = self.first(clock)
         return known
+
+
+def run_to_come(trainer: Trainer, tested: int, sizes: Sizes | None) -> Run | None:
+    """In updates of the `tested` optimizers together. None if that takes a batch to tell, and there is none yet."""
+    run, stop = measure_run(trainer), scheduled_stop(trainer)
+    if run.max_steps is not None and not run.accumulation:  # it counts the steps of each
+        run = replace(run, max_steps=math.ceil(run.max_steps / tested))
+    if stop is None:
+        return run
+    length, clock = str(stop), stop.measured_on
+    if clock is TIME:
+        return replace(run, max_time=min(math.ceil(stop.amount), run.max_time or math.ceil(stop.amount)))
+    if clock is not None:
+        if sizes is None:
+            return None
+        length = f"{math.ceil(stop.amount / sizes.first(clock))} batches"
+    with suppress(UnknownLengthError):
+        updates = Span(STEP.length(run.as_automatic()), run=run.as_automatic()).count(length)
+        return replace(run, max_steps=min(updates, run.max_steps or updates), max_time=None)
+    return run

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import RATE, Rates, leftovers
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
-from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
+from lightning_lrsched._lightning.trainer import schedulers_of, unscheduled_groups
 from lightning_lrsched.range_test.peaks import may_lack_scales
 
 
@@ -23,6 +23,7 @@ class Upkeep:
 
     _optimizer: Callable[[], Optimizer | None] | None = None
     _kind: type | None = None
+    _chosen: list[int] | None = None  # the groups that it is for, if a schedule moves others
     _expected: list[float] | None = None
     _highest_of_others: float | None = None
     _has_held = False  # whether an update has used the applied rate
@@ -39,10 +40,11 @@ class Upkeep:
 
     def meet(self, trainer: Trainer, rates: Rates, is_restored: bool = False) -> None:
         """Take in the optimizer of a fit that starts, or one that has replaced it."""
+        self._chosen = None if rates.optimizer is rates.whole else rates.indices
         schedulers = [scheduler for scheduler, _ in schedulers_of(trainer, rates.optimizer)]
-        is_known, kind, self._kind = self.knows(rates.optimizer), self._kind, type(rates.optimizer)
+        is_known, kind, self._kind = self.knows(rates.whole), self._kind, type(rates.whole)
         if self.applied is None:
-            self._optimizer = weakref.ref(rates.optimizer)
+            self._optimizer = weakref.ref(rates.whole)
             self.built_at = self.built_at if is_restored or (is_known and schedulers) else max(rates.bases())
             return
         # A scheduler may have brought the rate to that value, or the user. A tensor is reset when a fit starts.
@@ -50,7 +52,7 @@ class Upkeep:
         is_as_built = math.isclose(max(rates.bases()), self.built_at, rel_tol=1e-6) and kind in (None, self._kind)
         if may_be_as_built and is_as_built and self.built_at:
             self.before_applying(trainer, rates)
-            if may_lack_scales(trainer, rates):
+            if self._chosen is None and may_lack_scales(trainer, rates):
                 rates.put_scales_into_rates()
             rates.rescale(schedulers, max(rates.bases()), self.applied)
         self._watch(trainer, rates)
@@ -58,16 +60,18 @@ class Upkeep:
 
     def before_applying(self, trainer: Trainer, rates: Rates) -> None:
         """Keep what the groups were given, for a later fit that starts afresh."""
+        rates = Rates(rates.whole).only(self._chosen)
         if not schedulers_of(trainer, rates.optimizer):
             rates.keep_what_was_given()
 
     def after_applying(self, trainer: Trainer, rates: Rates) -> None:
         """These rates carry the suggestion."""
+        rates = Rates(rates.whole).only(self._chosen)
         self.applied = max(rates.bases())
         self._watch(trainer, rates)
 
     def _watch(self, trainer: Trainer, rates: Rates) -> None:
-        self._optimizer, self._highest_of_others, self._has_held = weakref.ref(rates.optimizer), None, False
+        self._optimizer, self._highest_of_others, self._has_held = weakref.ref(rates.whole), None, False
         self._expected = None if schedulers_of(trainer, rates.optimizer) else rates.read(RATE)
         rates.write(RATE, self._expected or ())  # so that a tensor need not be read to know that it is unchanged
 
@@ -78,10 +82,10 @@ class Upkeep:
         """
         if self._expected is None or not self.knows(optimizer):
             return
-        rates = Rates(optimizer)
+        rates = Rates(optimizer).only(self._chosen)
         if (found := rates.differs(self._expected)) is None:
             self._has_held = True
-        elif schedulers_of(trainer, optimizer):
+        elif schedulers_of(trainer, rates.optimizer):
             self._expected = None
         elif module_knows:
             self._highest_of_others = max(self._highest_of_others or 0.0, *rates.read(RATE))
@@ -100,7 +104,7 @@ class Upkeep:
     def release(self) -> None:
         """The fit is over."""
         if self._optimizer is not None and (optimizer := self._optimizer()) is not None:
-            leftovers.release(Rates(optimizer))
+            leftovers.release(Rates(optimizer).only(self._chosen))
 
 
 class Upkeeps:
@@ -112,19 +116,18 @@ class Upkeeps:
 
     def at_fit_start(self, trainer: Trainer, tested: Mapping[int, Rates], is_first_fit: bool) -> None:
         """Take in the optimizers as they were built."""
-        self._built_at = {index: max(rates.bases()) for index, rates in tested.items()}
-        for index, rates in tested.items():
-            if trainer.ckpt_path is None and not our_schedules(trainer, index):
+        for index, rates in _unscheduled(trainer, tested).items():
+            self._built_at[index] = max(rates.bases())
+            if trainer.ckpt_path is None:
                 if is_first_fit:
                     leftovers.forget_earlier_fits(rates)
                 self.by_index.setdefault(index, Upkeep()).meet(trainer, rates)
 
     def resume(self, trainer: Trainer, tested: Mapping[int, Rates], applies: bool, has_applied: bool) -> None:
         """Take them in as a checkpoint has filled them."""
-        for index, rates in tested.items():
-            if our_schedules(trainer, index):
-                self.by_index.pop(index, None)
-                continue
+        unscheduled = _unscheduled(trainer, tested)
+        self.by_index = {index: upkeep for index, upkeep in self.by_index.items() if index in unscheduled}
+        for index, rates in unscheduled.items():
             if index not in self.by_index and applies:  # the test is still to come, or the state is of version 1
                 self.by_index[index] = Upkeep(
                     self._built_at.get(index, 0.0), max(rates.bases()) if has_applied else None
@@ -136,7 +139,8 @@ class Upkeeps:
         """Those that have replaced others in mid-run."""
         for index, upkeep in self.by_index.items():
             if index < len(trainer.optimizers) and not upkeep.knows(trainer.optimizers[index]):
-                upkeep.meet(trainer, Rates(trainer.optimizers[index]))
+                for rates in _unscheduled(trainer, {index: Rates(trainer.optimizers[index])}).values():
+                    upkeep.meet(trainer, rates)
 
     def state(self) -> dict[int, dict[str, float]]:
         """Plain data."""
@@ -146,6 +150,16 @@ class Upkeeps:
     def load(self, state: Mapping[int, Mapping[str, float]]) -> None:
         """Go on from it."""
         self.by_index = {index: Upkeep(**rates) for index, rates in state.items()}
+
+
+def _unscheduled(trainer: Trainer, tested: Mapping[int, Rates]) -> dict[int, Rates]:
+    """Each optimizer's groups that no schedule of ours moves, if it has any."""
+    left = {index: unscheduled_groups(trainer, index) for index in tested}
+    return {
+        index: rates.only(None if len(left[index]) == rates.count else left[index])
+        for index, rates in tested.items()
+        if left[index]
+    }
 
 
 def _tell_of_a_writer(what: str, ours: float) -> None:

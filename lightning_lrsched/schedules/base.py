@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_lrsched.schedules.clocks import CLOCKS, STEP
+from lightning_lrsched.schedules.clocks import CLOCKS, GLOBAL_STEP, STEP
 from lightning_lrsched.schedules.durations import LONGEST, DurationLike, parse_duration
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
 
@@ -46,8 +46,8 @@ class Span:
         if unit == "share":
             return math.ceil(amount * self.ticks)
         clock = CLOCKS[self.clock]
-        # A plain number counts ticks of the interval, and never tokens.
-        source = CLOCKS.get(unit, STEP if clock.is_measured else clock)
+        # A plain number counts ticks of the interval, and never tokens or the steps of all optimizers.
+        source = CLOCKS.get(unit, STEP if clock.is_measured or clock is GLOBAL_STEP else clock)
         ticks = clock.ticks(amount, source, self.run) if amount else 0
         if ticks is None and (clock.is_measured or source.is_measured):
             raise UnknownLengthError(

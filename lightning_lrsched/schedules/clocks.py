@@ -174,7 +174,7 @@ class _Measured(Clock):
 
 
 class _Samples(_Measured):
-    name, plural, spellings = "sample", "samples", ("sample", "example", "examples", "sp")
+    name, plural, spellings = "sample", "samples", ("sample", "example", "examples", "image", "images", "sp")
 
 
 class _Tokens(_Measured):

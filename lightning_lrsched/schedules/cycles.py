@@ -210,9 +210,8 @@ class CosineRestarts(Schedule):
 def _automatic_cycles(span: Span) -> int:
     first = EPOCH.convert(Fraction(span.lead), CLOCKS[span.clock], span.run)
     last = EPOCH.convert(Fraction(span.lead + span.ticks), CLOCKS[span.clock], span.run)
-    if (
-        first is None or last is None or span.lead + span.ticks >= LONGEST
-    ):  # which stands for a length still to be found
+    is_still_open = span.lead + span.ticks >= LONGEST  # a total that only the run's pace will tell
+    if first is None or last is None or is_still_open:
         raise UnknownLengthError(
             "`cosine_restarts` picks its cycles from the number of epochs, which is unknown in this run."
             " Write `CosineRestarts(cycles=3)`, or another number."

@@ -16,7 +16,7 @@ def as_data(value: Any) -> Any:
     if is_dataclass(value):
         given = {field.name: getattr(value, field.name) for field in fields(value)}
         changed = {field.name: given[field.name] for field in fields(value) if given[field.name] != field.default}
-        return {"name": type(value).__name__, "options": as_data(changed)}
+        return {"name": getattr(value, "_shown_as", type(value).__name__), "options": as_data(changed)}
     if isinstance(value, Mapping):
         return {str(key): as_data(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

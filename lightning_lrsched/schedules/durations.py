@@ -54,6 +54,11 @@ class Duration(NamedTuple):
         """Its clock, if that is one of samples, tokens or time."""
         return clock if (clock := CLOCKS.get(self.unit)) and clock.is_measured else None
 
+    def __str__(self) -> str:
+        """As `parse_duration` reads it."""
+        word, (_, size) = next(item for item in _UNITS.items() if item[1][0] == self.unit)
+        return f"{float(self.amount / size):.15g} {word}"
+
 
 def _as_written(value: DurationLike | timedelta) -> DurationLike:
     written: DurationLike = f"{value.total_seconds():.15g} s" if isinstance(value, timedelta) else plain(value)

@@ -359,4 +359,4 @@ class Function(Schedule):
 class SignedFunction(Function):
     """One whose values may be negative, as those of a rate may not."""
 
-    _lowest = -math.inf
+    _lowest, _shown_as = -math.inf, "Function"

@@ -8,7 +8,20 @@ import torch
 from lightning_lrsched import LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Chain, Constant, Cosine, Linear, StepDecay
 from lightning_lrsched.schedules.names import CURVES
-from tests.helpers import Model, console, cosine, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.helpers import (
+    Model,
+    Unsized,
+    console,
+    cosine,
+    every_step,
+    fit,
+    loader,
+    on_ranks,
+    our_warnings,
+    rates,
+    told,
+    untold,
+)
 from tests.measured import At, Pair, Reader, Time, texts
 from tests.package import pl
 from tests.scheduling.test_plateau import Stuck
@@ -197,3 +210,35 @@ def test_bad_durations():
 def test_a_tensor_rate_is_filled_in_place():
     model = Model(lr=torch.tensor(1.0))
     assert cooled({"schedule": "constant"}, 1, 4, model=model) == [1, *line(1, 0, 4)]
+
+
+def test_an_epoch_of_a_stream_is_as_long_as_those_so_far():
+    with untold():
+        assert cooled({"schedule": "constant"}, 7, "1 epoch", data=Unsized(5)) == pytest.approx([1] * 7 + line(1, 0, 5))
+    with told("takes the 3 batches so far"):
+        cooled({"schedule": "constant"}, 3, "1 epoch", "on_train_batch_end", data=Unsized(5))
+
+
+def test_a_new_curve_behind_a_cooldown_is_told():
+    schedule = LRScheduleCallback("constant")
+    fit(Model(), [At(2, lambda _: schedule.cool_down(8)), schedule, every_step()])
+    with our_warnings() as warnings:
+        lrs = rates(LRScheduleCallback("linear"), ckpt_path="ckpt/step=5.ckpt")
+    assert lrs == pytest.approx(line(1, 0, 8)[3:]) and any("cooldown still decides" in text for text in warnings)
+
+
+def test_a_stop_that_swa_prevents_is_told():
+    swa = pl.callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=2)
+    with told("`StochasticWeightAveraging` has taken over"):
+        fit(Model(), [LRScheduleCallback("constant", total=15, stop_at_total=True), swa], max_epochs=3)
+
+
+def on_one_rank_only():
+    schedule = LRScheduleCallback("constant")
+    call = At(2, lambda trainer: trainer.is_global_zero and schedule.cool_down(30))
+    return rates([call, schedule], loader(40), strategy="ddp", devices=2)
+
+
+@pytest.mark.slow
+def test_a_call_on_one_rank_only_is_an_error():
+    assert "was not called on every rank" in on_ranks(2, on_one_rank_only)[0]

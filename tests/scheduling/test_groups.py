@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, RangeTestResult, make_scheduler
-from tests.helpers import Model, console, cosine, every_step, fit, loader, untold
+from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, told, untold
 from tests.measured import At, Pair
 from tests.package import pl
 
@@ -283,3 +283,60 @@ def test_a_budget_and_a_sweep_in_samples_or_tokens(budget, size):
     limit = int(budget.split("k")[0]) * 1000
     assert limit / 2 < test.result.updates * size <= limit and test.result.suggestion
     assert test.result.lrs[1] / test.result.lrs[0] == pytest.approx(1e8 ** (1 / 39))
+
+
+def test_groups_in_one_text():
+    assert LRScheduleCallback(groups="head, body").state_key == LRScheduleCallback(groups=["body", "head"]).state_key
+
+
+@pytest.mark.parametrize("lr", [None, 0.1])
+def test_a_new_group_with_the_common_rate_gets_its_lr_scale(lr):
+    group = {"params": [nn.Parameter(torch.ones(1))], "lr": 1.0, "lr_scale": 0.5}
+    model, add = (
+        Named(ratios=(1, 1), scales=(0.25, 1)),
+        At(5, lambda trainer: trainer.optimizers[0].add_param_group(group)),
+    )
+    fit(model, [add, LRScheduleCallback("linear", lr=lr)])
+    assert model.values("lr", 2) == times(0.5 * (lr or 1), LINEAR[5:])
+
+
+def test_a_run_of_state_version_2_leaves_lr_scale_to_its_wrapped_scheduler():
+    build = partial(Named, ratios=(0.5, 1), scales=(0.25, 1))
+    fit(build(), [LRScheduleCallback(lr_scheduler=TimmLike), every_step()])
+    checkpoint = torch.load("ckpt/step=5.ckpt")
+    state = checkpoint["callbacks"][LRScheduleCallback().state_key]
+    state["version"] = 2
+    del state["wrapped"]["hides_scales"]
+    torch.save(checkpoint, "old.ckpt")
+    fit(model := build(), LRScheduleCallback(lr_scheduler=TimmLike), ckpt_path="old.ckpt")
+    assert model.lrs[1:] == times(0.5 * 0.25, LINEAR[6:])
+
+
+@pytest.mark.parametrize("lr", [None, 0.02])
+@pytest.mark.parametrize(("before", "after"), [(0, "all"), ("all", 0), ([0, 1], "all")])
+def test_a_resume_with_another_optimizer_idx_keeps_its_place(before, after, lr):
+    schedule, size = partial(LRScheduleCallback, "linear", total=10, lr=lr), {"data": loader(5), "max_epochs": 2}
+    fit(Pair(), [schedule(optimizer_idx=before), every_step()], **size)
+    fit(model := Pair(), schedule(optimizer_idx=after), ckpt_path="ckpt/step=10.ckpt", **size)
+    assert model.lrs(0) == times(0.02, LINEAR[5:]) and (after == 0 or model.lrs(1) == times(0.002, LINEAR[5:]))
+
+
+def test_a_total_that_max_steps_halves_is_told():
+    with our_warnings() as warnings:
+        fit(Pair(), LRScheduleCallback(optimizer_idx="all", total=10), max_steps=10)
+    assert any("`max_steps` counts the steps of all 2 optimizers" in text for text in warnings)
+
+
+def test_an_optimizer_that_all_has_missed_is_told():
+    late = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1)
+    model, add = Pair(), At(2, lambda trainer: trainer.optimizers.append(late))
+    with told("not one that was added since"):
+        fit(model, [add, LRScheduleCallback(optimizer_idx="all")], loader(3), max_epochs=2)
+
+
+def test_an_applied_rate_of_an_unscheduled_group_survives_a_second_fit():
+    model = Named()
+    trainer = fit(model, [LRScheduleCallback("constant", groups=[0]), applies(0.5)], loader(2))
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, loader(2))
+    assert model.lrs == [0.5] * 4 and model.values("lr", 1) == times(0.05, [1] * 4)

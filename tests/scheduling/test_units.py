@@ -174,6 +174,7 @@ def test_counting_reads_no_data():
             {"lr_scheduler": transformers.get_cosine_schedule_with_warmup, "total": "400 tokens", "warmup": "10%"},
             lambda t, n, at: warmed(n, 400, 40),
         ),
+        ({"lr_scheduler": "CosineAnnealingLR", "warmup": "6 samples"}, lambda t, n, at: warmed(t, 20, 3)),
         (
             {"lr_scheduler": "StepLR", "lr_scheduler_kwargs": {"step_size": 4}, "warmup": "6 samples"},
             lambda t, n, at: t / 3 if t < 3 else 0.1 ** ((t - 3) // 4),
@@ -187,7 +188,9 @@ def test_units_mix_and_resume(arguments, rate):
         fit(whole, [LRScheduleCallback(**arguments), every_step()], data, max_epochs=2)
         fit(resumed, LRScheduleCallback(**arguments), data, max_epochs=2, ckpt_path="ckpt/step=10.ckpt")
     tokens = whole.used_before("tokens")
-    assert whole.lrs == pytest.approx([rate(t, n, tokens) for t, n in enumerate(tokens)])
+    is_stretched = arguments.get("lr_scheduler") == "CosineAnnealingLR" and "total" not in arguments
+    tolerance = math.pi / 2 / 10_000 if is_stretched else 1e-12  # one of the scheduler's own steps
+    assert whole.lrs == pytest.approx([rate(t, n, tokens) for t, n in enumerate(tokens)], abs=tolerance)
     assert resumed.lrs == pytest.approx(whole.lrs[10:])
 
 
@@ -289,6 +292,25 @@ def test_stop_at_total():
     trainer.save_checkpoint("end.ckpt")
     with told("already finished the schedule's `total`"):
         assert rates(schedule(), texts(5), Reader(), max_epochs=-1, ckpt_path="end.ckpt") == []
+
+
+def test_the_stop_does_not_wait_for_a_curve_that_moves_seldom():
+    schedule = LRScheduleCallback(total="14 samples", interval="epoch", stop_at_total=True)
+    assert len(rates(schedule, texts(5), Reader(), max_epochs=-1)) == 7
+
+
+def test_data_that_ends_before_the_stop_is_told():
+    with told("data has ended after 20 samples of the 100 samples"):
+        fit(Reader(), LRScheduleCallback(total="100 images", stop_at_total=True), texts(10))
+
+
+@pytest.mark.parametrize("total", [500, "1k samples", "50 epochs"])
+def test_a_total_that_stops_the_run_is_its_length_for_a_value_and_a_budget(total):
+    model, value = Model(lr=0.1), ValueScheduleCallback("weight", "linear", total="50%")
+    model.weight, seen, test = 0.0, [], LRRangeTestCallback(budget="50%")
+    callbacks = [test, value, LRScheduleCallback(total=total, stop_at_total=True)]
+    fit(model, [*callbacks, At(125, lambda _: seen.append(model.weight))], loader(10, 2), max_epochs=-1)
+    assert len(model.lrs) == 500 and 125 < test.result.updates <= 250 and seen == [0.5]
 
 
 def test_a_second_fit_goes_on_without_the_time_between():
@@ -433,6 +455,8 @@ def test_the_plan_and_the_counts_are_logged():
         ({"total": "1B tokens"}, {"tokens_per_batch": 1e8}, "tokens", 10**8),
         ({"total": "1 h"}, {"steps": 10, "seconds_per_batch": 360}, "seconds", 360),
         ({}, {"max_time": "00:01:00:00", "seconds_per_batch": 360}, "seconds", 360),
+        ({}, {"max_time": {"hours": 1}, "seconds_per_batch": 360}, "seconds", 360),
+        ({"total": "80 samples", "stop_at_total": True}, {"steps": 99, "batch_size": 8}, "samples", 8),
     ],
 )
 def test_preview(arguments, size, column, step):

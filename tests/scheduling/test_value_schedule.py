@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,11 @@ from tests.measured import At, Pair
 from tests.package import pl
 
 
+@dataclass(frozen=True)
+class Fixed:
+    tau: float = 1.0
+
+
 class Annealed(Model):
     """`seen` has what each batch found."""
 
@@ -20,7 +26,7 @@ class Annealed(Model):
         self.save_hyperparameters("beta")
         self.kl_weight, self.weights, self.config = 0, [1.0, 2.0], SimpleNamespace(inner={"tau": 1.0})
         self.criterion, self.dropout, self.name, self.flag, self.nothing = nn.Module(), nn.Dropout(), "a", True, None
-        self.criterion.temperature = 1.0
+        self.criterion.temperature, self.fixed, self.by_class = 1.0, Fixed(), {3: 1.0}
         self.register_buffer("buffer", torch.ones(3))
         self.register_buffer("count", torch.tensor(0))
         self.frozen = nn.Parameter(torch.tensor(1.0))
@@ -40,6 +46,8 @@ TARGETS = {
     "hparams.beta": lambda self: self.hparams.beta,
     "dropout.p": lambda self: self.dropout.p,
     "weights[1]": lambda self: self.weights[1],
+    "weights[-1]": lambda self: self.weights[1],
+    "by_class[3]": lambda self: self.by_class[3],
     "config.inner.tau": lambda self: self.config.inner["tau"],
     "buffer": lambda self: self.buffer.mean(),
     "buffer.2": lambda self: self.buffer[2],
@@ -179,6 +187,8 @@ def test_the_plan_line_has_the_real_decay_and_momentum():
         ("optimizer.weightdecay", "nearest one is 'optimizer.weight_decay'"),
         ("weights.5", "does not exist"),
         *[(name, "not a number") for name in ("name", "flag", "nothing", "net", "weights", "optimizer.nesterov")],
+        ("weights", "Name one: 'weights.0'"),
+        ("fixed.tau", "cannot be set"),
         ("count", "float tensor"),
         ("computed", "no setter"),
     ],
@@ -221,6 +231,35 @@ def test_another_writer_and_a_dead_clock_are_told():
         fit(Annealed(), [overwrite, ValueScheduleCallback("kl_weight", "linear")])
     with told("`kl_weight`: The schedule's clock has not ticked"):
         fit(Annealed(), ValueScheduleCallback("kl_weight", "linear", interval="manual", total=5))
+
+
+def test_a_tensor_that_is_too_coarse_for_its_curve_is_told():
+    model = Annealed()
+    model.register_buffer("decay", torch.tensor(1, dtype=torch.bfloat16))
+    with told("torch.bfloat16 holds only a few values between 0.996 and 1"):
+        fit(model, ValueScheduleCallback("decay", Cosine(0.996, 1)))
+
+
+def test_the_plan_line_names_an_attribute_that_a_hyperparameter_leaves_as_it_is():
+    model = Annealed()
+    model.beta = 7.0
+    with console() as lines:
+        fit(model, ValueScheduleCallback("hparams.beta", "linear"))
+    assert any(line.endswith("attribute `beta` stays as it is") for line in lines)
+
+
+def test_adams_momentum_is_found_under_its_own_name():
+    with pytest.raises(ValueError, match=r"nearest one is 'optimizer\.betas\.0'"):
+        fit(Model(torch.optim.Adam), ValueScheduleCallback("optimizer.momentum", "linear"))
+
+
+def test_a_kept_optimizer_remembers_which_groups_had_a_decay():
+    model = TwoDecays(ratios=(1, 1), weight_decay=0.04)
+    optimizer = model.configure_optimizers()
+    model.configure_optimizers = lambda: optimizer
+    for _ in range(2):
+        fit(model, [ValueScheduleCallback("optimizer.weight_decay", Linear(0.4, 0)), LRScheduleCallback()], loader(2))
+    assert model.values("weight_decay") == [0.4, 0.2] * 2 and model.values("weight_decay", 1) == [0] * 4
 
 
 def on_a_rank():

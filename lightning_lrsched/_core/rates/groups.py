@@ -93,9 +93,9 @@ class Groups:
                     return True
         return False
 
-    def holders_of(self, key: str) -> dict[int, Group]:
-        """The groups that have a key, by index, for a value that is none of the rates."""
-        return {index: group for index, group in enumerate(self._groups) if key in group}
+    def holders_of(self, key: str) -> list[Group]:
+        """The groups that have a key, for a value that is none of the rates."""
+        return [group for group in self._groups if key in group]
 
     @property
     def keys(self) -> list[str]:

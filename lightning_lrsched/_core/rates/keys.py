@@ -19,6 +19,7 @@ OVERRIDE = "lrsched_override"  # the base over the rate that the module asked fo
 GIVEN_DEFAULT = "lrsched_given_default"  # the optimizer's default rate, before a suggestion rescaled it
 SCALE = "lrsched_scale"  # the `lr_scale` that the base has been multiplied by
 APART = "lrsched_apart"  # on all groups of an optimizer whose groups do not follow one schedule
+HAD_DECAY = "lrsched_had_decay"  # the decay before a schedule of absolute values took it over. It outlasts a fit
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", RAW)
 
 _ALMOST_ZERO = 1e-30

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_lrsched._core.rates.keys import (
     BASE,
     GIVEN_DEFAULT,
+    HAD_DECAY,
     KNOBS,
     MOMENTUM,
     OUR_PREFIX,
@@ -27,7 +28,7 @@ from lightning_lrsched._core.rates.owner import Rates
 _LEFT_IN_TENSORS: Any = WeakIdKeyDictionary()
 _SET_BY_HAND: WeakSet[Optimizer] = WeakSet()
 _GIVEN_KEYS = {knob.given for knob in KNOBS}
-_WRITTEN_KEYS = {knob.written for knob in KNOBS}
+_UNRECORDED_KEYS = {HAD_DECAY, *(knob.written for knob in KNOBS)}
 
 
 def release(rates: Rates) -> None:
@@ -61,7 +62,7 @@ def forget_earlier_fits(rates: Rates) -> None:
             if given is not None and held is not None and (left is None or knob.holds(group, left)):
                 knob.put(group, given)
         stale = SCHEDULERS_KEYS - rates.defaults.keys() if RAW in group else set()
-        for key in [key for key in group if key in stale or key.startswith(OUR_PREFIX)]:
+        for key in [key for key in group if key in stale or (key.startswith(OUR_PREFIX) and key != HAD_DECAY)]:
             del group[key]
 
 
@@ -81,7 +82,7 @@ def records(rates: Rates) -> list[Group]:
 
 def _record(group: Group, defaults: Mapping[str, Any]) -> Group:
     keys = [key for key in group if key.startswith(OUR_PREFIX) or (key in SCHEDULERS_KEYS and key not in defaults)]
-    record = {key: None if group[key] is None else float(group[key]) for key in keys if key not in _WRITTEN_KEYS}
+    record = {key: None if group[key] is None else float(group[key]) for key in keys if key not in _UNRECORDED_KEYS}
     if MOMENTUM.given in group and MOMENTUM.written not in group:  # a wrapped scheduler moves it
         record["momentum"] = MOMENTUM.read(group)
     return record

@@ -16,10 +16,10 @@ class Loan:
     must not see our warmup or plateau in it.
     """
 
-    def __init__(self, rates: Rates, count: int) -> None:
+    def __init__(self, rates: Rates, count: int, hides_scales: bool = False) -> None:
         self.rates, self._optimizer, self._count = rates, rates.optimizer, count
         self._found: list[Group] = []
-        self._has_scales = rates.took_scales is not None
+        self._hides_scales = rates.took_scales or (hides_scales and rates.took_scales is not None)
 
     @contextmanager
     def _lent(self) -> Iterator[list[Group]]:
@@ -28,7 +28,7 @@ class Loan:
         later = groups[self._count :]
         del groups[self._count :]
         try:
-            with scales.hidden(groups):
+            with scales.hidden(groups if self._hides_scales else ()):
                 yield groups
         finally:
             groups += later
@@ -80,7 +80,7 @@ class Loan:
     def stepping(self) -> Iterator[None]:
         """The groups with the schedulers' last output as their rate."""
         groups = self._optimizer.param_groups
-        with self._lent() if len(groups) > self._count or self._has_scales else nullcontext():
+        with self._lent() if len(groups) > self._count or self._hides_scales else nullcontext():
             for group in groups:
                 RATE.put(group, group.get(RAW, group["lr"]))
             yield

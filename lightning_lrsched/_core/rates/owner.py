@@ -93,6 +93,8 @@ class Rates(Groups):
         scale = scales.scale_of(group) if SCALE in first else 1.0
         if group is first:
             return float(group["lr"])
+        if first.get(SCALE) and scales.LR_SCALE in group and math.isclose(float(group["lr"]), first[RATE.given]):
+            return self._base_of(first) / float(first[SCALE]) * scale  # it has the one rate that the others were given
         if group["lr"] is first["lr"]:
             return self._base_of(first)
         if not isinstance(group["lr"], Tensor) and group["lr"] is self.defaults.get("lr", ...):
@@ -108,6 +110,12 @@ class Rates(Groups):
     def largest_base(self) -> float:
         """The base of the group whose rate is reported."""
         return max(base for base in self.own_bases() if base is not None)
+
+    @property
+    def largest_given(self) -> float:
+        """The largest base that the module has asked for, whatever has been made of it since."""
+        given = [float(group.get(RATE.given) or self._base_of(group)) for group in self._groups]
+        return max(self.with_scales(given))
 
     @property
     def is_scheduled(self) -> bool:

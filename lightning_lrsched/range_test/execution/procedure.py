@@ -10,7 +10,6 @@ from torch.optim import Rprop
 
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.ranks import Ranks, Status
-from lightning_lrsched._lightning.run_length import measure_run
 from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched._reporting.progress import progress
 from lightning_lrsched.range_test import doubt, report
@@ -27,7 +26,7 @@ from lightning_lrsched.range_test.peaks import look_ahead
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.settings import Settings
-from lightning_lrsched.range_test.sizes import Sizes
+from lightning_lrsched.range_test.sizes import Sizes, run_to_come
 from lightning_lrsched.range_test.suggest.answer import Answer, Scope, from_sweep
 from lightning_lrsched.range_test.suggest.curve import finite_part, sweep_rates
 from lightning_lrsched.schedules.clocks import STEP
@@ -40,10 +39,11 @@ def run_test(
     trainer: Trainer, settings: Settings, trainable: set[int], batch: Any, tell: Callable[[str], None]
 ) -> RangeTestResult:
     """Returns the same result on every rank, with the Trainer as it was. `tell` prints a line."""
-    tested, run = list(settings.tested(trainer.optimizers).values()), measure_run(trainer)
+    tested, sizes = list(settings.tested(trainer.optimizers).values()), Sizes(trainer, batch)
+    run = run_to_come(trainer, len(tested), sizes)
+    assert run is not None
     for rates in tested if settings.momentum is not None else ():
         rates.require_momentum()
-    sizes = Sizes(trainer, batch)
     meter, test = start_meter(settings.budget, run, trainer.accumulate_grad_batches, sizes), None
     lrs = sweep_rates(settings.min_lr, settings.max_lr, settings.points(run, sizes), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
