@@ -1,6 +1,7 @@
-"""Learning-rate schedules and a range test that leaves no trace, as PyTorch Lightning callbacks."""
+"""Learning-rate schedules, a range test and a guard against blow-ups, as PyTorch Lightning callbacks."""
 
 from lightning_lrsched import _old_paths  # noqa: F401
+from lightning_lrsched.callbacks.guard import LRGuardCallback
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.callbacks.schedule import LRScheduleCallback
 from lightning_lrsched.callbacks.value import ValueScheduleCallback
@@ -10,6 +11,7 @@ from lightning_lrsched.scheduler import make_scheduler
 from lightning_lrsched.schedules.plateau import Plateau
 
 __all__ = [
+    "LRGuardCallback",
     "LRRangeTestCallback",
     "LRScheduleCallback",
     "Plateau",

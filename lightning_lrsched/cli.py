@@ -7,18 +7,20 @@ from typing_extensions import override
 from lightning_lrsched._arguments import signature_of
 from lightning_lrsched._lightning.cli import LightningArgumentParser, LightningCLI, on_top_of
 from lightning_lrsched._lightning.flavour import Trainer, package_of
+from lightning_lrsched.callbacks.guard import LRGuardCallback
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.callbacks.schedule import LRScheduleCallback
 
 __all__ = ["LRSchedCLI"]
 
-_CALLBACKS = {"lr_range_test": LRRangeTestCallback, "lr_schedule": LRScheduleCallback}
+_CALLBACKS = {"lr_range_test": LRRangeTestCallback, "lr_schedule": LRScheduleCallback, "lr_guard": LRGuardCallback}
 
 
 class LRSchedCLI(LightningCLI):
-    """A `LightningCLI` with `--lr_schedule.*` and `--lr_range_test.*`. Each callback is off until it gets a flag.
+    """A `LightningCLI` with `--lr_schedule.*`, `--lr_range_test.*` and `--lr_guard.*`.
 
-    It runs in the Lightning package of `trainer_class`, `model_class` or `datamodule_class`.
+    Each callback is off until it gets a flag. It runs in the Lightning package of `trainer_class`, `model_class` or
+    `datamodule_class`.
 
     >>> from lightning.pytorch.demos.boring_classes import BoringModel
     >>> cli = LRSchedCLI(BoringModel, run=False, args=["--lr_schedule.warmup=5%", "--seed_everything=0"])

@@ -21,6 +21,7 @@ SOURCES = {
 ROWS = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("\n## ")[0], re.M)
 LEVEL = {part: level for level, row in enumerate(ROWS) for part in re.findall(r"`(\w+)/?`", row)}
 MAY_IMPORT = {"_arguments": [], "schedules": [], "range_test.suggest": ["numpy"], "range_test.rules": ["numpy"]}
+MAY_IMPORT |= {"_guard.detector": ["numpy"], "_guard.history": ["numpy"]}
 
 
 def imports(name):
@@ -71,6 +72,7 @@ def test_every_hook_is_marked_as_an_override():
     for callback in (
         SchedulingCallback,
         *SchedulingCallback.__subclasses__()[:2],
+        lightning_lrsched.LRGuardCallback,
         lightning_lrsched.LRRangeTestCallback,
     ):
         hooks = [hook for name, hook in vars(callback).items() if hasattr(callback.__base__, name) and name[0] != "_"]
@@ -95,6 +97,7 @@ def test_every_argument_of_a_curve_is_described():
 
 def test_the_public_names():
     assert lightning_lrsched.__all__ == [
+        "LRGuardCallback",
         "LRRangeTestCallback",
         "LRScheduleCallback",
         "Plateau",

@@ -100,6 +100,10 @@ class Fit(ABC):
         if not self._is_stale and self.is_in_charge:
             self._move()
 
+    @abstractmethod
+    def write_again(self) -> None:
+        """A rollback has changed the bases, or taken a value back."""
+
     def _follow_new_optimizers(self) -> None:
         present = self._strategy.optimizers
         for index, old in self._optimizers.items():

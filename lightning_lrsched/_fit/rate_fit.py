@@ -14,6 +14,7 @@ from lightning_lrsched._core.rates import MOMENTUM, RATE, AsBuilt
 from lightning_lrsched._core.reach import ALL, Reach
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._fit import agreement, report
+from lightning_lrsched._fit.best import BestCheck
 from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.metric import MetricWatch
 from lightning_lrsched._fit.post import Post
@@ -37,6 +38,7 @@ class RateFit(Fit):
     """
 
     checks: RateChecks
+    _best: BestCheck | None = None
     _restart_hint = " Pass `restart=True` to start the new curve from its beginning."
 
     def __init__(
@@ -79,6 +81,7 @@ class RateFit(Fit):
         for post in self.posts:
             post.driver.follow(counts)
         self.watch = self._start_watch(saved)
+        self._best = self._start_best(saved)
         if trainer.world_size > 1:
             for post in self.posts:
                 agreement.require_one_driver(trainer, post.driver, self.watch is not None)
@@ -111,6 +114,14 @@ class RateFit(Fit):
             return None
         stored = saved and saved["watch"]
         return MetricWatch(**stored) if stored and stored["key"] == self._monitor else MetricWatch(self._monitor)
+
+    def _start_best(self, saved: Mapping[str, Any] | None) -> BestCheck | None:
+        plateau = self._settings.plateau
+        if plateau is None or not plateau.restore_best:
+            return None
+        state = self.driver.rate.plateau
+        held_at = saved.get("best_at") if saved and state.best is not None else None
+        return BestCheck(self.trainer, plateau, self.checks, held_at)
 
     @property
     def driver(self) -> Driver:
@@ -159,6 +170,12 @@ class RateFit(Fit):
             self._highest = self._highest or post.driver.rate.highest
         if self._highest:
             self.checks.last_live_update = self.position.counts["step"] + 1
+
+    @override
+    def write_again(self) -> None:
+        for post in self.posts if self.is_in_charge else ():
+            post.driver.rates.align_default()
+            post.driver.write()
 
     def cool_down(self, request: Request) -> None:
         """It begins now, or else once the update that is under way has been taken in."""
@@ -231,6 +248,8 @@ class RateFit(Fit):
     def _take(self, reading: float | None) -> None:
         assert self.watch is not None
         if reading is not None and self.plan.rate.warm and not self._checks_by_hand:
+            if self._best is not None and self.is_in_charge and self.cooldown is None:
+                self._best.check(self.driver.rate.plateau, [*self.watch.readings, reading])
             self.watch.readings.append(reading)
             self._advance()
 
@@ -302,6 +321,8 @@ class RateFit(Fit):
     @override
     def close(self) -> None:
         super().close()
+        if self._best is not None:
+            self._best.close()
         for post in self.posts:
             post.release()
 
@@ -319,4 +340,5 @@ class RateFit(Fit):
     def state(self) -> dict[str, Any]:
         first, *others = (post.state() for post in self.posts)
         own = {"watch": self.watch and asdict(self.watch), "request": self._request and list(self._request)}
-        return {"version": STATE_VERSION, **super().state(), **own, **first, "others": others}
+        best = {} if self._best is None else {"best_at": self._best.held_at}
+        return {"version": STATE_VERSION, **best, **super().state(), **own, **first, "others": others}

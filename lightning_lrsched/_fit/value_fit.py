@@ -73,6 +73,10 @@ class ValueFit(Fit):
         self.plan.move_to(self.position.read())
         self.target.write(self.plan.rate)
 
+    @override
+    def write_again(self) -> None:
+        self.target.write(self.plan.rate)
+
     @property
     @override
     def _value_to_compare(self) -> float:

@@ -44,3 +44,11 @@ def take_logged(trainer: Trainer, key: str) -> torch.Tensor | None:
             )
             return value if isinstance(value, torch.Tensor) else None
     return None
+
+
+def latest_logged(trainer: Trainer, key: str) -> torch.Tensor | None:
+    """The value that training last logged by step under `key`. Each call of `log` makes it another object."""
+    for metric in trainer.fit_loop.epoch_loop._results.values():
+        if key in (metric.meta.name, f"{metric.meta.name}_step") and metric.meta.on_step:
+            return metric._forward_cache if isinstance(metric._forward_cache, torch.Tensor) else None
+    return None

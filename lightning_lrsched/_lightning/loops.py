@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 from lightning_lrsched._lightning.flavour import Trainer, own
@@ -95,3 +96,13 @@ def catch_in_fit_loop(trainer: Trainer, signal: type[BaseException], then: Calla
             vars(loop).pop("run", None)
 
     vars(loop)["run"] = run
+
+
+def around_training_step(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(step, *args)` called in place of the strategy's `training_step`."""
+    patches.set(vars(trainer.strategy), "training_step", partial(wrapper, trainer.strategy.training_step))
+
+
+def is_between_steps(trainer: Trainer) -> bool:
+    """Whether the caller is a hook that all ranks reach together, and no signal handler or part of a step."""
+    return str(trainer.lightning_module._current_fx_name).startswith(("on_train_", "on_validation_"))

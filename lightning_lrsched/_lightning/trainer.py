@@ -12,7 +12,7 @@ from lightning_lrsched._core.rates.schedulers import with_nested
 from lightning_lrsched._core.reach import Reach
 from lightning_lrsched._lightning.flavour import OLDEST_VERSION, Callback, CallbackOfBoth, LightningModule, Trainer
 from lightning_lrsched._lightning.set_aside import active_configs
-from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched._restore.patches import Patches, do_nothing
 from lightning_lrsched.schedules.clocks import Clock
 from lightning_lrsched.schedules.durations import Duration
 
@@ -34,6 +34,12 @@ class _MovesRates(Protocol):
         self, points: int, per_batch: Mapping[Clock, float]
     ) -> tuple[list[float], list[float] | None] | None:
         """Over the rest of the run: the rate as a share of its peak, and the momentum if that moves."""
+
+
+def tell_of_a_restore(trainer: Trainer, by_the_guard: bool) -> None:
+    """Let our callbacks take in that the run has gone back to an earlier state, perhaps with lower rates."""
+    for callback in callbacks_of(trainer, CallbackOfBoth):
+        getattr(callback, "_after_a_restore", do_nothing)(trainer, by_the_guard)
 
 
 def require_lightning_trainer(trainer: Any) -> None:

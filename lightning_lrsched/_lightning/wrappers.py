@@ -45,10 +45,14 @@ def reducer_resetter(trainer: Trainer, trainable: set[int]) -> Callable[[], None
     return reset
 
 
-def reset_if_root(module: Any) -> None:
-    """Make FSDP2 forget a pass that ended halfway. Only its root module may be asked."""
-    if module._get_fsdp_state()._is_root:
-        module.reset_iter_state()
+def reshard(root: torch.nn.Module, was_cut_short: bool = False) -> None:
+    """FSDP2 may have swapped its parameters for gathered ones. It also has to forget a pass that ended halfway."""
+    for module in root.modules():
+        if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
+            sharded: Any = module
+            if was_cut_short and hasattr(type(module), "reset_iter_state") and sharded._get_fsdp_state()._is_root:
+                sharded.reset_iter_state()
+            sharded.reshard()
 
 
 def sharding_hook_tables(root: torch.nn.Module) -> list[Any]:

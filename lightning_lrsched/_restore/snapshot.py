@@ -32,6 +32,7 @@ class Snapshot:
         alone: Only their own attributes are saved.
         skip: The ids of objects to leave out.
         store, frees_gradients: See `Tensors`.
+        contents_only: Leave out the global generators, and the tensors' gradients, flags and hooks.
     """
 
     def __init__(
@@ -43,11 +44,12 @@ class Snapshot:
         skip: Iterable[int] = (),
         store: MemoryStore | None,
         frees_gradients: bool = False,
+        contents_only: bool = False,
     ) -> None:
         self.objects: list[Any] = []
         self._copies_arrays, self._allowance, skipped = store is not None, Allowance(), set(skip)
         self._left_out: list[tuple[Any, bool]] = []
-        tensors = Tensors(store, self._allowance, frees_gradients)
+        tensors = Tensors(store, self._allowance, frees_gradients, contents_only)
         undo = [step for obj in alone for step in _save_attributes(obj)]
         for obj, in_data, is_saved, is_entered in walk(state, data, skipped):
             # A data source's clients and connections change as it is read, and that is no state of the run.
@@ -58,12 +60,13 @@ class Snapshot:
                 continue
             self.objects.append(obj)
             if isinstance(obj, torch.Tensor):
-                undo.append(_save_mapping(attributes(obj)))
+                undo += [] if contents_only else [_save_mapping(attributes(obj))]
                 if not tensors.save(obj, in_data):
                     self._left_out.append((obj, True))
             else:
                 undo += self._save(obj, in_data)
-        self._undo = [*tensors.places, *undo, *tensors.undo, *_save_global_generators(tensors.devices)]
+        generators = () if contents_only else _save_global_generators(tensors.devices)
+        self._undo = [*tensors.places, *undo, *tensors.undo, *generators]
         self._unsaved = Unsaved(self._left_out, skipped.union(map(id, self.objects)))
 
     def restore(self) -> None:

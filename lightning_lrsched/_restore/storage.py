@@ -42,7 +42,7 @@ class FolderStore(MemoryStore):
     def _explained(self, error: OSError) -> OSError:
         return OSError(
             error.errno,
-            f"Cannot write the range test's checkpoint to `checkpoint_dir` {str(self._folder)!r}: {error.strerror}."
+            f"Cannot write a checkpoint to `checkpoint_dir` {str(self._folder)!r}: {error.strerror}."
             " Name another folder, or leave it out to use host memory",
         )
 

@@ -55,10 +55,14 @@ class Tensors:
     Args:
         store: Keeps their contents. With None, only their place, shape and flags are saved.
         frees_gradients: Keep no gradient alive, but make it again from the store. That spares the device a second set.
+        contents_only: Leave gradients, flags and hooks alone.
     """
 
-    def __init__(self, store: MemoryStore | None, allowance: Allowance, frees_gradients: bool) -> None:
+    def __init__(
+        self, store: MemoryStore | None, allowance: Allowance, frees_gradients: bool, contents_only: bool
+    ) -> None:
         self._store, self._allowance, self._frees_gradients = store, allowance, frees_gradients
+        self._contents_only = contents_only
         self._stored: set[Any] = set()
         # All are put back in their place first, since a gradient is only accepted once both have their old type.
         self.places: list[Undo] = []
@@ -76,7 +80,7 @@ class Tensors:
         if isinstance(tensor, _LAZY):
             self.undo.append(partial(setattr, tensor, "grad", None))
             return True
-        if tensor.is_leaf and not tensor.is_inference():
+        if tensor.is_leaf and not (tensor.is_inference() or self._contents_only):
             hooks = [set(table or ()) for table in gradient_hooks(tensor)]
             self.undo.append(partial(_reset_autograd, tensor, tensor.requires_grad, hooks))
             self._save_gradient(tensor, in_data)

@@ -47,3 +47,20 @@ def hook_tables(obj: Any) -> list[Any]:
     if isinstance(obj, torch.Tensor):
         return [table for table in gradient_hooks(obj) if table]
     return [obj._forward_pre_hooks, obj._forward_hooks] if isinstance(obj, torch.nn.Module) else []
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The numbers that this rank holds of a tensor, which may be sparse, for writing in place."""
+    local = local_shard(tensor)
+    return local._values() if local.is_sparse else local
+
+
+def buffer_table(module: torch.nn.Module) -> Any:
+    """Where a module binds its own buffers."""
+    return module._buffers
+
+
+def lasting_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those of them that a checkpoint holds. The others are caches, as a rule."""
+    passing = getattr(module, "_non_persistent_buffers_set", ())
+    return {name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in passing}

@@ -97,6 +97,10 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
         else:
             self._early_ticks += 1
 
+    def _after_a_restore(self, trainer: Trainer, by_the_guard: bool) -> None:
+        if self._fit:
+            self._fit.write_again()
+
     @override
     def state_dict(self) -> dict[str, Any]:
         if self._loaded and not self._fit:

@@ -165,6 +165,9 @@ class LRRangeTestCallback(CallbackOfBoth):
         if trainer.state.fn == "fit":  # whether or not it holds a state of ours
             self._forget()
 
+    def _after_a_restore(self, trainer: Trainer, by_the_guard: bool) -> None:
+        self._upkeeps.follow_a_cut(trainer)
+
     def _forget(self) -> None:
         self._mailbox.collect()
         self._results, self._module_rates, self._upkeeps = [], {}, Upkeeps()

@@ -142,6 +142,12 @@ class Upkeeps:
                 for rates in _unscheduled(trainer, {index: Rates(trainer.optimizers[index])}).values():
                     upkeep.meet(trainer, rates)
 
+    def follow_a_cut(self, trainer: Trainer) -> None:
+        """The guard may have lowered the applied rates."""
+        for index, upkeep in self.by_index.items():
+            if index < len(trainer.optimizers) and upkeep.applied is not None:
+                upkeep.after_applying(trainer, Rates(trainer.optimizers[index]))
+
     def state(self) -> dict[int, dict[str, float]]:
         """Plain data."""
         kept = self.by_index.items()

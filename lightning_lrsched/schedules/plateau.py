@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lightning_lrsched._arguments import Count, choice, number, text, whole
+from lightning_lrsched._arguments import Count, choice, flag, number, text, whole
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Plateau:
         threshold_mode: Whether the threshold is a share of the best value (`"rel"`) or an amount (`"abs"`).
         cooldown: The checks after a drop that do not count against the patience.
         min_lr: The rate below which drops do not push a group. The curve itself may still go lower.
+        restore_best: At each drop, go back to the weights and the optimizer's state of the best check.
     """
 
     monitor: str
@@ -42,11 +43,13 @@ class Plateau:
     threshold_mode: str = "rel"
     cooldown: Count = 0
     min_lr: float = 0.0
+    restore_best: bool = False
 
     def __post_init__(self) -> None:
         count, modes = partial(whole, low=0), partial(choice, choices=["min", "max"])
         readers = {"mode": modes, "patience": count, "factor": number, "threshold": number, "cooldown": count}
         readers |= {"threshold_mode": partial(choice, choices=["rel", "abs"]), "min_lr": number, "monitor": text}
+        readers |= {"restore_best": flag}
         for name, read in readers.items():
             object.__setattr__(self, name, read(f"Plateau.{name}", getattr(self, name)))  # type: ignore[operator]
         if not 0 < self.factor < 1:

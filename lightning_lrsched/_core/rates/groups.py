@@ -1,12 +1,13 @@
 """Reading and writing the values in an optimizer's groups, and noticing another writer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lrsched._core.rates.keys import BASE, DECAY, KNOBS, MOMENTUM, OUR_PREFIX, RATE, Group, Knob
+from lightning_lrsched._core.rates.keys import BASE, DECAY, KNOBS, MOMENTUM, OUR_PREFIX, RATE, SETTINGS, Group, Knob
 from lightning_lrsched._core.rates.selection import Selection
 
 
@@ -105,6 +106,29 @@ class Groups:
     def for_a_snapshot(self) -> object:
         """What has to be saved to undo any write."""
         return self._groups
+
+    def learnt(self) -> list[tuple[Group, Group]]:
+        """Each group, with a copy of its entries that are no settings. Prodigy keeps its estimates there."""
+        return [
+            (group, {key: value for key, value in group.items() if not (key in SETTINGS or key.startswith(OUR_PREFIX))})
+            for group in self._groups
+        ]
+
+    @contextmanager
+    def kept_through_a_load(self) -> Iterator[None]:
+        """The settings stay as they are, though `load_state_dict` is called inside."""
+        groups = self._groups
+        try:
+            yield
+        finally:
+            for group, (_, entries) in zip(groups, self.learnt(), strict=True):
+                group.update(entries)
+            self.optimizer.param_groups = groups
+
+    def rate_of(self, index: int) -> float | Tensor:
+        """One group's. It is a tensor if reading it would wait for a device."""
+        rate = self.optimizer.param_groups[index]["lr"]
+        return rate if type(rate) is float else rate.detach().clone() if isinstance(rate, Tensor) else float(rate)
 
     @property
     def is_one_cycle(self) -> bool:

@@ -21,6 +21,18 @@ SCALE = "lrsched_scale"  # the `lr_scale` that the base has been multiplied by
 APART = "lrsched_apart"  # on all groups of an optimizer whose groups do not follow one schedule
 HAD_DECAY = "lrsched_had_decay"  # the decay before a schedule of absolute values took it over. It outlasts a fit
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", RAW)
+# What others decide for an optimizer, and so stays as it is when the run goes back to an earlier state.
+SETTINGS = {
+    "params",
+    "lr",
+    "swa_lr",
+    "momentum",
+    "base_momentum",
+    "max_momentum",
+    "betas",
+    "weight_decay",
+    *SCHEDULERS_KEYS,
+}
 
 _ALMOST_ZERO = 1e-30
 _FILLED: Any = WeakIdKeyDictionary()  # (version, value) after our last fill

@@ -75,7 +75,7 @@ class _Loan:
         generators = _global_generators()
         for batch in itertools.islice(self.source, self._most - len(self.batches)):
             self.draws_globally = self.draws_globally or generators != _global_generators()
-            self.batches.append(_copied(batch))  # the source may fill the same buffer again
+            self.batches.append(copied(batch))  # the source may fill the same buffer again
             yield self.batches[-1]
             generators = _global_generators()
 
@@ -146,7 +146,7 @@ class Feed:
             for batch, _, _ in itertools.islice(with_sources(self._loaders, self._loaders.flattened), self.epoch):
                 if batch is not None:
                     count += 1
-                    yield _copied(batch)
+                    yield copied(batch)
             if not count:
                 raise ValueError("The loader has no batches for the range test. Pass it one with `dataloader=`.")
 
@@ -173,15 +173,15 @@ def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
     yield from loader
 
 
-def _copied(batch: Any) -> Any:
-    # Not `deepcopy` for tensors: it copies the whole storage behind a view.
+def copied(batch: Any) -> Any:
+    """Not `deepcopy` for tensors: it copies the whole storage behind a view."""
     if isinstance(batch, torch.Tensor):
         return batch.clone()
     if isinstance(batch, np.ndarray):
         return batch.copy()
     if attributes(batch) and not isinstance(batch, (Mapping, Sequence)) and not is_dataclass(batch):
         return copy.deepcopy(batch)
-    return apply_to_collection(batch, (torch.Tensor, np.ndarray), _copied, allow_frozen=True)
+    return apply_to_collection(batch, (torch.Tensor, np.ndarray), copied, allow_frozen=True)
 
 
 class BatchIterator(Iterator[tuple[Any, int, int]]):

@@ -5,18 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning_lrsched._lightning.flavour import (
-    Callback,
-    DDPStrategy,
-    DeepSpeedStrategy,
-    SingleDeviceStrategy,
-    Trainer,
-)
+from lightning_lrsched._lightning.flavour import Callback, Trainer
 from lightning_lrsched._lightning.loaders import validation_sources
 from lightning_lrsched._lightning.run_length import batches_done
-from lightning_lrsched._lightning.state import loop_state
+from lightning_lrsched._lightning.state import is_restorable, loop_state
 from lightning_lrsched._lightning.trainer import callbacks_of
-from lightning_lrsched._lightning.wrappers import reducer_resetter, reset_if_root, sharding_hook_tables
+from lightning_lrsched._lightning.wrappers import reducer_resetter, reshard, sharding_hook_tables
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import FolderStore, MemoryStore
@@ -27,14 +21,11 @@ from lightning_lrsched.range_test.execution.silence import silence
 
 def require_restorable(trainer: Trainer) -> None:
     """Refuse a strategy that keeps state where a snapshot cannot put it back."""
-    strategy = trainer.strategy
-    is_fsdp2 = any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
-    is_supported = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) or is_fsdp2
-    if not is_supported or isinstance(strategy, DeepSpeedStrategy) or strategy.root_device.type == "xla":
+    if not is_restorable(trainer):
         raise ValueError(
-            f"The range test cannot restore the state of {type(strategy).__name__}. Find the rate in a run of its own"
-            " with `stop_after=True`, on one device, under 'ddp' or under `ModelParallelStrategy`, with the same"
-            " batches in an update. Then train with that rate, without this callback."
+            f"The range test cannot restore the state of {type(trainer.strategy).__name__}. Find the rate in a run of"
+            " its own with `stop_after=True`, on one device, under 'ddp' or under `ModelParallelStrategy`, with"
+            " the same batches in an update. Then train with that rate, without this callback."
         )
 
 
@@ -47,7 +38,7 @@ class Sandbox:
         self.patches = Patches()
         self._was_cut_short = self._is_dirty = False
         self._is_first_batch = batches_done(trainer) == 0
-        self._reshard()
+        reshard(trainer.lightning_module)
         in_loops, alone = loop_state(trainer)
         state = [trainer.lightning_module, *trainer.optimizers, *in_loops, *trainer.lr_scheduler_configs]
         in_hand = {id(obj) for obj, *_ in walk([batch])}  # its loader may fill the same buffer again
@@ -59,15 +50,6 @@ class Sandbox:
             store=store,
             frees_gradients=True,
         )
-
-    def _reshard(self) -> None:
-        """FSDP2 may have swapped its parameters for gathered ones."""
-        for module in self.trainer.lightning_module.modules():
-            if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
-                sharded: Any = module
-                if self._was_cut_short and hasattr(type(module), "reset_iter_state"):
-                    reset_if_root(sharded)
-                sharded.reshard()
 
     def note_error(self) -> None:
         """A batch ended halfway, which leaves the wrappers of several processes expecting the rest of it."""
@@ -84,7 +66,7 @@ class Sandbox:
         if not self._is_dirty:
             return
         self.patches.close()
-        self._reshard()
+        reshard(self.trainer.lightning_module, self._was_cut_short)
         self._snapshot.restore()
         if self._was_cut_short or (is_final and self._is_first_batch):
             self._reset_reducer()

@@ -1,0 +1,1 @@
+"""Noticing that a run has failed, and taking it back to a good state."""

@@ -1,0 +1,72 @@
+"""Lowering the rate, whoever schedules it."""
+
+import math
+
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._guard.detector import Failure
+from lightning_lrsched._guard.record import Record
+from lightning_lrsched._guard.settings import Settings
+from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
+from lightning_lrsched.range_test.peaks import look_ahead
+
+_IN_A_WARMUP = 0.95  # of the peak
+_MARGIN = 0.5  # a warmup passes rates that a whole run would not bear
+_DEEPEST = 1 / 64
+_OVERSHOOT = 1.2
+
+
+class Cuts:
+    """The optimizers that `optimizer_idx` names.
+
+    Attributes:
+        leader: The first of them, whose `group` has the rate that is recorded.
+    """
+
+    def __init__(self, trainer: Trainer, settings: Settings, record: Record) -> None:
+        self._trainer, self._settings, self._record = trainer, settings, record
+        self._ceiling, self._has_told = math.inf, False
+        self.meet_the_optimizers()
+
+    def meet_the_optimizers(self) -> None:
+        """One that was built again, at the rate that has failed, gets the lowered one."""
+        optimizers = self._trainer.optimizers
+        self._rates = {index: Rates.of(optimizers, index) for index in self._settings.reach.resolve(optimizers)}
+        self.leader = next(iter(self._rates.values()))
+        bases = self.leader.bases()
+        self.group = bases.index(max(bases))
+        for index, rates in self._rates.items():
+            if index in self._record.bases and not our_schedules(self._trainer, index):
+                first, last = self._record.bases[index]
+                if first and math.isclose(max(rates.bases()), first, rel_tol=1e-6):
+                    self._rescale(rates, last / first)
+
+    def _rescale(self, rates: Rates, factor: float) -> None:
+        rates.rescale([scheduler for scheduler, _ in schedulers_of(self._trainer, rates.optimizer)], 1.0, factor)
+
+    @property
+    def largest_base(self) -> float:
+        """Of all."""
+        return max(max(rates.bases()) for rates in self._rates.values())
+
+    def cut(self, failure: Failure) -> float:
+        """Returns the factor. In a warmup, the rate at which the failure came says where the peak should be."""
+        factor, peak = self._settings.factor, look_ahead(self._trainer, self.leader).peaks[self.group]
+        if factor < 1 and failure.rising_rate is not None and failure.rising_rate < _IN_A_WARMUP * peak:
+            factor *= max(_MARGIN * failure.rising_rate / peak, _DEEPEST)
+        for index, rates in self._rates.items():
+            first = self._record.bases.get(index, [max(rates.bases())])[0]
+            self._rescale(rates, factor)
+            self._record.bases[index] = [first, max(rates.bases())]
+        self._ceiling = peak * factor if factor < 1 else math.inf
+        return factor
+
+    def check(self, highest: float) -> None:
+        """Warn once if the rates in use show that a cut has not held."""
+        if highest > _OVERSHOOT * self._ceiling and not self._has_told:
+            self._has_told = True
+            rank_zero_warn(
+                f"Something else has set the rate to {highest:.3g}, after the guard had lowered its peak to"
+                f" {self._ceiling:.3g}. Code that computes the rate from a value of its own undoes each cut: use"
+                " `LRScheduleCallback` or one of torch's schedulers in its place."
+            )

@@ -1,0 +1,83 @@
+"""Whether the weights are finite, and keeping a bad batch from them."""
+
+import math
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.learnt import weights_of
+from lightning_lrsched._lightning.wrappers import reshard
+from lightning_lrsched._restore.storage import is_dense
+from lightning_lrsched._restore.torch_private import lasting_buffers, local_shard, stored_values
+
+
+class Health(NamedTuple):
+    """That of one rank, or of all."""
+
+    has_finite_weights: bool
+    has_finite_buffers: bool
+    norm: float
+
+    @classmethod
+    def of_all(cls, ranks: list["Health"]) -> "Health":
+        """The worst, and the largest norm."""
+        weights, buffers, norms = zip(*ranks, strict=True)
+        return cls(all(weights), all(buffers), max(norms))
+
+
+class Examiner:
+    """A tensor that was not finite when it was first seen, such as a mask or a running minimum, is meant to be so."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._were_finite: dict[object, bool] = {}
+
+    def examine(self) -> Health:
+        """This waits for the device."""
+        reshard(self._trainer.lightning_module)
+        modules = list(self._trainer.lightning_module.modules())
+        weights = _measurable((id(weight), weight) for weight in weights_of(self._trainer, modules))
+        buffers = _measurable(((id(of), name), each) for of in modules for name, each in lasting_buffers(of).items())
+        norms = self._judged(weights, [_norm(weight) for weight in weights.values()])
+        tops = self._judged(
+            buffers, [each.amax() if each.is_floating_point() else _norm(each) for each in buffers.values()]
+        )
+        return Health(all(norm < math.inf for norm in norms), all(top < math.inf for top in tops), math.hypot(*norms))
+
+    def _judged(self, keys: Iterable[object], figures: list[Tensor]) -> list[float]:
+        values = torch.stack([each.float().to(figures[0].device) for each in figures]).tolist() if figures else []
+        pairs = zip(keys, values, strict=True)
+        return [value for key, value in pairs if self._were_finite.setdefault(key, value < math.inf)]
+
+
+def _measurable(tensors: Iterable[tuple[object, Tensor]]) -> dict[object, Tensor]:
+    local = ((key, local_shard(tensor).data) for key, tensor in tensors if not nn.parameter.is_lazy(tensor))
+    return {
+        key: each
+        for key, each in local
+        if is_dense(each) and (each.is_floating_point() or each.is_complex()) and each.itemsize > 1
+        if each.numel() and not each.is_meta
+    }
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+    return norm
+
+
+def sieve(optimizer: Optimizer) -> Tensor | None:
+    """Zero all its gradients if one is not finite. Returns whether they were, without waiting for the device."""
+    weights = chain.from_iterable(Rates(optimizer).parameter_lists())
+    gradients = [stored_values(weight.grad).detach() for weight in weights if weight.grad is not None]
+    if not gradients:
+        return None
+    is_sound = torch.stack([_norm(each).to(gradients[0].device) for each in gradients]).isfinite().all()
+    for gradient in gradients:
+        gradient.masked_fill_(~is_sound.to(gradient.device), 0)
+    return is_sound

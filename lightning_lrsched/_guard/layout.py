@@ -1,0 +1,36 @@
+"""Noticing that a run has other weights or optimizers than before."""
+
+from torch import nn
+
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.flavour import Trainer
+
+
+class Layout:
+    """Which weights and optimizers a run has."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._module, self._strategy = trainer.lightning_module, trainer.strategy
+        self._optimizers = list(map(Rates, self._strategy.optimizers))
+        self.parts = [id(weight) for weight in self._module.parameters()]
+        self.parts += [id(getattr(optimizer, "state", optimizer)) for optimizer in self._strategy.optimizers]
+        self._kept_alive = [getattr(optimizer, "state", None) for optimizer in self._strategy.optimizers]
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether some weights wait for their first batch."""
+        return any(map(nn.parameter.is_lazy, (*self._module.parameters(), *self._module.buffers())))
+
+    def may_have_changed(self) -> bool:
+        """Whether an optimizer or a group was added or replaced. This is cheap enough for every batch."""
+        present = self._strategy.optimizers
+        for rates, optimizer in zip(self._optimizers, present, strict=False):
+            if rates.optimizer is not optimizer or rates.have_changed():
+                return True
+        return len(present) != len(self._optimizers)
+
+    def count_unfrozen(self) -> int:
+        """The weights that an optimizer trains."""
+        return sum(
+            weight.requires_grad for rates in self._optimizers for of in rates.parameter_lists() for weight in of
+        )

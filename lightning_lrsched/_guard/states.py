@@ -1,0 +1,108 @@
+"""The few earlier states that a run can go back to."""
+
+import errno
+import os
+import time
+from dataclasses import dataclass
+
+from lightning_lrsched._guard.detector import YOUNG
+from lightning_lrsched._guard.history import History
+from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.learnt import LearntState, size_of
+from lightning_lrsched._lightning.ranks import Ranks
+from lightning_lrsched._lightning.run_length import batches_done
+from lightning_lrsched._restore.storage import FolderStore
+
+_SMALL = 2**21  # bytes of weights. So few are copied at every chance, which keeps such runs repeatable
+_TIME_SHARE = 0.004
+
+
+def require_a_folder(folder: str | os.PathLike[str] | None) -> None:
+    """Raise unless files can be made there. A full disk may have room later."""
+    try:
+        if folder is not None:
+            FolderStore(folder).close()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+
+
+@dataclass
+class Kept:
+    """A state, with its place in the run, the losses that had led to it, and the norm of its weights."""
+
+    state: LearntState
+    moment: int
+    step: int
+    history: History
+    norm: float
+
+
+class States:
+    """At most three: a recent good one, an older one, and one that the coming losses have yet to vouch for.
+
+    Attributes:
+        good: Oldest first.
+    """
+
+    def __init__(self, trainer: Trainer, ranks: Ranks, folder: str | os.PathLike[str] | None) -> None:
+        self._trainer, self._ranks, self._folder = trainer, ranks, folder
+        self.good: list[Kept] = []
+        self.on_trial: Kept | None = None
+        self._next_at, self._has_told = 0.0, False
+
+    @property
+    def is_due(self) -> bool:
+        """Whether this rank can afford another."""
+        return time.monotonic() >= self._next_at
+
+    def copy(self) -> LearntState | None:
+        """The present state, or None if any rank has no room for it."""
+        state, problem = None, None
+        try:
+            state = LearntState(self._trainer, self._folder)
+        except OSError as error:
+            problem = str(error)
+        if (problem := self._ranks.first(problem)) is None:
+            return state
+        if state is not None:
+            state.close()
+        if not self._has_told:
+            self._has_told = True
+            rank_zero_warn(f"{problem}. Training goes on, and the guard keeps the states that it has, if any.")
+        return None
+
+    def take(self, history: History, norm: float, began: float | None = None) -> None:
+        """Put the present state on trial. `began` is when the work for it did."""
+        began = time.monotonic() if began is None else began
+        self.drop_the_one_on_trial()
+        if (state := self.copy()) is not None:
+            self.on_trial = Kept(state, batches_done(self._trainer), self._trainer.global_step, history, norm)
+        is_small = size_of(self._trainer) <= _SMALL
+        self._next_at = 0.0 if is_small else began + (time.monotonic() - began) / _TIME_SHARE
+
+    def vouch(self) -> None:
+        """The one on trial is good."""
+        if self.on_trial is None:
+            return
+        self.good.append(self.on_trial)
+        self.on_trial = None
+        if len(self.good) > 2:  # the older one stays a while, or it would never be much older
+            is_young = self.good[-1].history.age - self.good[0].history.age <= YOUNG
+            self.good.pop(1 if is_young else 0).state.close()
+
+    def before(self, moment: float) -> Kept | None:
+        """The latest good one from no later than that, or else the oldest."""
+        return next((kept for kept in self.good[::-1] if kept.moment <= moment), self.good[0] if self.good else None)
+
+    def drop_the_one_on_trial(self) -> None:
+        """That also makes room for a passing copy."""
+        if self.on_trial is not None:
+            self.on_trial.state.close()
+            self.on_trial = None
+
+    def drop_after(self, moment: float) -> None:
+        """All later ones."""
+        self.drop_the_one_on_trial()
+        while self.good and self.good[-1].moment > moment:
+            self.good.pop().state.close()

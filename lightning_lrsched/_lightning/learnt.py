@@ -1,0 +1,160 @@
+"""What training has learnt, as opposed to how far it has come."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Trainer
+from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._lightning.wrappers import reshard
+from lightning_lrsched._restore.kinds import Machinery, attributes, is_opaque
+from lightning_lrsched._restore.snapshot import Snapshot
+from lightning_lrsched._restore.storage import FolderStore, MemoryStore
+from lightning_lrsched._restore.torch_private import buffer_table, lasting_buffers, local_shard
+
+_NO_STATE = ("defaults", "step")  # of an optimizer's attributes
+
+
+@Machinery.register
+class LearntState:
+    """A copy of weights, buffers, averages of the weights, the optimizers' state and the scaler's.
+
+    Counters, rates, flags and generators are not in it, so that the run goes on from where it is.
+
+    Args:
+        folder: Where the copy is kept, in place of host memory.
+    """
+
+    def __init__(self, trainer: Trainer, folder: str | os.PathLike[str] | None = None) -> None:
+        self._trainer, self._store = trainer, MemoryStore() if folder is None else FolderStore(folder)
+        try:
+            self._save()
+        except BaseException:
+            self.close()
+            raise
+
+    def _save(self) -> None:
+        trainer = self._trainer
+        reshard(trainer.lightning_module)
+        self._modules = modules = modules_of(trainer)
+        optimizers = _with_inner(trainer.optimizers)
+        self._groups = [pair for optimizer in optimizers for pair in Rates(optimizer).learnt()]
+        self._bindings = [(buffer_table(module), kept) for module in modules if (kept := lasting_buffers(module))]
+        self._carried = [(table, name, _detached(value)) for table, name, value in _loose_values(modules)]
+        self._scaler = trainer.precision_plugin.state_dict()
+        state = [*weights_of(trainer, modules), *_averages(trainer), *(entries for _, entries in self._groups)]
+        state += [part for optimizer in optimizers for part in _state_of(optimizer)]
+        apart = [*modules, *optimizers, *(Rates(each).for_a_snapshot() for each in optimizers)]
+        skip = [*map(id, apart), *(id(group) for group, _ in self._groups)]
+        buffers = [buffer for _, kept in self._bindings for buffer in kept.values()]
+        self._buffers = Snapshot(buffers, store=self._store, contents_only=True)
+        self._rest = Snapshot(state, skip=[*skip, *map(id, buffers)], store=self._store, contents_only=True)
+
+    def put_back(self) -> None:
+        """The exact values, and nothing else. Any number of times."""
+        reshard(self._trainer.lightning_module)
+        self._rest.restore()
+        self.put_back_buffers()
+        for group, entries in self._groups:
+            group.update(entries)
+        if self._scaler:
+            self._trainer.precision_plugin.load_state_dict(self._scaler)
+
+    def put_back_buffers(self) -> None:
+        """Those alone."""
+        self._buffers.restore()
+        for table, kept in self._bindings:
+            table.update(kept)
+
+    def go_back(self) -> None:
+        """`put_back`, and clear away what the abandoned updates have left."""
+        self.put_back()
+        for weight in weights_of(self._trainer, self._modules):
+            weight.grad = None
+        for table, name, value in self._carried:
+            if any(tensor.isnan().any() for tensor in _tensors_in(table.get(name))):
+                table[name] = value
+
+    def close(self) -> None:
+        """Give the copy up."""
+        self._store.close()
+
+
+def modules_of(trainer: Trainer) -> list[nn.Module]:
+    """The module's and those that callbacks hold, such as an averaged model."""
+    held = [value for callback in _others(trainer) for value in vars(callback).values()]
+    roots = [trainer.lightning_module, *(value for value in held if isinstance(value, nn.Module))]
+    return [module for module in nn.ModuleList(roots).modules() if not isinstance(module, Metric)][1:]
+
+
+def weights_of(trainer: Trainer, modules: list[nn.Module]) -> list[Tensor]:
+    """Their parameters, and any other that an optimizer moves."""
+    found: list[Tensor] = [weight for module in modules for weight in module.parameters(recurse=False)]
+    found += [weight for each in trainer.optimizers for weights in Rates(each).parameter_lists() for weight in weights]
+    return list({id(weight): weight for weight in found}.values())
+
+
+def size_of(trainer: Trainer) -> int:
+    """The bytes of the module's weights and buffers on this rank."""
+    module = trainer.lightning_module
+    tensors = [local_shard(tensor) for tensor in (*module.parameters(), *module.buffers())]
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors if not nn.parameter.is_lazy(tensor))
+
+
+def _others(trainer: Trainer) -> list[Callback]:
+    return [callback for callback in callbacks_of(trainer, Callback) if not isinstance(callback, CallbackOfBoth)]
+
+
+def _with_inner(optimizers: list[Optimizer]) -> list[Optimizer]:
+    found = list(optimizers)
+    for optimizer in found:
+        found += [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each not in found]
+    return found
+
+
+def _state_of(optimizer: Optimizer) -> Iterator[Any]:
+    for name, value in vars(optimizer).items():
+        if isinstance(value, (dict, list, Tensor)) and name not in _NO_STATE and not name.startswith("_"):
+            yield value
+    yield from getattr(optimizer, "state", {}).values()
+
+
+def _averages(trainer: Trainer) -> Iterator[Any]:
+    """Lists and dicts with a tensor for each trained weight, as a hand-written moving average keeps them."""
+    module = trainer.lightning_module
+    weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
+    shapes, most = {weight.shape for weight in weights if weight.requires_grad}, len(weights) + len([*module.buffers()])
+    held = [value for holder in (module, *_others(trainer)) for value in vars(holder).values()]
+    helpers = [value for value in held if attributes(value) and not is_opaque(value)]
+    held += [value for helper in helpers for value in attributes(helper).values()]
+    for value in held:
+        if isinstance(value, (dict, list)) and 0 < len(value) <= most:
+            items = list(value.values() if isinstance(value, dict) else value)
+            if all(type(item) is Tensor for item in items) and shapes <= {item.shape for item in items}:
+                yield value
+
+
+def _loose_values(modules: list[nn.Module]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Where a module may carry a tensor from batch to batch, such as a recurrent state."""
+    for module in modules:
+        for table in (vars(module), buffer_table(module)):
+            for name, value in table.items():
+                if value is None or _tensors_in(value):
+                    yield table, name, value
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    items = value if type(value) is tuple else (value,)
+    return [item for item in items if type(item) is Tensor and item.layout == torch.strided and not item.is_meta]
+
+
+def _detached(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_detached, value))
+    return value.detach() if isinstance(value, Tensor) else value

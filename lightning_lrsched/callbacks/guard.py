@@ -1,0 +1,204 @@
+"""`LRGuardCallback`: its arguments, its state, and the hooks that hand events on."""
+
+import os
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_lrsched._arguments import Count, flag, optional, share, text, whole
+from lightning_lrsched._core.reach import Reach, read_optimizer_idx
+from lightning_lrsched._guard.record import Record, Rollback
+from lightning_lrsched._guard.settings import Settings
+from lightning_lrsched._guard.states import require_a_folder
+from lightning_lrsched._guard.watch import Watch
+from lightning_lrsched._lightning.courier import Mailbox
+from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule, Trainer
+from lightning_lrsched._lightning.run_length import batches_done
+from lightning_lrsched._lightning.state import is_restorable
+from lightning_lrsched._lightning.trainer import (
+    attributes_to_copy,
+    callbacks_of,
+    let_go_of_the_module,
+    require_lightning_trainer,
+    skip_idle_hooks,
+)
+from lightning_lrsched.callbacks._scheduling import Optimizers
+
+
+class LRGuardCallback(CallbackOfBoth):
+    """When the run blows up, go back to a recent good state, lower the rate, and train on with the next batches.
+
+    >>> from lightning.pytorch import Trainer
+    >>> guard = LRGuardCallback()
+    >>> trainer = Trainer(max_epochs=20, callbacks=[guard], logger=False)
+    >>> guard.rollbacks  # each has `step`, `to_step`, `cause`, `factor` and `lr`
+    []
+
+    Args:
+        factor: What a rollback multiplies the base rate by. A failure in a warmup cuts deeper. 1 leaves the rate alone.
+        max_rollbacks: How many a run may have. At the next failure the guard restores the good state and raises.
+        monitor: A loss that `training_step` logs by step, to watch in place of what it returns.
+        checkpoint_dir: A local folder for the good states, in place of host memory.
+        optimizer_idx: The optimizer whose rate is lowered, a list of several, or all. Every one's state goes back.
+        detect_jumps: Whether a loss that rises and stays up is a failure. Otherwise only NaN and infinity are.
+    """
+
+    _watch: Watch | None = None  # while a fit runs
+    _takes_a_state = True
+
+    def __init__(
+        self,
+        *,
+        factor: float | str = 0.5,
+        max_rollbacks: Count = 8,
+        monitor: str | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        optimizer_idx: Optimizers = 0,
+        detect_jumps: bool = True,
+    ) -> None:
+        if not (cut := share("factor", factor)):
+            raise ValueError(f"`factor` must be above 0, such as 0.5, got {factor!r}.")
+        if not isinstance(checkpoint_dir, (str, os.PathLike, type(None))):
+            raise ValueError(f"`checkpoint_dir` must be the path of a folder, got {checkpoint_dir!r}.")
+        self.optimizer_idx = read_optimizer_idx("optimizer_idx", optimizer_idx)
+        self._settings = Settings(
+            cut,
+            whole("max_rollbacks", max_rollbacks, low=0),
+            optional(text)("monitor", monitor),
+            checkpoint_dir,
+            Reach(self.optimizer_idx, None),
+            flag("detect_jumps", detect_jumps),
+        )
+        self._record, self._mailbox, self._trainable = Record(), Mailbox(), set[int]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        record = Record.from_data(self.state_dict())
+        return attributes_to_copy(self) | {"_record": record, "_watch": None, "_trainable": set()}
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        """Those of this run, in order, with the ones before a resume."""
+        self._collect()
+        return list(self._record.rollbacks)
+
+    def reset_baseline(self) -> None:
+        """Tell the guard that the loss is about to change for a good reason, such as new data or another term.
+
+        >>> LRGuardCallback().reset_baseline()  # in the hook that makes the change
+        """
+        if self._watch is not None:
+            self._watch.wants_a_new_baseline = True
+        else:
+            self._record.history = self._record.history.afresh(None)
+
+    def _collect(self) -> None:
+        if (delivered := self._mailbox.collect()) is not None:
+            self._record = Record.from_data(delivered)
+
+    def _after_a_restore(self, trainer: Trainer, by_the_guard: bool) -> None:
+        if not by_the_guard:
+            self.reset_baseline()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        self._collect()
+        return self._record.as_data()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        record = Record.from_data(state_dict)
+        if self._takes_a_state:
+            self._record = record
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_lightning_trainer(trainer)
+        self._takes_a_state = stage == "fit"  # `test` and `validate` load a checkpoint too
+        if stage != "fit":
+            return
+        if not is_restorable(trainer):
+            raise ValueError(
+                f"The guard cannot restore the state of {type(trainer.strategy).__name__}. It works on one device,"
+                " under 'ddp' and under `ModelParallelStrategy`."
+            )
+        if len(callbacks_of(trainer, LRGuardCallback)) > 1:
+            raise ValueError("One guard serves a whole run. Keep one, with `optimizer_idx='all'` or a list.")
+        require_a_folder(self._settings.checkpoint_dir)
+        self._collect()
+        if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
+            self._record = Record()
+        self.reset_baseline()  # a further fit may have other data
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._takes_a_state:  # whether or not it holds a state of ours
+            self._record = Record()
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trainable = {id(parameter) for parameter in pl_module.parameters() if parameter.requires_grad}
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop(trainer)  # Lightning's Tuner starts over after running out of memory
+        self._watch = Watch(trainer, self._settings, self._record, self.state_key, self._trainable, self._is_heard)
+        skip_idle_hooks(self._watch.patches, trainer, self)
+
+    def _is_heard(self) -> bool:
+        return vars(self).get("on_train_batch_end", self) is not None
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._watch:
+            self._watch.before_batch(batch, batch_idx)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._watch:
+            self._watch.losses.note_backward(loss)
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._watch:
+            self._watch.before_update(optimizer)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._watch:
+            self._watch.after_batch(outputs)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.look(is_thorough=True)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.after_training()
+        self._stop(trainer)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._leave(trainer)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._watch:
+            self._watch.after_an_error()
+        self._leave(trainer)
+
+    def _leave(self, trainer: Trainer) -> None:
+        self._takes_a_state = True
+        self._stop(trainer)
+        let_go_of_the_module(vars(self))
+
+    def _stop(self, trainer: Trainer) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close(has_failed=trainer.interrupted)
+            self._mailbox.send(trainer, self._record.as_data())
