@@ -79,7 +79,7 @@ class Model(pl.LightningModule):
 
 def fit(model, callbacks, data=None, val=None, ckpt_path=None, **options):
     callbacks = list(callbacks) if isinstance(callbacks, (list, tuple)) else [callbacks]
-    saves = any(isinstance(callback, pl.callbacks.ModelCheckpoint) for callback in callbacks)
+    saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
     limit = {} if "max_steps" in options else {"max_epochs": 1}
     options = {**QUIET, "accelerator": "cpu", "enable_checkpointing": saves, **limit, **options}
     trainer = pl.Trainer(callbacks=callbacks, **options)

@@ -10,7 +10,6 @@ from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
 from lightning_lrsched.range_test.peaks import look_ahead
 
-_IN_A_WARMUP = 0.95  # of the peak
 _MARGIN = 0.5  # a warmup passes rates that a whole run would not bear
 _DEEPEST = 1 / 64
 _OVERSHOOT = 1.2
@@ -52,8 +51,8 @@ class Cuts:
     def cut(self, failure: Failure) -> float:
         """Returns the factor. In a warmup, the rate at which the failure came says where the peak should be."""
         factor, peak = self._settings.factor, look_ahead(self._trainer, self.leader).peaks[self.group]
-        if factor < 1 and failure.rising_rate is not None and failure.rising_rate < _IN_A_WARMUP * peak:
-            factor *= max(_MARGIN * failure.rising_rate / peak, _DEEPEST)
+        if factor < 1 and peak and failure.rising_rate is not None:
+            factor *= max(_MARGIN * min(failure.rising_rate / peak, 1), _DEEPEST)
         for index, rates in self._rates.items():
             first = self._record.bases.get(index, [max(rates.bases())])[0]
             self._rescale(rates, factor)

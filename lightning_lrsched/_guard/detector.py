@@ -19,6 +19,7 @@ YOUNG = 200  # updates. So early, a run may pass its best level within a few of 
 _BRIEF = 5
 _COOLED = 0.7  # a loss at less than this share of the rate is no standard, as after a warm restart
 _ERRORS = 4.5  # standard errors, because the best level is the lowest of some hundred noisy ones
+_AT_THE_TOP = 0.99
 _LEAST = 0.1  # of the best level itself, for a run that has little noise and has made little progress
 _STRAYS = 0.1  # the share of the losses that may reach the best level, while the loss counts as up
 _RECOVERING = 0.25  # of the rise, from the first half of a long stretch to the second
@@ -49,7 +50,7 @@ class Failure(NamedTuple):
 
     Attributes:
         moment: The last one at which the loss was well.
-        rising_rate: The rate then, if it had been rising all along and may be the cause.
+        rising_rate: The rate then, if it had been rising to new heights, as in a warmup.
         best, level: The loss before, and now.
         is_sudden: Whether the loss stopped being finite with no rise before, as at a bad batch.
     """
@@ -71,7 +72,8 @@ def judge(history: History) -> Failure | None:
     """The failure that the finite losses show, if any."""
     if history.start is None or len(history.losses) < 2 * _BRIEF:
         return None
-    breaches = filter(None, (_breach(history, history.start, rule) for rule in _RULES))
+    rules = _RULES if _may_breach(history, history.start) else []
+    breaches = filter(None, (_breach(history, history.start, rule) for rule in rules))
     return _explosion(history, history.start) or next(breaches, None) or _burnout(history, history.start)
 
 
@@ -120,13 +122,23 @@ def _best_levels(history: History, end: int) -> list[tuple[float, int, int]]:
     return found
 
 
+def _may_breach(history: History, start: float) -> bool:
+    """A test that each rule implies, and that spares a healthy run the others."""
+    if len(history.losses) <= WINDOW:
+        return False
+    level, share = np.median(history.losses[-WINDOW:]), min(rule.share for rule in _RULES)
+    bests = _best_levels(history, len(history.losses) - WINDOW)
+    return (
+        any(level - best > max(share * (start - best), _LEAST * abs(best)) for best, *_ in bests)
+        or history.age <= YOUNG + _RULES[-1].updates
+    )
+
+
 def _breach(history: History, start: float, rule: Rule) -> Failure | None:
     losses, count = history.losses, rule.updates
     if len(losses) <= count:
         return None
     latest = losses[-count:]
-    if latest[-WINDOW:].min() <= losses[:-count].min():  # a healthy run's usual way out
-        return None
     level = float(_levels(latest, WINDOW, WINDOW).min())
     fall = np.median(latest[: count // 2]) - np.median(latest[count // 2 :]) if count > 2 * WINDOW else 0.0
     for best, end, length in _best_levels(history, len(losses) - count):
@@ -165,13 +177,14 @@ def _burnout(history: History, start: float) -> Failure | None:
 def _traced_back(history: History, cause: str, best: float, level: float) -> Failure:
     """To the last stretch that was still near the best level."""
     levels = _levels(history.losses, _BRIEF)
-    if history.age <= YOUNG:  # so early, damage comes well before the rise
-        return _at(history, min(int(levels.argmin()) + _BRIEF // 2, len(history.losses) - 1), cause, best, level)
+    lowest = _at(history, min(int(levels.argmin()) + _BRIEF // 2, len(history.losses) - 1), cause, best, level)
+    if history.age <= YOUNG and lowest.rising_rate is not None:  # in a short warmup, damage comes well before the rise
+        return lowest
     near = np.flatnonzero(levels <= max(best + (level - best) / 4, levels.min()))
     return _at(history, int(near[-1]), cause, best, level)
 
 
 def _at(history: History, index: int, cause: str, best: float, level: float) -> Failure:
     rates = history.rates[: max(index, 1) + 1]
-    was_rising = rates[0] < rates[-1] == rates.max()
+    was_rising = rates[-WINDOW:][0] < rates[-1] >= _AT_THE_TOP * rates.max()
     return Failure(cause, int(history.moments[index]), float(rates[-1]) if was_rising else None, best, level)

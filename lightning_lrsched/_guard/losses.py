@@ -75,11 +75,6 @@ class Losses:
         self._backwards, self.is_a_game = 0, False
         self.rate: float | Tensor = 0.0
 
-    @property
-    def updates(self) -> int:
-        """Their number, with those that had no loss."""
-        return len(self._ends)
-
     def note_backward(self, loss: Tensor) -> None:
         """Call from `on_before_backward`."""
         self._backwards += 1

@@ -13,7 +13,7 @@ from lightning_lrsched._lightning.ranks import Ranks
 from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._restore.storage import FolderStore
 
-_SMALL = 2**21  # bytes of weights. So few are copied at every chance, which keeps such runs repeatable
+_SMALL = 2**21  # bytes of weights. So few are copied by count and not by the clock, which keeps such runs repeatable
 _TIME_SHARE = 0.004
 
 
@@ -49,12 +49,11 @@ class States:
         self._trainer, self._ranks, self._folder = trainer, ranks, folder
         self.good: list[Kept] = []
         self.on_trial: Kept | None = None
-        self._next_at, self._has_told = 0.0, False
+        self._next_at, self._last_age, self._has_told = 0.0, 0, False
 
-    @property
-    def is_due(self) -> bool:
-        """Whether this rank can afford another."""
-        return time.monotonic() >= self._next_at
+    def is_due(self, age: int) -> bool:
+        """Whether this rank can afford another. A run can spare a tenth of its age, up to a point."""
+        return not self._last_age < age < self._last_age + min(age // 10, YOUNG) and time.monotonic() >= self._next_at
 
     def copy(self) -> LearntState | None:
         """The present state, or None if any rank has no room for it."""
@@ -78,7 +77,7 @@ class States:
         self.drop_the_one_on_trial()
         if (state := self.copy()) is not None:
             self.on_trial = Kept(state, batches_done(self._trainer), self._trainer.global_step, history, norm)
-        is_small = size_of(self._trainer) <= _SMALL
+        is_small, self._last_age = size_of(self._trainer) <= _SMALL, history.age
         self._next_at = 0.0 if is_small else began + (time.monotonic() - began) / _TIME_SHARE
 
     def vouch(self) -> None:

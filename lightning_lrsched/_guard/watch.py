@@ -114,7 +114,7 @@ class Watch:
         if self._is_between_updates:
             self._updates, self._calm_updates = self._updates + 1, self._calm_updates + 1
             self._updates_on_trial += 1
-            if self.losses.updates >= (WINDOW // 2 if self._calm_updates <= _EARLY else WINDOW):
+            if self._calm_updates % (WINDOW // 2 if self._calm_updates <= _EARLY else WINDOW) == 0:
                 self.look(is_thorough=False)
 
     def look(self, is_thorough: bool) -> None:
@@ -150,7 +150,12 @@ class Watch:
         """Returns whether any loss was not finite, and whether all ranks can afford another state."""
         record, step = self._record, self._trainer.global_step
         assert self._layout is not None
-        own = self.losses.read(), self._states.is_due, self.wants_a_new_baseline, self._layout.count_unfrozen()
+        own = (
+            self.losses.read(),
+            self._states.is_due(record.history.age),
+            self.wants_a_new_baseline,
+            self._layout.count_unfrozen(),
+        )
         reads, are_due, resets, unfrozen = zip(*self._ranks.each(own), strict=True)
         rows = averaged(reads)
         if any(resets) or max(unfrozen) > self._unfrozen:

@@ -1,0 +1,89 @@
+"""The detector on losses that are made by formula."""
+
+import math
+
+import numpy as np
+import pytest
+
+from lightning_lrsched._guard.detector import as_not_finite, judge
+from lightning_lrsched._guard.history import History
+
+T = np.arange(1200)
+FALL = 0.5 + 2 * np.exp(-T / 40)
+
+
+def first_failure(losses, rates=1.0):
+    rows, history = np.column_stack([T[: len(losses)], losses, np.broadcast_to(rates, len(losses))]), History()
+    for start in range(0, len(rows), 10):
+        history = history.extended(rows[start : start + 10])
+        if failure := judge(history):
+            return start + 10, failure
+    return None, None
+
+
+def noisy(levels, seed=0, noise=0.03):
+    return levels + noise * np.random.default_rng(seed).standard_normal(len(levels))
+
+
+HEALTHY = {
+    "a fall": noisy(FALL),
+    "no noise": FALL,
+    "a constant": np.ones(1200),
+    "zeros": np.zeros(1200),
+    "noise alone": noisy(np.ones(1200), noise=0.5),
+    "noise about zero": noisy(np.zeros(1200), noise=1),
+    "a long tail": FALL * np.random.default_rng(0).lognormal(0, 1, 1200),
+    "negative": noisy(FALL) - 7,
+    "one bad batch": np.where(T == 300, 1e9, noisy(FALL)),
+    "a bad first batch": np.where(T == 0, 1e9, noisy(FALL)),
+    "a bad batch in each epoch": np.where(T % 25 == 24, 1e3, noisy(FALL)),
+    "a spike that passes": noisy(FALL + np.where(T >= 300, 2 * np.exp(-(T - 300).clip(0) / 20), 0)),
+    "two tasks in turn": noisy(FALL + 3 * (T % 2)),
+    "skipped updates": np.where(T % 7 == 3, math.inf, noisy(FALL)),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_failure(name):
+    assert first_failure(HEALTHY[name]) == (None, None)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("level", "cause", "within"),
+    [(100, "explosion", 20), (6, "jump", 30), (2.4, "collapse", 50), (1.7, "jump", 110), (1.0, "jump", 170)],
+)
+def test_the_higher_the_loss_stays_the_sooner_it_is_a_failure(level, cause, within, seed):
+    seen_at, failure = first_failure(noisy(np.where(T < 400, FALL, level), seed))
+    assert failure.cause == cause and 400 < seen_at <= 400 + within
+    assert 380 <= failure.moment < 400 and failure.rising_rate is None
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, 0), (1, -1), (1, -3)])
+def test_neither_the_unit_nor_the_sign_matters(scale, offset):
+    losses = noisy(np.where(T < 400, FALL, 2.4))
+    assert first_failure(losses * scale + offset)[0] == first_failure(losses)[0] == 440
+
+
+def test_a_warm_restart_is_held_to_the_losses_at_its_own_rate():
+    rates = (1 + np.cos(np.pi * (T % 400) / 400)) / 2
+    losses = noisy(0.1 + 1.2 * rates + 0.7 * np.exp(-T / 20))
+    assert first_failure(losses)[1] is not None and first_failure(losses, rates)[1] is None
+
+
+def test_a_collapse_in_a_warmup_names_the_rate_at_which_it_came():
+    losses = noisy(np.where(T < 30, 2.3 - T / 30, 2.3), noise=0.01)
+    _, failure = first_failure(losses, np.minimum(T / 100, 1))
+    assert failure.cause == "collapse" and 0.25 <= failure.rising_rate <= 0.3
+
+
+def test_a_burst_before_any_progress_that_leaves_the_loss_where_it_began():
+    _, failure = first_failure(noisy(np.where((T >= 10) & (T < 14), 9, 2.3), noise=0.01))
+    assert (failure.cause, failure.moment) == ("collapse", 9)
+
+
+@pytest.mark.parametrize(("last", "is_sudden"), [([], True), ([10, 1e4, 1e20], False)])
+def test_nan_out_of_the_blue_is_told_from_nan_after_a_rise(last, is_sudden):
+    losses = [*FALL[:50], *last, math.nan]
+    history = History().extended(np.column_stack([T[: len(losses)], losses, np.ones(len(losses))]))
+    assert as_not_finite(history, len(losses)).is_sudden == is_sudden and history.not_finite == 1

@@ -1,0 +1,86 @@
+"""Real gloo processes on loopback."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+
+from lightning_lrsched import LRGuardCallback, LRScheduleCallback
+from tests.guard.runs import Learner, Stream, at, explode, guarded, kill, mislabel, nan_at, poison
+from tests.helpers import fit, on_ranks, python
+from tests.package import ModelCheckpoint, strategies
+from tests.range_test.scenarios import digest
+from tests.range_test.test_distributed import fsdp2
+
+
+class Sharded(Learner):
+    def configure_model(self):
+        for part in (self.net[0], self.net):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+def rank():
+    return int(os.environ["LOCAL_RANK"])
+
+
+def _run(fault, is_sharded):
+    faults = {"nan": poison, "explosion": explode, "collapse": kill}
+    spoil = nan_at(lambda index: index % 30 == 29 and rank() == 1) if fault == "a nan batch" else None
+    is_hit = fault in faults and (rank() == 1 or is_sharded)
+    callbacks = [at(65, faults[fault] if is_hit else lambda _: None), LRScheduleCallback("constant")]
+    model, rollbacks, _ = guarded(
+        *callbacks,
+        ModelCheckpoint("ckpt", every_n_train_steps=22),
+        model=Sharded() if is_sharded else Learner(),
+        data=Stream(220, spoil, seed=rank()),
+        val=Stream(1),
+        val_check_interval=55,
+        strategy=fsdp2(2) if is_sharded else strategies.DDPStrategy(),
+        devices=2,
+    )
+    weights = [each.full_tensor() if is_sharded else each for each in model.state_dict().values()]
+    return rollbacks, model.lrs, digest(weights), float(model.trainer.callback_metrics["val_loss"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_sharded"),
+    [("nan", False), ("explosion", False), ("collapse", False), ("a nan batch", False), ("explosion", True)],
+)
+def test_all_ranks_go_back_together_and_stay_equal(fault, is_sharded):
+    if is_sharded and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
+    first, second = on_ranks(2, _run, fault, is_sharded)
+    assert first == second, first
+    assert len(first[0]) == 1 and first[1][-1] == 0.01 and first[3] < 0.4 and len(list(Path("ckpt").iterdir())) == 1
+
+
+def _harder_data(is_sharded):
+    def run(*guard):
+        model, data = Sharded() if is_sharded else Learner(), Stream(200, mislabel(lambda t: t >= 80), rank())
+        fit(model, guard, data, strategy=fsdp2(3) if is_sharded else strategies.DDPStrategy(), devices=3)
+        return digest(model.state_dict())
+
+    guard = LRGuardCallback()
+    return run(guard) == run(), guard.rollbacks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_trying_the_old_weights_leaves_no_trace_on_three_ranks(is_sharded):
+    if is_sharded and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
+    assert on_ranks(3, _harder_data, is_sharded) == [(True, [])] * 3
+
+
+@pytest.mark.slow
+def test_the_process_that_spawns_the_ranks_gets_the_list():
+    script = "from tests.guard.runs import *; from tests.helpers import *\n" + (
+        "class Breaks(Learner):\n"
+        "    def training_step(self, batch, index): return self.loss(batch) * (math.nan if index == 25 else 1)\n"
+        "if __name__ == '__main__':\n"
+        "    print('Steps', [each.step for each in guarded(model=Breaks(), steps=40, strategy='ddp_spawn', devices=2)[1]])"
+    )
+    Path("spawns.py").write_text(script)
+    assert "Steps [30]" in python("spawns.py")

@@ -1,0 +1,162 @@
+"""A healthy run has the same bits as one without the guard."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
+from lightning_lrsched._guard import watch
+from lightning_lrsched.schedules import CosineRestarts, Linear
+from tests.guard.runs import Learner, LongGan, Stream, assert_same, at, guarded, mislabel
+from tests.helpers import console, fit, loader, untold
+from tests.package import MixedPrecision
+from tests.range_test.scenarios import SCENARIOS, trace
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if not SCENARIOS[name].test and "workers" not in name])
+def test_no_trace_in_any_set_up(name):
+    guard = LRGuardCallback()
+    (without, steps), (found, guarded_steps) = trace(SCENARIOS[name]), trace(SCENARIOS[name], guard)
+    found["callbacks"].pop(guard.state_key)
+    assert (found, guarded_steps, guard.rollbacks) == (without, steps, [])
+
+
+class Unfreezes(Learner):
+    def on_fit_start(self):
+        self.net[0].requires_grad_(False)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[0].requires_grad_(self.global_step >= 150)
+
+
+class Negative(Learner):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) - 1
+
+
+class Overflows(Learner):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (math.inf if batch_idx % 50 == 7 else 1)
+
+
+class Penalised(Learner):
+    weight = 0.0
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + self.weight
+
+
+class PopsItsBatch(Learner):
+    def on_after_batch_transfer(self, batch, _):
+        return list(batch)
+
+    def training_step(self, batch, batch_idx):
+        y, x = batch.pop(), batch.pop()
+        return self.loss((nn.functional.dropout(x, 0.05), y))
+
+
+def fp16():
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=5))]}
+
+
+HARDER = mislabel(lambda index: 0.9 * (index >= 150))
+HEALTHY = {
+    "warm restarts": lambda: (Learner(lr=0.3), [LRScheduleCallback(CosineRestarts(3))], None, {}),
+    "an unfreezing": lambda: (Unfreezes(lr=0.1), [], None, {}),
+    "a negative loss": lambda: (Negative(), [], None, {}),
+    "fp16 with skipped updates": lambda: (Overflows(), [], None, fp16()),
+    "one bad batch": lambda: (Learner(), [], lambda index, x, y: index == 150 and x.mul_(-1000), {}),
+    "a slow curriculum": lambda: (Learner(), [], mislabel(lambda index: min(index / 300, 1)), {}),
+    "a curriculum in stages": lambda: (Learner(), [], mislabel(lambda index: index // 100 * 0.3), {}),
+    "harder data, a step that changes its batch": lambda: (PopsItsBatch(norm=nn.BatchNorm1d), [], HARDER, {}),
+    "harder data, accumulation and a schedule": lambda: (
+        Learner(lr=0.05),
+        [LRScheduleCallback(total="1e6 samples")],
+        HARDER,
+        {"accumulate_grad_batches": 2},
+    ),
+    "a term that grows": lambda: (Penalised(), [ValueScheduleCallback("weight", Linear(0, 5))], None, {}),
+    "a range test": lambda: (Learner(), [LRRangeTestCallback(1e-3, 1e6, 30, trials=0)], None, {}),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_rollback_and_the_same_bits(name):
+    def run(*guard):
+        model, callbacks, spoil, options = HEALTHY[name]()
+        with untold():
+            fit(model, [*callbacks, *guard], Stream(400, spoil), **options)
+        return model.state_dict(), model.lrs, torch.get_rng_state()
+
+    guard = LRGuardCallback()
+    assert_same(run(guard), run())
+    assert guard.rollbacks == []
+
+
+def test_it_is_the_old_weights_that_clear_harder_data(monkeypatch):
+    monkeypatch.setattr(watch, "try_on", lambda *_: None)
+    assert guarded(data=Stream(300, HARDER))[1]
+
+
+def test_a_gan_is_watched_for_nan_alone():
+    def run(*guard):
+        torch.manual_seed(0)
+        model = LongGan()
+        fit(model, guard, loader(200))
+        return model.state_dict()
+
+    guard = LRGuardCallback()
+    with untold(), console() as lines:
+        assert_same(run(guard), run())
+    assert guard.rollbacks == [] and sum("only NaN and inf count" in line for line in lines) == 1
+
+
+@pytest.mark.parametrize("how", ["reset_baseline", "detect_jumps", "monitor"])
+def test_the_ways_to_tell_it_of_a_loss_that_leaps_for_a_reason(how):
+    class Logs(Penalised):
+        def training_step(self, batch, batch_idx):
+            self.log("task_loss", self.loss(batch))
+            return super().training_step(batch, batch_idx)
+
+    def leap(trainer):
+        trainer.lightning_module.weight = 1000
+        if how == "reset_baseline":
+            guard.reset_baseline()
+
+    guard = LRGuardCallback(detect_jumps=how != "detect_jumps", monitor="task_loss" if how == "monitor" else None)
+    assert guarded(at(95, leap), model=Logs(), guard=guard)[1:] == ([], [])
+
+
+def test_untold_such_a_leap_costs_one_rollback():
+    leap = at(95, lambda trainer: setattr(trainer.lightning_module, "weight", 1000))
+    assert [event.cause for event in guarded(leap, model=Penalised(), steps=300)[1]] == ["explosion"]
+
+
+def test_buffers_that_are_meant_to_be_infinite():
+    class Masked(Learner):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 15:
+                self.register_buffer("late_mask", torch.tensor([0, -math.inf]))
+
+    model = Masked()
+    model.register_buffer("lowest_seen", torch.tensor(math.inf))
+    assert guarded(model=model, steps=60)[1:] == ([], [])
+
+
+def test_the_host_reads_the_losses_once_a_window():
+    reads = []
+
+    class Counts(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            reads.extend([function] * (function.__name__ in ("item", "tolist", "__bool__", "__float__")))
+            return function(*args, **(kwargs or {}))
+
+    def count(*guard):
+        reads.clear()
+        with Counts():
+            fit(Learner(torch.optim.SGD), guard, Stream(400))
+        return len(reads)
+
+    assert 0 < count(LRGuardCallback()) - count() <= 2 * (400 / 20 + 100 / 20) + 4
