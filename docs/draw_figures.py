@@ -1,15 +1,18 @@
 """Draws the figures of the manual: python docs/draw_figures.py"""
 
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import lightning.pytorch as pl
 from matplotlib.figure import Figure
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_lrsched import LRScheduleCallback, find_lr
+from lightning_lrsched import LRGuardCallback, LRScheduleCallback, find_lr
 from lightning_lrsched import schedules as s
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).resolve().parent
 GALLERY = {
     '"constant", warmup="10%"': {"schedule": "constant", "warmup": "10%"},
     '"linear"': {"schedule": "linear"},
@@ -56,6 +59,19 @@ def draw_range_test():
     find_lr(Classifier(), run_steps=900).plot().savefig(DOCS / "range-test.png")
 
 
+def draw_guard():
+    """The figure that the example logs."""
+    sys.path.insert(0, str(DOCS.parent / "examples"))
+    from guard import train
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        train(1.0, LRGuardCallback())
+        (image,) = EventAccumulator("lightning_logs/version_0").Reload().Images("lr_guard/run")
+        (DOCS / "guard.png").write_bytes(image.encoded_image_string)
+
+
 if __name__ == "__main__":
     draw_gallery()
     draw_range_test()
+    draw_guard()

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.optim import lr_scheduler as sched
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback
+from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback
 from lightning_lrsched.schedules import Chain, Cosine, Linear
 from tests.helpers import Model, cosine, every_step, fit, loader
 
@@ -33,6 +33,11 @@ class HasAScheduler(Stalls):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
         return [optimizer], [{"scheduler": sched.CosineAnnealingLR(optimizer, UPDATES), "interval": "step"}]
+
+
+class BlowsUp(Stalls):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (float("nan") if self.global_step == 1 else 1)
 
 
 @dataclass
@@ -98,6 +103,13 @@ RUNS = {
         since_version=3,
     ),
     "cooldown": StoredRun(lambda t: 0.1 * (1 - t / 20), {"cool_down_for": "160 samples"}, since_version=3),
+    "guard": StoredRun(
+        lambda t: 0.1 if t < 4 else 0.05,
+        {"schedule": "constant", "plateau": Plateau("val_loss", restore_best=True)},
+        model=BlowsUp,
+        others=lambda: (LRGuardCallback(),),
+        since_version=3,
+    ),
 }
 
 

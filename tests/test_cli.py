@@ -224,3 +224,12 @@ def test_a_value_and_a_test_of_all_optimizers_from_flags_and_then_from_the_saved
     for arguments in (flags, ["--config=lightning_logs/version_0/config.yaml"]):
         model = cli_app.main(["fit", *arguments]).model
         assert model.values("eps") == pytest.approx([1e-3 + 0.499 * min(t / 5, 1) for t in range(10)])
+
+
+@pytest.mark.parametrize(
+    "flag", ["--lr_guard=LRGuardCallback", "--lr_guard.factor=25%", "--lr_guard.max_rollbacks=1e1"]
+)
+def test_the_guard_from_a_flag_and_then_from_the_saved_config(flag):
+    for arguments in ([flag], ["--config=lightning_logs/version_0/config.yaml"]):
+        callbacks = cli_app.main(["fit", *arguments], short=True).trainer.callbacks
+        assert [each.rollbacks for each in callbacks if type(each).__name__ == "LRGuardCallback"] == [[]]

@@ -49,6 +49,11 @@ def test_plain_module(example):
     assert 1e-3 < figure("Suggested rate:", example("plain_module.py")) < 1
 
 
+def test_guard(example):
+    output = example("guard.py")
+    assert figure("without the guard:", output) < 80 and figure("with the guard:", output) >= 95
+
+
 def test_gan(example):
     assert "Final rates: [[0.0], [0.0]]" in example("gan.py", "--epochs=1")
 

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, find_lr
+from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, find_lr
+from tests.guard.runs import States, assert_same, at, guarded, poison
 from tests.helpers import Model, X, Y, fit
 from tests.package import Callback, MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, SHORT, differences
@@ -61,3 +62,11 @@ def test_find_lr_returns_the_model_to_its_device(home, device):
     model.register_forward_hook(lambda module, inputs, output: seen.add(output.device.type))
     find_lr(model, TensorDataset(X, Y), device=device, trials=0)
     assert seen == {device or "cuda"} and model.weight.device.type == home
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("folder", [None, "scratch"])
+def test_the_guard_goes_back_to_the_exact_state(precision, folder):
+    states, guard = States(), LRGuardCallback(checkpoint_dir=folder)
+    _, [event], _ = guarded(at(65, poison), states, guard=guard, precision=precision, **CUDA)
+    assert_same(states.by_step[event.step], states.by_step[event.to_step])

@@ -10,6 +10,7 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 
 from lightning_lrsched import (
+    LRGuardCallback,
     LRRangeTestCallback,
     LRScheduleCallback,
     Plateau,
@@ -62,8 +63,11 @@ def test_a_checkpoint_from_mid_run_resumes_with_the_unbroken_values_and_no_warni
     if (name, folder.name) == ("wrapped_plateau", "v1") and torch.__version__ < "2.13":
         pytest.skip("version 1 tells a scheduler by the order of its attributes, and was written under torch 2.13")
     torch.load(path, weights_only=True)
+    with our_warnings() as of_the_whole:
+        whole = run.fit()
     with our_warnings() as caught:
-        whole, resumed = run.fit(), run.fit(ckpt_path=path)
+        resumed = run.fit(ckpt_path=path)
+    assert len(of_the_whole) == (name == "guard")  # its rollback
     assert whole.lrs == pytest.approx([run.rate(t) for t in range(UPDATES)])
     for key in ("lr", "momentum", "weight_decay"):
         for group in (0, 1):
@@ -180,9 +184,12 @@ def test_a_range_tests_state_with_an_impossible_value_names_it(name, value):
     [
         ("cooldown", LRScheduleCallback(), "cooldown"),
         ("tokens_groups_and_a_value", ValueScheduleCallback("optimizer.weight_decay", 1), "counts"),
+        ("guard", LRGuardCallback(), "history"),
     ],
 )
-def test_the_state_of_a_cooldown_or_a_value_with_a_field_missing_or_of_a_newer_version(name, callback, nested):
+def test_the_state_of_a_cooldown_a_value_or_the_guard_with_a_field_missing_or_of_a_newer_version(
+    name, callback, nested
+):
     state = torch.load(FIXTURES / "v3" / f"{name}.ckpt", weights_only=True)["callbacks"][callback.state_key]
     for key in state.keys() - {"version"}:
         with pytest.raises(ValueError, match=f"{type(callback).__name__}.*`{key}`"):

@@ -5,6 +5,7 @@ Machines drift, so each figure is the median of ratios over short interleaved ro
 
 import argparse
 import logging
+import math
 import multiprocessing
 import re
 import statistics
@@ -23,7 +24,8 @@ from lightning.pytorch.callbacks import LearningRateFinder
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
+from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
+from lightning_lrsched._guard import states
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.suggest.reading import read_curve
 
@@ -152,6 +154,10 @@ def peak_memory(kind):
             "lightning": [LearningRateFinder(num_training_steps=6, update_attr=False, **SWEEP)],
         }
         fit(Stack(4096, 6), callbacks[kind], 6)
+    return peak()
+
+
+def peak():
     # Not `ru_maxrss`, which a spawned process inherits from the benchmarks that ran before it.
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
@@ -162,6 +168,54 @@ def memory():
         plain, *peaks = pool.map(peak_memory, kinds, 1)
     extra = ", ".join(f"{kind} {(peak - plain) / weights:.2f}" for kind, peak in zip(kinds[1:], peaks, strict=True))
     print(f"Extra peak memory at 100M parameters, in copies of the weights: {extra}")
+
+
+class TimesItsHooks(LRGuardCallback):
+    """Two whole runs differ by more than the 1% in question, so this takes the time inside the guard itself."""
+
+    spent = 0.0
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        for hook in ("train_start", "train_batch_start", "before_backward", "before_optimizer_step", "train_end"):
+            setattr(self, f"on_{hook}", self.timed(getattr(self, f"on_{hook}")))
+        self.on_train_batch_end = self.timed(self.on_train_batch_end)
+
+    def timed(self, hook):
+        def call(*args):
+            start = time.perf_counter()
+            hook(*args)
+            self.spent += time.perf_counter() - start
+
+        return call
+
+
+def guard():
+    with tempfile.TemporaryDirectory() as folder:
+        for name, model, options in (
+            ("34M parameters", Stack(2048, 8), {}),
+            ("34M parameters, with a folder", Stack(2048, 8), {"checkpoint_dir": folder}),
+            ("a tiny model", Stack(8, 2), {}),
+        ):
+            callback = TimesItsHooks(**options)
+            whole = fit(model, [callback], 600 if model.width > 8 else 5000, 32)
+            print(f"The guard's share of the time at {name}: {callback.spent / whole:.2%}")
+
+
+def peak_of_the_guard(kind):
+    states._TIME_SHARE = math.inf  # so that a short run takes many states
+    with tempfile.TemporaryDirectory() as folder:
+        callbacks = {"plain": [], "host": [LRGuardCallback()], "folder": [LRGuardCallback(checkpoint_dir=folder)]}
+        fit(Stack(2048, 8), callbacks[kind], 260 if kind == "host" else 45)
+    return peak()
+
+
+def guard_memory():
+    kinds, state = ["plain", "host", "folder"], 3 * 8 * 2049 * 2048 * 4
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        plain, *peaks = pool.map(peak_of_the_guard, kinds, 1)
+    extra = ", ".join(f"{kind} {(peak - plain) / state:.2f}" for kind, peak in zip(kinds[1:], peaks, strict=True))
+    print(f"The guard's extra peak memory at 34M parameters, in copies of the weights and AdamW's state: {extra}")
 
 
 def rules():
@@ -188,7 +242,8 @@ def importing():
 
 if __name__ == "__main__":
     benchmarks = {
-        function.__name__: function for function in (schedule, units, sweep, long_sweep, memory, rules, importing)
+        function.__name__: function
+        for function in (schedule, units, sweep, long_sweep, memory, guard, guard_memory, rules, importing)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")

@@ -16,8 +16,16 @@ from tests.package import loggers, pl, strategies
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"factor": 0}, {"factor": 2}, {"max_rollbacks": -1}, {"max_rollbacks": 1.5}, {"monitor": 1}]
-    + [{"checkpoint_dir": True}, {"optimizer_idx": -1}, {"detect_jumps": "maybe"}],
+    [
+        {"factor": 0},
+        {"factor": 2},
+        {"max_rollbacks": -1},
+        {"max_rollbacks": 1.5},
+        {"monitor": 1},
+        {"checkpoint_dir": True},
+        {"optimizer_idx": -1},
+        {"detect_jumps": "maybe"},
+    ],
 )
 def test_a_bad_argument_is_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):

@@ -74,13 +74,20 @@ def test_trying_the_old_weights_leaves_no_trace_on_three_ranks(is_sharded):
     assert on_ranks(3, _harder_data, is_sharded) == [(True, [])] * 3
 
 
+SPAWNS = """
+from tests.guard.runs import Learner, guarded
+
+class Breaks(Learner):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (float("nan") if batch_idx == 25 else 1)
+
+if __name__ == "__main__":
+    _, rollbacks, _ = guarded(model=Breaks(), steps=40, strategy="ddp_spawn", devices=2)
+    print("Steps", [event.step for event in rollbacks])
+"""
+
+
 @pytest.mark.slow
 def test_the_process_that_spawns_the_ranks_gets_the_list():
-    script = "from tests.guard.runs import *; from tests.helpers import *\n" + (
-        "class Breaks(Learner):\n"
-        "    def training_step(self, batch, index): return self.loss(batch) * (math.nan if index == 25 else 1)\n"
-        "if __name__ == '__main__':\n"
-        "    print('Steps', [each.step for each in guarded(model=Breaks(), steps=40, strategy='ddp_spawn', devices=2)[1]])"
-    )
-    Path("spawns.py").write_text(script)
+    Path("spawns.py").write_text(SPAWNS)
     assert "Steps [30]" in python("spawns.py")

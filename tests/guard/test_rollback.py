@@ -141,7 +141,7 @@ def test_a_rate_that_is_really_too_high():
 
 def test_a_second_failure_goes_further_back():
     _, [first, second], _ = guarded(at(325, explode), at(365, explode), steps=400)
-    assert 280 <= first.to_step and second.to_step < first.to_step
+    assert first.to_step >= 280 and second.to_step < first.to_step
 
 
 @pytest.mark.parametrize("most", [0, 2])
