@@ -28,14 +28,14 @@ class BestCheck:
         self._trainer, self._plateau, self._checks, self.held_at = trainer, plateau, checks, held_at
         self._state = LearntState(trainer) if held_at == batches_done(trainer) else None
 
-    def check(self, state: PlateauState, readings: Sequence[float]) -> None:
+    def check(self, state: PlateauState, readings: Sequence[float], rate: float) -> None:
         """Act on the last of the readings that `state` has yet to take in, while the weights are still its own."""
         before = reduce(partial(after_check, self._plateau), readings[:-1], state)
         after = after_check(self._plateau, before, readings[-1])
         if after.best != before.best:
             self._state = None  # first, so that there are never two
             self._state, self.held_at = LearntState(self._trainer), batches_done(self._trainer)
-        elif after.scale != before.scale and after.best is not None:
+        elif after.scale != before.scale and after.best is not None and rate > self._plateau.min_lr:
             self._go_back(after.best)
 
     def _go_back(self, best: float) -> None:

@@ -249,7 +249,7 @@ class RateFit(Fit):
         assert self.watch is not None
         if reading is not None and self.plan.rate.warm and not self._checks_by_hand:
             if self._best is not None and self.is_in_charge and self.cooldown is None:
-                self._best.check(self.driver.rate.plateau, [*self.watch.readings, reading])
+                self._best.check(self.driver.rate.plateau, [*self.watch.readings, reading], self.driver.rate.highest)
             self.watch.readings.append(reading)
             self._advance()
 

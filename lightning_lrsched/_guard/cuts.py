@@ -11,7 +11,7 @@ from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
 from lightning_lrsched.range_test.peaks import look_ahead
 
 _MARGIN = 0.5  # a warmup passes rates that a whole run would not bear
-_DEEPEST = 1 / 64
+_DEEPEST = 1 / 12
 _OVERSHOOT = 1.2
 
 
@@ -25,17 +25,18 @@ class Cuts:
     def __init__(self, trainer: Trainer, settings: Settings, record: Record) -> None:
         self._trainer, self._settings, self._record = trainer, settings, record
         self._ceiling, self._has_told = math.inf, False
+        self._rates: dict[int, Rates] = {}
         self.meet_the_optimizers()
 
     def meet_the_optimizers(self) -> None:
         """One that was built again, at the rate that has failed, gets the lowered one."""
-        optimizers = self._trainer.optimizers
+        optimizers, known = self._trainer.optimizers, [rates.optimizer for rates in self._rates.values()]
         self._rates = {index: Rates.of(optimizers, index) for index in self._settings.reach.resolve(optimizers)}
         self.leader = next(iter(self._rates.values()))
         bases = self.leader.bases()
         self.group = bases.index(max(bases))
         for index, rates in self._rates.items():
-            if index in self._record.bases and not our_schedules(self._trainer, index):
+            if index in self._record.bases and rates.optimizer not in known and not our_schedules(self._trainer, index):
                 first, last = self._record.bases[index]
                 if first and math.isclose(max(rates.bases()), first, rel_tol=1e-6):
                     self._rescale(rates, last / first)

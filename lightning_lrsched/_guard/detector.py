@@ -24,7 +24,9 @@ _LEAST = 0.1  # of the best level itself, for a run that has little noise and ha
 _STRAYS = 0.1  # the share of the losses that may reach the best level, while the loss counts as up
 _RECOVERING = 0.25  # of the rise, from the first half of a long stretch to the second
 _EXPLODED = 10.0  # times the starting level, or the progress
-_BURST, _BURST_LOSSES, _STALLED = 0.5, 3, 0.05
+_SKEWED, _WOBBLES = 0.5, 8.0
+_BURST, _BURST_LOSSES = 0.5, 3  # so many losses close together, each above the starting level by this share of it
+_STALLED, _STEADY = 0.05, 0.2  # a dead model's progress and noise at most, as shares of its loss
 
 
 class Rule(NamedTuple):
@@ -43,6 +45,7 @@ _RULES = [
     Rule(JUMP, 0.15, 4.0, 8 * WINDOW),
 ]
 _RAISED, _OUTLIER = Rule(JUMP, 0.15, 0.0, 2 * _BRIEF), Rule(JUMP, 0.15, 4.0, 1)
+_BAD_END = Rule(COLLAPSE, 0.85, 4.0, 2 * _BRIEF)
 
 
 class Failure(NamedTuple):
@@ -53,6 +56,7 @@ class Failure(NamedTuple):
         rising_rate: The rate then, if it had been rising to new heights, as in a warmup.
         best, level: The loss before, and now.
         is_sudden: Whether the loss stopped being finite with no rise before, as at a bad batch.
+        is_plain: Whether there is no use in asking if the data is the cause.
     """
 
     cause: str
@@ -61,6 +65,7 @@ class Failure(NamedTuple):
     best: float = math.nan
     level: float = math.nan
     is_sudden: bool = False
+    is_plain: bool = False
 
     @property
     def rise(self) -> float:
@@ -68,13 +73,14 @@ class Failure(NamedTuple):
         return self.level - self.best
 
 
-def judge(history: History) -> Failure | None:
-    """The failure that the finite losses show, if any."""
+def judge(history: History, is_final: bool = False) -> Failure | None:
+    """The failure that the finite losses show, if any. At the run's end, an explosion needs fewer of them."""
     if history.start is None or len(history.losses) < 2 * _BRIEF:
         return None
     rules = _RULES if _may_breach(history, history.start) else []
     breaches = filter(None, (_breach(history, history.start, rule) for rule in rules))
-    return _explosion(history, history.start) or next(breaches, None) or _burnout(history, history.start)
+    explosion = _explosion(history, history.start, _BURST_LOSSES if is_final else 2 * _BRIEF)
+    return explosion or next(breaches, None) or _burnout(history, history.start)
 
 
 def is_raised(history: History) -> bool:
@@ -87,12 +93,26 @@ def ends_high(history: History) -> bool:
     return history.start is not None and _breach(history, history.start, _OUTLIER) is not None
 
 
+def bad_end(history: History) -> Failure | None:
+    """A collapse that has only just come, for a run with no updates left to judge it by."""
+    failure = None if history.start is None else _breach(history, history.start, _BAD_END)
+    return failure if failure and (history.moments > failure.moment).sum() <= 3 * WINDOW else None
+
+
+def ends_far_up(history: History) -> bool:
+    """Whether the very last one is well above the level at which the run began."""
+    losses, start = history.losses, history.start
+    return start is not None and len(losses) > 0 and bool(losses[-1] > start + _scale(history, start))
+
+
 def as_not_finite(history: History, now: int) -> Failure:
     """The failure of a run whose loss or weights have stopped being finite."""
     losses, start = history.losses, history.start
-    if start is None or not len(losses) or losses[-1] <= start + _scale(history, start):
-        return Failure(NOT_FINITE, int(history.moments[-1]) if len(losses) else now, is_sudden=True)
-    return _traced_back(history, NOT_FINITE, float(np.min(_levels(losses, _BRIEF))), start)._replace(level=math.nan)
+    if start is None or not ends_far_up(history):
+        return Failure(NOT_FINITE, int(history.moments[-1]) if len(losses) else now, is_sudden=True, is_plain=True)
+    return _traced_back(history, NOT_FINITE, float(np.min(_levels(losses, _BRIEF))), start)._replace(
+        level=math.nan, is_plain=True
+    )
 
 
 def spread(losses: Values) -> float:
@@ -102,6 +122,12 @@ def spread(losses: Values) -> float:
 
 def _scale(history: History, start: float) -> float:
     return max(abs(start), start - float(history.losses.min()))
+
+
+def _least_progress(losses: Values, level: float) -> float:
+    """A model that was good from the start has made none. Its losses are near 0, but for a few that are far higher."""
+    wobble = float(np.quantile(np.abs(np.diff(losses)), 0.75)) if len(losses) > 1 else 0.0
+    return _WOBBLES * wobble if wobble > _SKEWED * abs(level) else 0.0
 
 
 def _levels(losses: Values, length: int, stride: int = 1) -> Values:
@@ -145,33 +171,43 @@ def _breach(history: History, start: float, rule: Rule) -> Failure | None:
         rise = level - best
         if rise <= max(rule.share * (start - best), _LEAST * abs(best), fall / _RECOVERING):
             continue
-        then = spread(losses[max(end - 2 * WINDOW, 0) : min(max(end, WINDOW), len(losses) - count)])
-        noise = min(then, spread(latest)) if count > 1 else then
+        then = losses[max(end - 2 * WINDOW, 0) : min(max(end, WINDOW), len(losses) - count)]
+        is_steady = count >= WINDOW and spread(latest) <= _STEADY * abs(level)
+        if not is_steady and rise <= rule.share * _least_progress(then, best):
+            continue
+        noise = min(spread(then), spread(latest)) if count > 1 else spread(then)
         error = 1.25 * noise * math.sqrt(1 / length + 1 / count)
         if rise > max(_ERRORS * error, rule.spreads * noise) and np.mean(latest <= best) <= _STRAYS:
             return _traced_back(history, rule.cause, best, level)
     return None
 
 
-def _explosion(history: History, start: float) -> Failure | None:
+def _explosion(history: History, start: float, count: int) -> Failure | None:
     losses = history.losses
-    level = float(losses[-2 * _BRIEF :].min())
-    if level <= start + _EXPLODED * _scale(history, start):
+    level = float(losses[-count:].min())
+    if level <= (limit := start + _EXPLODED * _scale(history, start)):
         return None
+    before = losses[: np.flatnonzero(losses <= limit).max(initial=0) + 1]
+    is_plain = len(before) >= 2 * _BRIEF and level > start + _EXPLODED * (np.quantile(before, 0.9) - before.min())
     best = min(start, float(_levels(losses, _BRIEF).min()))
-    return _traced_back(history, EXPLOSION, best, start)._replace(level=level)
+    return _traced_back(history, EXPLOSION, best, start)._replace(level=level, is_plain=bool(is_plain))
 
 
 def _burnout(history: History, start: float) -> Failure | None:
     """A burst of high losses has killed the units before the run had made any progress that it could lose."""
     earlier, latest = np.split(history.losses, [-2 * WINDOW])
-    if history.age > YOUNG or not len(earlier):
+    if not len(earlier) or not len(history.losses) == history.age <= YOUNG:
         return None
-    high = np.flatnonzero(earlier > start + max(_BURST * abs(start), 8 * spread(latest)))
-    has_stalled = _levels(latest, WINDOW, WINDOW).min() >= start - _STALLED * abs(start)
-    if len(high) < _BURST_LOSSES or not has_stalled or np.mean(latest < start - _BURST * abs(start)) > _STRAYS:
+    level = float(_levels(latest, WINDOW, WINDOW).min())
+    is_steady = spread(latest) <= _STEADY * abs(level) and np.mean(latest < start - _BURST * abs(start)) <= _STRAYS
+    if level < start - _STALLED * abs(start) or not is_steady:
         return None
-    return _at(history, max(int(high[0]) - 1, 0), COLLAPSE, start, start)
+    margin = max(_BURST * abs(start), 6 * spread(latest), 2 * (np.sort(latest)[-2] - level))
+    high = np.flatnonzero(earlier > level + margin)
+    bursts = high[: 1 - _BURST_LOSSES][high[_BURST_LOSSES - 1 :] - high[: 1 - _BURST_LOSSES] < WINDOW]
+    if not len(bursts):
+        return None
+    return _at(history, max(int(bursts[0]) - 1, 0), COLLAPSE, start, start)._replace(is_plain=True)
 
 
 def _traced_back(history: History, cause: str, best: float, level: float) -> Failure:

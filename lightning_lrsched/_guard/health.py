@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ class Health(NamedTuple):
 
 
 class Examiner:
-    """A tensor that was not finite when it was first seen, such as a mask or a running minimum, is meant to be so."""
+    """A tensor that was not finite when first seen, such as a weight that forbids a move, is meant to be so."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -45,9 +45,7 @@ class Examiner:
         weights = _measurable((id(weight), weight) for weight in weights_of(self._trainer, modules))
         buffers = _measurable(((id(of), name), each) for of in modules for name, each in lasting_buffers(of).items())
         norms = self._judged(weights, [_norm(weight) for weight in weights.values()])
-        tops = self._judged(
-            buffers, [each.amax() if each.is_floating_point() else _norm(each) for each in buffers.values()]
-        )
+        tops = self._judged(buffers, [_top(each, key) for key, each in buffers.items()])
         return Health(all(norm < math.inf for norm in norms), all(top < math.inf for top in tops), math.hypot(*norms))
 
     def _judged(self, keys: Iterable[object], figures: list[Tensor]) -> list[float]:
@@ -64,6 +62,12 @@ def _measurable(tensors: Iterable[tuple[object, Tensor]]) -> dict[object, Tensor
         if is_dense(each) and (each.is_floating_point() or each.is_complex()) and each.itemsize > 1
         if each.numel() and not each.is_meta
     }
+
+
+def _top(buffer: Tensor, key: Any) -> Tensor:
+    """NaN if it is broken. Infinity is a usual value in a buffer, but for a batch norm's variance."""
+    top = buffer.abs().amax() if buffer.is_complex() else buffer.amax()
+    return top if key[1] == "running_var" else top.clamp(max=0)
 
 
 def _norm(tensor: Tensor) -> Tensor:

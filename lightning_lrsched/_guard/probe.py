@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_lrsched._guard.detector import NOT_FINITE, Failure, spread
+from lightning_lrsched._guard.detector import Failure, spread
 from lightning_lrsched._guard.history import History
 from lightning_lrsched._guard.losses import LossSource
 from lightning_lrsched._guard.states import Kept
@@ -41,7 +41,8 @@ class Probe:
         self._signs: list[tuple[float, float]] = []
         place = int(np.searchsorted(history.moments, kept.moment))
         stretches = [history.losses[max(place - _NEAR, 0) : place + _NEAR], kept.history.losses[-_NEAR:]]
-        self._then = min((float(np.median(each)) for each in stretches if len(each)), default=failure.best)
+        then = min((float(np.median(each)) for each in stretches if len(each)), default=failure.best)
+        self._then = then if history.start is None else min(then, history.start)
 
     def blames_the_data(self, old: float, present: float) -> bool | None:
         """Take the two losses on one more batch. None asks for another.
@@ -49,9 +50,9 @@ class Probe:
         It does if the old weights have a higher loss than in their own time, and have lost their lead too.
         """
         self._batches += 1
-        if self.failure.cause == NOT_FINITE:
-            return not math.isfinite(old)
         rise, lead = self.failure.rise, self.failure.level - self._then
+        if math.isfinite(old) and not math.isfinite(present):
+            return False
         if math.isfinite(old - present):
             self._signs.append((old - self._then - rise / 4, lead - (present - old) - rise / 2))
         if not self._signs:
@@ -71,15 +72,13 @@ def try_on(
     batch: Any,
     batch_idx: int,
 ) -> tuple[float, float] | None:
-    """The loss of the kept weights and of the present ones, over all ranks. None if they cannot be tried."""
+    """The loss of the kept weights and of the present ones, over all ranks. None if the step has raised."""
     with ExitStack() as stack:
         stack.enter_context(apart_from_training(trainer))
         try:
             sandbox = stack.enter_context(sandboxed(trainer, None, folder, trainable, batch))
-        except OSError:
-            sandbox = None
-        if not all(ranks.each(sandbox is not None)) or sandbox is None:
-            return None
+        except OSError:  # the disk is full
+            sandbox = stack.enter_context(sandboxed(trainer, None, None, trainable, batch))
         losses = []
         for is_old in (True, False):
             source = LossSource(trainer, monitor)

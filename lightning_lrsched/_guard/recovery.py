@@ -1,8 +1,6 @@
 """What is done about a failure."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from lightning_lrsched._guard import report
 from lightning_lrsched._guard.cuts import Cuts
@@ -13,6 +11,7 @@ from lightning_lrsched._guard.spare import Spare
 from lightning_lrsched._guard.states import Kept, States
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import tell_of_a_restore
+from lightning_lrsched._lightning.updates import has_scaler
 
 
 class Recovery:
@@ -33,32 +32,22 @@ class Recovery:
         history = self._record.history
         return self.age is not None and history.age - (history.moments > failure.moment).sum() - self.age <= YOUNG
 
-    def state_for(self, failure: Failure) -> Kept | None:
+    def _is_the_data(self, failure: Failure, has_finite_weights: bool) -> bool:
+        """Under a scaler, weights that have grown too large for fp16 look the same, but take a while to get there."""
+        may_be_overflow = has_scaler(self._trainer) and not self.is_a_repeat(failure)
+        return self._record.sieves and failure.is_sudden and has_finite_weights and not may_be_overflow
+
+    def state_for(self, failure: Failure, has_finite_weights: bool) -> Kept | None:
         """The state just before a failure may be doomed already, so a second one goes further back."""
-        return self._states.before(-math.inf if self.is_a_repeat(failure) else failure.moment)
+        goes_further = self.is_a_repeat(failure) and not self._is_the_data(failure, has_finite_weights)
+        return self._states.before(-math.inf if goes_further else failure.moment)
 
-    def last_resort(self, key: str) -> Kept | None:
-        """After a resume from a checkpoint in doubt: the spare's state, or else that checkpoint's."""
-        if (checkpoint := self._spare.load()) is not None:
-            self._take_in(checkpoint, key)
-        elif self._states.on_trial is not None:
-            self._states.on_trial.history = self._states.on_trial.history.afresh()
-        self._states.vouch()
-        return self._states.before(math.inf)
-
-    def _take_in(self, checkpoint: Mapping[str, Any], key: str) -> None:
-        stored = checkpoint.get("callbacks", {}).get(key)
-        history = Record.from_data(stored).history if stored else self._record.history.afresh()
-        self._states.take(history, math.nan)
-        if (kept := self._states.on_trial) is not None:
-            kept.step = self._record.spare_step
-
-    def roll_back(self, failure: Failure, kept: Kept, lowers_the_rate: bool) -> None:
+    def roll_back(self, failure: Failure, kept: Kept, has_finite_weights: bool) -> None:
         """Raises if that is one too many."""
         trainer, record, most = self._trainer, self._record, self._settings.max_rollbacks
-        self._states.drop_after(kept.moment)
-        kept.state.go_back()
-        record.history, self.age = kept.history, kept.history.age
+        lowers_the_rate = not self._is_the_data(failure, has_finite_weights)
+        self._states.go_back_to(kept)
+        self.age = kept.history.age
         record.sieves = record.sieves or failure.is_sudden
         is_the_end = len(record.rollbacks) >= most
         if not is_the_end:
@@ -68,10 +57,14 @@ class Recovery:
         tell_of_a_restore(trainer, by_the_guard=True)
         self._spare.after_a_rollback(kept)
         if is_the_end:
-            cure = "lower the rate or lengthen the warmup" if lowers_the_rate else "look at the data and the loss"
+            cure = (
+                "lower the rate or lengthen the warmup"
+                if lowers_the_rate
+                else "look at the data, the loss and the first weights"
+            )
             raise RuntimeError(
-                f"{report.in_words(failure)} at step {trainer.global_step}, and the guard has used up its"
-                f" `max_rollbacks={most}`. The model has the good state of step {kept.step}, at a base rate of"
+                f"{report.in_words(failure, trainer.global_step)}, and the guard has used up its"
+                f" `max_rollbacks={most}`. The model has the state of step {kept.step}, at a base rate of"
                 f" {self.cuts.largest_base:.3g}. To go on, {cure}, or allow more rollbacks."
                 + report.about_the_spare(record.spare)
             )

@@ -20,13 +20,13 @@ PREFIX = "lr_guard"
 _MOST_POINTS = 4000
 
 
-def in_words(failure: Failure) -> str:
+def in_words(failure: Failure, step: int) -> str:
     """What the guard has seen."""
     if failure.cause == NOT_FINITE:
-        return "The loss or the weights are no longer finite"
+        return f"At step {step}, the loss or the weights are no longer finite"
     if failure.cause == COLLAPSE and not failure.rise:
-        return f"The loss has burst, and is stuck near {failure.level:.3g}, where it began"
-    return f"The loss has risen from {failure.best:.3g} to {failure.level:.3g} and stayed up"
+        return f"At step {step}, the loss has burst, and is stuck near {failure.level:.3g}, where it began"
+    return f"At step {step}, the loss has risen from {failure.best:.3g} to {failure.level:.3g} and stayed up"
 
 
 def tell_of(trainer: Trainer, failure: Failure, rollbacks: Sequence[Rollback], most: int, spare: str | None) -> None:
@@ -34,7 +34,7 @@ def tell_of(trainer: Trainer, failure: Failure, rollbacks: Sequence[Rollback], m
     event = rollbacks[-1]
     rate = f"multiplied the rate by {event.factor:.3g}, to a base of {event.lr:.3g}"
     rank_zero_warn(
-        f"{in_words(failure)} at step {event.step}. The guard has gone back to the state of step {event.to_step}, and"
+        f"{in_words(failure, event.step)}. The guard has gone back to the state of step {event.to_step}, and"
         f" {'left the rate as it is' if event.factor == 1 else rate}. Training goes on with the next batches. This is"
         f" rollback {len(rollbacks)} of at most {most}.{about_the_spare(spare)}"
     )

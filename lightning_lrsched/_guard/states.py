@@ -1,12 +1,16 @@
 """The few earlier states that a run can go back to."""
 
 import errno
+import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from lightning_lrsched._guard.detector import YOUNG
 from lightning_lrsched._guard.history import History
+from lightning_lrsched._guard.record import Record
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.learnt import LearntState, size_of
 from lightning_lrsched._lightning.ranks import Ranks
@@ -45,8 +49,8 @@ class States:
         good: Oldest first.
     """
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, folder: str | os.PathLike[str] | None) -> None:
-        self._trainer, self._ranks, self._folder = trainer, ranks, folder
+    def __init__(self, trainer: Trainer, ranks: Ranks, record: Record, folder: str | os.PathLike[str] | None) -> None:
+        self._trainer, self._ranks, self._record, self._folder = trainer, ranks, record, folder
         self.good: list[Kept] = []
         self.on_trial: Kept | None = None
         self._next_at, self._last_age, self._has_told = 0.0, 0, False
@@ -55,7 +59,7 @@ class States:
         """Whether this rank can afford another. A run can spare a tenth of its age, up to a point."""
         return not self._last_age < age < self._last_age + min(age // 10, YOUNG) and time.monotonic() >= self._next_at
 
-    def copy(self) -> LearntState | None:
+    def _copy(self) -> LearntState | None:
         """The present state, or None if any rank has no room for it."""
         state, problem = None, None
         try:
@@ -71,11 +75,12 @@ class States:
             rank_zero_warn(f"{problem}. Training goes on, and the guard keeps the states that it has, if any.")
         return None
 
-    def take(self, history: History, norm: float, began: float | None = None) -> None:
+    def take(self, norm: float, began: float | None = None) -> None:
         """Put the present state on trial. `began` is when the work for it did."""
         began = time.monotonic() if began is None else began
+        history = self._record.history
         self.drop_the_one_on_trial()
-        if (state := self.copy()) is not None:
+        if (state := self._copy()) is not None:
             self.on_trial = Kept(state, batches_done(self._trainer), self._trainer.global_step, history, norm)
         is_small, self._last_age = size_of(self._trainer) <= _SMALL, history.age
         self._next_at = 0.0 if is_small else began + (time.monotonic() - began) / _TIME_SHARE
@@ -89,6 +94,49 @@ class States:
         if len(self.good) > 2:  # the older one stays a while, or it would never be much older
             is_young = self.good[-1].history.age - self.good[0].history.age <= YOUNG
             self.good.pop(1 if is_young else 0).state.close()
+
+    @property
+    def latest(self) -> Kept | None:
+        """Of the good ones."""
+        return self.good[-1] if self.good else None
+
+    def go_back_to(self, kept: Kept) -> None:
+        """For good."""
+        self.drop_after(kept.moment)
+        kept.state.go_back()
+        self._record.history = kept.history
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Whatever becomes of the model and its history inside is undone. That needs no word with other ranks."""
+        try:
+            present = LearntState(self._trainer, self._folder)
+        except OSError:  # saving a checkpoint takes as much host memory
+            present = LearntState(self._trainer)
+        history = self._record.history
+        with closing(present):
+            try:
+                yield
+            finally:
+                present.put_back()
+                self._record.history = history
+
+    @contextmanager
+    def in_force(self, kept: Kept) -> Iterator[None]:
+        """Inside, the model has that state."""
+        with self.set_aside():
+            kept.state.put_back()
+            self._record.history = kept.history
+            yield
+
+    def start_over(self, norm: float, step: int | None = None) -> None:
+        """Make the present state the only good one. `step` is the earlier one whose weights these are."""
+        self.drop_after(-math.inf)
+        self.take(norm)
+        if self.on_trial is not None and step is not None:
+            moments = self._record.history.moments
+            self.on_trial.step, self.on_trial.moment = step, int(moments[-1]) if len(moments) else 0
+        self.vouch()
 
     def before(self, moment: float) -> Kept | None:
         """The latest good one from no later than that, or else the oldest."""

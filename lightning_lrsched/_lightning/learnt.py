@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -60,14 +61,23 @@ class LearntState:
         """The exact values, and nothing else. Any number of times."""
         reshard(self._trainer.lightning_module)
         self._rest.restore()
-        self.put_back_buffers()
+        self._put_back_buffers()
         for group, entries in self._groups:
             group.update(entries)
         if self._scaler:
             self._trainer.precision_plugin.load_state_dict(self._scaler)
 
-    def put_back_buffers(self) -> None:
-        """Those alone."""
+    def mend_buffers(self) -> None:
+        """Put back those alone that are not finite."""
+        present = [(buffer_table(module), lasting_buffers(module)) for module in self._modules]
+        sound = [(table, name, each) for table, of in present for name, each in of.items() if _is_finite(each)]
+        contents = Snapshot([each for *_, each in sound], store=MemoryStore(), contents_only=True)
+        self._put_back_buffers()
+        contents.restore()
+        for table, name, each in sound:
+            table[name] = each
+
+    def _put_back_buffers(self) -> None:
         self._buffers.restore()
         for table, kept in self._bindings:
             table.update(kept)
@@ -84,6 +94,41 @@ class LearntState:
     def close(self) -> None:
         """Give the copy up."""
         self._store.close()
+        for name in ("_buffers", "_rest"):
+            vars(self).pop(name, None)
+
+
+def load_in_place(trainer: Trainer, path: str) -> dict[str, Any]:
+    """Fill the weights and the optimizers' present tensors from a checkpoint, and leave their settings. Returns it."""
+    strategy = trainer.strategy
+    with ExitStack() as stack:
+        for optimizer in trainer.optimizers:
+            stack.enter_context(Rates(optimizer).kept_through_a_load())
+            stack.callback(_pour_back, optimizer, optimizer.state)
+        checkpoint = strategy.load_checkpoint(path)
+        strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
+        strategy.load_optimizer_state_dict(checkpoint)
+    return checkpoint
+
+
+def _pour_back(optimizer: Optimizer, state: Any) -> None:
+    """`load_state_dict` has made new tensors. A snapshot of those would keep them on the device."""
+    loaded, optimizer.state = optimizer.state, state
+    if loaded is state:
+        return
+    for key in state.keys() - loaded.keys():
+        del state[key]
+    for key, entries in loaded.items():
+        for name, value in entries.items():
+            held = state[key].get(name)
+            if isinstance(held, Tensor) and isinstance(value, Tensor) and held.shape == value.shape:
+                held.copy_(value)
+            else:
+                state[key][name] = value
+
+
+def _is_finite(buffer: Tensor) -> bool:
+    return all(bool(each.isfinite().all()) for each in _tensors_in(local_shard(buffer)) if each.is_floating_point())
 
 
 def modules_of(trainer: Trainer) -> list[nn.Module]:

@@ -104,5 +104,5 @@ def around_training_step(patches: Patches, trainer: Trainer, wrapper: Callable[.
 
 
 def is_between_steps(trainer: Trainer) -> bool:
-    """Whether the caller is a hook that all ranks reach together, and no signal handler or part of a step."""
+    """Whether a hook is running that is no part of a training step."""
     return str(trainer.lightning_module._current_fx_name).startswith(("on_train_", "on_validation_"))

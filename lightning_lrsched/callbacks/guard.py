@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_lrsched._arguments import Count, flag, optional, share, text, whole
+from lightning_lrsched._arguments import Count, flag, level, optional, text, whole
 from lightning_lrsched._core.reach import Reach, read_optimizer_idx
+from lightning_lrsched._guard.checkpoints import Checkpoints
 from lightning_lrsched._guard.record import Record, Rollback
 from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._guard.states import require_a_folder
@@ -46,7 +47,8 @@ class LRGuardCallback(CallbackOfBoth):
     """
 
     _watch: Watch | None = None  # while a fit runs
-    _takes_a_state = True
+    _checkpoints: Checkpoints | None = None
+    _takes_a_state, _wants_a_new_baseline = True, False
 
     def __init__(
         self,
@@ -58,8 +60,8 @@ class LRGuardCallback(CallbackOfBoth):
         optimizer_idx: Optimizers = 0,
         detect_jumps: bool = True,
     ) -> None:
-        if not (cut := share("factor", factor)):
-            raise ValueError(f"`factor` must be above 0, such as 0.5, got {factor!r}.")
+        if not 0 < (cut := level("factor", factor)) <= 1:
+            raise ValueError(f"`factor` must be above 0 and at most 1, such as 0.5, got {factor!r}.")
         if not isinstance(checkpoint_dir, (str, os.PathLike, type(None))):
             raise ValueError(f"`checkpoint_dir` must be the path of a folder, got {checkpoint_dir!r}.")
         self.optimizer_idx = read_optimizer_idx("optimizer_idx", optimizer_idx)
@@ -75,7 +77,7 @@ class LRGuardCallback(CallbackOfBoth):
 
     def __getstate__(self) -> dict[str, Any]:
         record = Record.from_data(self.state_dict())
-        return attributes_to_copy(self) | {"_record": record, "_watch": None, "_trainable": set()}
+        return attributes_to_copy(self) | {"_record": record, "_watch": None, "_checkpoints": None, "_trainable": set()}
 
     @property
     def rollbacks(self) -> list[Rollback]:
@@ -91,7 +93,7 @@ class LRGuardCallback(CallbackOfBoth):
         if self._watch is not None:
             self._watch.wants_a_new_baseline = True
         else:
-            self._record.history = self._record.history.afresh(None)
+            self._wants_a_new_baseline = True
 
     def _collect(self) -> None:
         if (delivered := self._mailbox.collect()) is not None:
@@ -129,7 +131,7 @@ class LRGuardCallback(CallbackOfBoth):
         self._collect()
         if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
             self._record = Record()
-        self.reset_baseline()  # a further fit may have other data
+        self._record.history = self._record.history.afresh(None)  # a further fit may have other data
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -144,6 +146,8 @@ class LRGuardCallback(CallbackOfBoth):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop(trainer)  # Lightning's Tuner starts over after running out of memory
         self._watch = Watch(trainer, self._settings, self._record, self.state_key, self._trainable, self._is_heard)
+        self._checkpoints = Checkpoints(trainer, self._watch)
+        self._watch.wants_a_new_baseline, self._wants_a_new_baseline = self._wants_a_new_baseline, False
         skip_idle_hooks(self._watch.patches, trainer, self)
 
     def _is_heard(self) -> bool:
@@ -178,8 +182,9 @@ class LRGuardCallback(CallbackOfBoth):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._watch:
+        if self._watch and self._checkpoints:
             self._watch.after_training()
+            self._checkpoints.after_training(self._record.spare)
         self._stop(trainer)
 
     @override
@@ -188,8 +193,8 @@ class LRGuardCallback(CallbackOfBoth):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._watch:
-            self._watch.after_an_error()
+        if self._checkpoints:
+            self._checkpoints.after_an_error()
         self._leave(trainer)
 
     def _leave(self, trainer: Trainer) -> None:
@@ -198,7 +203,7 @@ class LRGuardCallback(CallbackOfBoth):
         let_go_of_the_module(vars(self))
 
     def _stop(self, trainer: Trainer) -> None:
-        watch, self._watch = self._watch, None
+        watch, self._watch, self._checkpoints = self._watch, None, None
         if watch is not None:
             watch.close(has_failed=trainer.interrupted)
             self._mailbox.send(trainer, self._record.as_data())

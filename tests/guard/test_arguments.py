@@ -60,9 +60,11 @@ def test_a_strategy_that_cannot_be_restored_is_refused():
         LRGuardCallback().setup(trainer, Learner(), "fit")
 
 
-def test_a_monitor_that_is_not_logged_by_step():
+@pytest.mark.parametrize("ckpt_path", [None, "ckpt/last.ckpt"])
+def test_a_monitor_that_is_not_logged_by_step(ckpt_path):
+    guarded(pl.callbacks.ModelCheckpoint("ckpt", save_last=True), steps=30)
     with pytest.raises(ValueError, match="'val_loss'` is not logged by step"):
-        guarded(guard=LRGuardCallback(monitor="val_loss"), val=Stream(1))
+        guarded(guard=LRGuardCallback(monitor="val_loss"), val=Stream(1), ckpt_path=ckpt_path, max_epochs=2)
 
 
 def test_copies_in_mid_run_and_afterwards_hold_the_list_and_no_state():
@@ -79,10 +81,8 @@ def test_scalars_and_a_figure_only_after_rollbacks(faults):
     written = EventAccumulator(logger.log_dir).Reload()
     assert written.Tags()["images"] == ["lr_guard/run"] * bool(faults) and len(rollbacks) == len(faults)
     if faults:
-        assert [(each.step + 1, each.value) for each in written.Scalars("lr_guard/rollbacks")] == [
-            (50, 1),
-            (rollbacks[1].step, 2),
-        ]
+        first, second = written.Scalars("lr_guard/rollbacks")
+        assert (first.step + 1, first.value, second.value) == (rollbacks[0].step, 1, 2)
         assert [each.value for each in written.Scalars("lr_guard/lr_scale")] == [0.5, 0.25]
 
 

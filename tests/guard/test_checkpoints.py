@@ -24,12 +24,21 @@ def loss_of(path):
     return held_out_loss(model)
 
 
-def last_only(every=5, **options):
-    return ModelCheckpoint("ckpt", save_last=True, save_top_k=0, every_n_train_steps=every, **options)
+def last_only(every=5, folder="ckpt", **options):
+    return ModelCheckpoint(folder, save_last=True, save_top_k=0, every_n_train_steps=every, **options)
 
 
 def files():
     return sorted(path.name for path in Path("ckpt").iterdir())
+
+
+class Inspects(pl.Callback):
+    def __init__(self, folder="ckpt"):
+        self.folder = Path(folder)
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step >= 95:
+            assert any(loss_of(path) < 0.6 for path in self.folder.iterdir()), trainer.global_step
 
 
 def crash(trainer):
@@ -39,11 +48,6 @@ def crash(trainer):
 @pytest.mark.parametrize("weights_only", [False, True])
 @pytest.mark.parametrize(("fault", "step"), [(poison, 100), (poison, 103), (explode, 100), (explode, 103), (kill, 103)])
 def test_at_every_step_some_file_is_good_and_the_spare_goes_once_it_is_needless(fault, step, weights_only):
-    class Inspects(pl.Callback):
-        def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step >= 95:
-                assert any(loss_of(f"ckpt/{name}") < 0.6 for name in files()), trainer.global_step
-
     _, rollbacks, _ = guarded(at(step, fault), Inspects(), last_only(save_weights_only=weights_only), steps=180)
     assert len(rollbacks) == 1 and files() == ["last.ckpt"] and loss_of("ckpt/last.ckpt") < 0.4
 
@@ -60,16 +64,54 @@ def test_a_resume_from_a_checkpoint_in_doubt_goes_back_to_the_spare(fault):
         guarded(at(103, fault), At(106, crash), last_only())
     assert loss_of(SPARE) < 0.6 < 1.2 < loss_of("ckpt/last.ckpt")
     os.rename("ckpt", "moved")
-    model, [event], _ = guarded(ckpt_path="moved/last.ckpt", steps=250)
+    model, [event], _ = guarded(Inspects("moved"), last_only(folder="moved"), ckpt_path="moved/last.ckpt", steps=250)
     assert 60 <= event.to_step <= 103 and model.lrs[-1] == 0.01 and held_out_loss(model) < 0.3
 
 
-def test_without_the_spare_such_a_resume_says_so_and_goes_on():
+@pytest.mark.parametrize("spare", ["kept", "gone", "cut short"])
+def test_a_resume_from_a_false_alarm_goes_on_as_the_unbroken_run(spare):
+    def data(first=0):
+        stream = Stream(250, mislabel(lambda index: 0.9 * (index >= 100)))
+        stream.index = first
+        return stream
+
     with pytest.raises(KeyError):
-        guarded(at(103, kill), At(106, crash), last_only())
-    os.remove(SPARE)
-    _, rollbacks, warnings = guarded(ckpt_path="ckpt/last.ckpt", steps=300)
-    assert "could not load the good state" in warnings[0] and len(rollbacks) == 1
+        guarded(At(106, crash), last_only(), data=data())
+    if spare == "gone":
+        os.remove(SPARE)
+    if spare == "cut short":
+        os.truncate(SPARE, 500)
+    model, rollbacks, warnings = guarded(ckpt_path="ckpt/last.ckpt", data=data(105))
+    assert rollbacks == [] and ["could not load" in text for text in warnings] == [True] * (spare == "cut short")
+    assert_same(model.state_dict(), guarded(data=data())[0].state_dict())
+
+
+@pytest.mark.parametrize(("step", "rollbacks"), [(96, 1), (99, 0), (100, 0)])
+def test_an_explosion_in_the_last_updates_leaves_the_spare(step, rollbacks):
+    assert len(guarded(at(step, explode), last_only(), steps=100)[1]) == rollbacks and loss_of(SPARE) < 0.6
+
+
+def test_a_sound_checkpoint_elsewhere_does_not_take_the_spares_place():
+    export = at(140, lambda trainer: trainer.save_checkpoint("export/weights.ckpt", weights_only=True))
+    guarded(at(98, explode), export, last_only(every=100), steps=150)
+    assert loss_of(SPARE) < 0.6
+
+
+def test_a_spare_that_cannot_be_written_gets_one_warning_and_is_not_named_as_good():
+    class Refuses(pl.plugins.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, **options):
+            if "lr_guard" in str(path):
+                raise OSError(28, "No space left on device")
+            super().save_checkpoint(checkpoint, path, **options)
+
+    first, second = guarded(at(98, explode), last_only(), plugins=[Refuses()], steps=130)[2]
+    assert "could not save a good state" in first and "gone back" in second and "lr_guard_good" not in second
+
+
+def test_an_error_in_doubt_leaves_the_spare_though_no_checkpoint_was_saved_before():
+    with pytest.raises(KeyError):
+        guarded(at(103, explode), At(106, crash), last_only(every=1000))
+    assert loss_of(SPARE) < 0.6
 
 
 def test_after_a_rollback_the_spare_has_the_lowered_rate():
@@ -142,3 +184,13 @@ def test_the_states_from_before_the_disk_was_full_still_serve():
 def test_nan_with_no_state_at_all_ends_the_run():
     with no_file_can_grow() as fill, pytest.raises(RuntimeError, match="no room for a state"):
         guarded(At(0, fill), at(25, poison), guard=LRGuardCallback(checkpoint_dir="scratch"))
+
+
+def test_with_a_full_folder_harder_data_is_still_no_failure():
+    with no_file_can_grow() as fill:
+        data, guard = (
+            Stream(250, mislabel(lambda index: 0.9 * (index >= 100))),
+            LRGuardCallback(checkpoint_dir="scratch"),
+        )
+        _, rollbacks, warnings = guarded(At(75, fill), data=data, guard=guard)
+    assert rollbacks == [] and len(warnings) == 1

@@ -48,6 +48,13 @@ def test_no_failure(name):
     assert first_failure(HEALTHY[name]) == (None, None)
 
 
+@pytest.mark.parametrize("tail", [1, 2, 3])
+def test_a_flat_loss_with_a_long_tail_is_never_a_plain_failure(tail):
+    """As in fine-tuning a good model. Its first losses may be low by chance, and the old weights then have to tell."""
+    found = [first_failure(np.random.default_rng(seed).lognormal(-5, tail, 260))[1] for seed in range(40)]
+    assert not any(failure.is_plain or failure.cause != "explosion" for failure in filter(None, found))
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(
     ("level", "cause", "within"),

@@ -1,6 +1,7 @@
 """Real gloo processes on loopback."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,29 @@ def test_all_ranks_go_back_together_and_stay_equal(fault, is_sharded):
     first, second = on_ranks(2, _run, fault, is_sharded)
     assert first == second, first
     assert len(first[0]) == 1 and first[1][-1] == 0.01 and first[3] < 0.4 and len(list(Path("ckpt").iterdir())) == 1
+
+
+def _signalled():
+    class Signalled(Learner):
+        """Each rank gets the signal at another place, as under SLURM."""
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 25 and rank() == 0:
+                signal.raise_signal(signal.SIGUSR2)
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 25 and rank() == 1:
+                signal.raise_signal(signal.SIGUSR2)
+            return self.loss(batch)
+
+    model = Signalled()
+    signal.signal(signal.SIGUSR2, lambda *_: model.trainer.save_checkpoint("signal.ckpt"))
+    guarded(model=model, steps=50, strategy=strategies.DDPStrategy(), devices=2)
+    return len(model.lrs), Path("signal.ckpt").exists()
+
+
+def test_a_signals_handler_can_save_a_checkpoint():
+    assert on_ranks(2, _signalled) == [(50, True)] * 2
 
 
 def _harder_data(is_sharded):

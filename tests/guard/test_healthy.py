@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
 from lightning_lrsched._guard import watch
 from lightning_lrsched.schedules import CosineRestarts, Linear
-from tests.guard.runs import Learner, LongGan, Stream, assert_same, at, guarded, mislabel
+from tests.guard.runs import TEACHER, Learner, LongGan, Stream, assert_same, at, guarded, mislabel
 from tests.helpers import console, fit, loader, untold
 from tests.package import MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, trace
@@ -95,6 +96,18 @@ def test_no_rollback_and_the_same_bits(name):
     assert guard.rollbacks == []
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_fine_tuning_a_good_model_on_small_batches(seed):
+    def easy(batches, size):
+        x = torch.randn(batches, size, 8, generator=torch.Generator().manual_seed(seed + size))
+        return DataLoader(list(zip(x, (x @ TEACHER).argmax(2), strict=True)), None)
+
+    model = Learner(lr=0.1)
+    fit(model, [], easy(200, 256))
+    model.rate = 1e-4
+    assert guarded(model=model, data=easy(250, 4))[1:] == ([], [])
+
+
 def test_it_is_the_old_weights_that_clear_harder_data(monkeypatch):
     monkeypatch.setattr(watch, "try_on", lambda *_: None)
     assert guarded(data=Stream(300, HARDER))[1]
@@ -139,9 +152,11 @@ def test_buffers_that_are_meant_to_be_infinite():
         def on_train_batch_start(self, batch, batch_idx):
             if batch_idx == 15:
                 self.register_buffer("late_mask", torch.tensor([0, -math.inf]))
+                self.lowest_seen.fill_(math.inf)
 
     model = Masked()
-    model.register_buffer("lowest_seen", torch.tensor(math.inf))
+    model.register_buffer("lowest_seen", torch.tensor(0.0))
+    model.forbidden = nn.Parameter(torch.tensor(-math.inf))
     assert guarded(model=model, steps=60)[1:] == ([], [])
 
 

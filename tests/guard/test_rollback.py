@@ -40,7 +40,7 @@ def test_back_to_the_exact_state_at_half_the_rate(fault, cause, folder):
         fit(model, [at(125, fault), guard, states], Stream(250))
     [event], [warning] = guard.rollbacks, texts
     assert (event.cause, event.factor, event.lr) == (cause, 0.5, 0.01) and 80 <= event.to_step <= 125 < event.step < 200
-    assert f"at step {event.step}" in warning and f"state of step {event.to_step}" in warning
+    assert f"At step {event.step}" in warning and f"state of step {event.to_step}" in warning
     assert model.lrs == [0.02] * event.step + [0.01] * (250 - event.step) and held_out_loss(model) < 0.3
     assert_same(states.by_step[event.step], states.by_step[event.to_step])
 
@@ -180,12 +180,70 @@ def test_data_that_is_nan_from_some_point_on_ends_the_run_with_its_rate_intact()
     assert [event.factor for event in guard.rollbacks] == [0.5, 1, 1] and held_out_loss(model) < 1.5
 
 
+@pytest.mark.parametrize("kind", ["one batch of each update", "the gradient"])
+def test_nan_in_every_update_ends_the_run_with_its_rate_intact(kind):
+    class Roots(Learner):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + (0 * self.net[0].bias.sum()).sqrt()
+
+    guard, is_gradient = LRGuardCallback(max_rollbacks=3), kind == "the gradient"
+    data = Stream(500, nan_at(lambda index: index % 4 == 2 and not is_gradient))
+    with pytest.raises(RuntimeError, match="look at the data"):
+        guarded(model=Roots() if is_gradient else None, guard=guard, data=data, accumulate_grad_batches=4)
+    assert [event.factor for event in guard.rollbacks] == [0.5, 1, 1]
+
+
+def test_a_stretch_of_nan_batches_costs_one_halving_and_little_progress():
+    rollbacks = guarded(data=Stream(450, nan_at(lambda index: 330 <= index < 390)))[1]
+    assert math.prod(event.factor for event in rollbacks) == 0.5 and min(event.to_step for event in rollbacks) >= 260
+
+
+def test_a_collapse_too_late_to_judge_is_told():
+    _, rollbacks, [warning] = guarded(at(175, kill))
+    assert rollbacks == [] and "too late for the guard" in warning
+
+
+def test_a_nan_batch_leaves_the_sound_buffers_alone():
+    class Counts(Learner):
+        def on_train_batch_start(self, *_):
+            self.count += 1
+
+    model = Counts(norm=nn.BatchNorm1d)
+    model.register_buffer("count", torch.tensor(0.0))
+    assert guarded(model=model, data=Stream(100, nan_at(lambda index: index == 75)), **fp16())[1] == []
+    assert model.count == 100 and held_out_loss(model) < 0.4
+
+
+@pytest.mark.parametrize("change", ["a new optimizer", "an unfreezing"])
+def test_a_change_in_the_middle_of_a_failure_does_not_hide_it(change):
+    def act(trainer):
+        if change == "a new optimizer":
+            trainer.strategy.setup_optimizers(trainer)
+        model.net[2].bias.requires_grad_(True)
+
+    model = Learner()
+    model.net[2].bias.requires_grad_(False)
+    _, [event], _ = guarded(at(103, kill), at(125, act), model=model, steps=250)
+    assert event.to_step <= 103 and held_out_loss(model) < 0.3
+
+
+def test_a_group_that_is_added_after_a_cut_brings_no_second_one():
+    add = at(
+        60, lambda trainer: trainer.optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr": 0.02})
+    )
+    assert guarded(at(25, poison), add, steps=80)[0].lrs[-1] == 0.01
+
+
 def test_an_error_that_broken_weights_cause_is_survived_and_any_other_is_not():
     class Checks(Learner):
         def training_step(self, batch, batch_idx):
             if batch_idx == 90:
                 raise ValueError("a bug")
-            return -torch.distributions.Categorical(logits=self.net(batch[0])).log_prob(batch[1]).mean()
+            return (
+                -torch.distributions.Categorical(logits=self.net(batch[0]), validate_args=True)
+                .log_prob(batch[1])
+                .mean()
+            )
 
     model, guard = Checks(), LRGuardCallback()
     with pytest.raises(ValueError, match="a bug"):
@@ -277,19 +335,20 @@ def test_what_an_optimizer_keeps_in_its_groups_goes_back():
     assert math.isfinite(model.trainer.optimizers[0].param_groups[0]["estimate"])
 
 
-def test_never_more_than_three_states_and_none_after_the_fit(monkeypatch):
+@pytest.mark.parametrize("every", [7, 130])
+def test_never_more_than_three_states_and_none_after_the_fit(every, monkeypatch):
     alive, counts, save = weakref.WeakSet(), [], LearntState._save
 
     def counted(state):
-        alive.add(state)
-        counts.append(len(alive))
         save(state)
+        alive.add(state._rest)
+        counts.append(len(alive))
 
     monkeypatch.setattr(LearntState, "_save", counted)
     gc.disable()  # a copy of a large model cannot wait for the collector
     try:
-        saver = pl.callbacks.ModelCheckpoint("ckpt", every_n_train_steps=7)
-        guarded(at(125, kill), at(305, poison), saver, steps=400)
+        saver = pl.callbacks.ModelCheckpoint("ckpt", every_n_train_steps=every)
+        guarded(at(125, kill), at(505, poison), saver, steps=600)
         assert max(counts) == 3 and not alive
     finally:
         gc.enable()

@@ -19,9 +19,11 @@ class ScriptedInTraining(Learner):
         self.log("score", float(SCORES[self.current_epoch]))
 
 
-def run(*others, model=Scripted, batches=4, **options):
+def run(*others, model=Scripted, batches=4, min_lr=0, **options):
     model, states = model(), States()
-    schedule = LRScheduleCallback("constant", plateau=Plateau("score", patience=1, factor=0.5, restore_best=True))
+    schedule = LRScheduleCallback(
+        "constant", plateau=Plateau("score", patience=1, factor=0.5, min_lr=min_lr, restore_best=True)
+    )
     data = Stream(batches)
     data.index = options.pop("first_batch", 0)
     fit(model, [schedule, states, *others], data, Stream(1), **{"max_epochs": 10, **options})
@@ -72,3 +74,8 @@ def _on_two_ranks():
 def test_two_ranks():
     first, second = on_ranks(2, _on_two_ranks)
     assert first == second and first[0] == first[1], first
+
+
+def test_at_the_floor_there_is_no_drop_and_so_no_going_back():
+    model, states = run(min_lr=0.01)
+    assert model.lrs[-1] == 0.01 and digest(states[16]) == digest(states[8]) != digest(states[24])
