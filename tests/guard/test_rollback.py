@@ -131,7 +131,7 @@ def test_a_failure_in_the_warmup_sets_the_peak_below_the_rate_at_which_it_came(i
 
 def test_a_rate_that_is_really_too_high():
     def loss_at(*guard):
-        model = Learner(torch.optim.SGD, 30.0, momentum=0.9)
+        model = Learner(torch.optim.SGD, 10.0, momentum=0.9)
         with our_warnings():
             fit(model, [LRScheduleCallback(warmup=40), *guard], Stream(400))
         return held_out_loss(model)
