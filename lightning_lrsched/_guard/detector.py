@@ -96,7 +96,9 @@ def ends_high(history: History) -> bool:
 def bad_end(history: History) -> Failure | None:
     """A collapse that has only just come, for a run with no updates left to judge it by."""
     failure = None if history.start is None else _breach(history, history.start, _BAD_END)
-    return failure if failure and (history.moments > failure.moment).sum() <= 3 * WINDOW else None
+    if failure is None or failure.rise < _BURST * abs(failure.best):
+        return None
+    return failure if (history.moments > failure.moment).sum() <= 3 * WINDOW else None
 
 
 def ends_far_up(history: History) -> bool:
