@@ -19,12 +19,12 @@ YOUNG = 200  # updates. So early, a run may pass its best level within a few of 
 _BRIEF = 5
 _COOLED = 0.7  # a loss at less than this share of the rate is no standard, as after a warm restart
 _ERRORS = 4.5  # standard errors, because the best level is the lowest of some hundred noisy ones
-_AT_THE_TOP = 0.99
+_AT_THE_TOP = 0.99  # of the highest rate so far
 _LEAST = 0.1  # of the best level itself, for a run that has little noise and has made little progress
 _STRAYS = 0.1  # the share of the losses that may reach the best level, while the loss counts as up
 _RECOVERING = 0.25  # of the rise, from the first half of a long stretch to the second
 _EXPLODED = 10.0  # times the starting level, or the progress
-_SKEWED, _WOBBLES = 0.5, 8.0
+_SKEWED, _WOBBLES = 0.5, 8.0  # noise of this share of the loss has a long tail, and counts so many times
 _BURST, _BURST_LOSSES = 0.5, 3  # so many losses close together, each above the starting level by this share of it
 _STALLED, _STEADY = 0.05, 0.2  # a dead model's progress and noise at most, as shares of its loss
 
@@ -112,9 +112,8 @@ def as_not_finite(history: History, now: int) -> Failure:
     losses, start = history.losses, history.start
     if start is None or not ends_far_up(history):
         return Failure(NOT_FINITE, int(history.moments[-1]) if len(losses) else now, is_sudden=True, is_plain=True)
-    return _traced_back(history, NOT_FINITE, float(np.min(_levels(losses, _BRIEF))), start)._replace(
-        level=math.nan, is_plain=True
-    )
+    failure = _traced_back(history, NOT_FINITE, float(_levels(losses, _BRIEF).min()), start)
+    return failure._replace(level=math.nan, is_plain=True)
 
 
 def spread(losses: Values) -> float:
@@ -152,14 +151,11 @@ def _best_levels(history: History, end: int) -> list[tuple[float, int, int]]:
 
 def _may_breach(history: History, start: float) -> bool:
     """A test that each rule implies, and that spares a healthy run the others."""
-    if len(history.losses) <= WINDOW:
-        return False
+    if history.age <= YOUNG + _RULES[-1].updates or len(history.losses) <= WINDOW:  # brief levels may count
+        return True
     level, share = np.median(history.losses[-WINDOW:]), min(rule.share for rule in _RULES)
-    bests = _best_levels(history, len(history.losses) - WINDOW)
-    return (
-        any(level - best > max(share * (start - best), _LEAST * abs(best)) for best, *_ in bests)
-        or history.age <= YOUNG + _RULES[-1].updates
-    )
+    best = min((best for best, *_ in _best_levels(history, len(history.losses) - WINDOW)), default=math.inf)
+    return bool(level - best > max(share * (start - best), _LEAST * abs(best)))
 
 
 def _breach(history: History, start: float, rule: Rule) -> Failure | None:
@@ -190,7 +186,8 @@ def _explosion(history: History, start: float, count: int) -> Failure | None:
     if level <= (limit := start + _EXPLODED * _scale(history, start)):
         return None
     before = losses[: np.flatnonzero(losses <= limit).max(initial=0) + 1]
-    is_plain = len(before) >= 2 * _BRIEF and level > start + _EXPLODED * (np.quantile(before, 0.9) - before.min())
+    has_a_scale = len(before) >= 2 * _BRIEF and limit > start
+    is_plain = has_a_scale and level > start + _EXPLODED * (np.quantile(before, 0.9) - before.min())
     best = min(start, float(_levels(losses, _BRIEF).min()))
     return _traced_back(history, EXPLOSION, best, start)._replace(level=level, is_plain=bool(is_plain))
 

@@ -203,15 +203,16 @@ def guard():
 
 
 def peak_of_the_guard(kind):
+    """Layers so wide that each tensor gets pages of its own, and the allocator's gaps are not counted."""
     states._TIME_SHARE = math.inf  # so that a short run takes many states
     with tempfile.TemporaryDirectory() as folder:
         callbacks = {"plain": [], "host": [LRGuardCallback()], "folder": [LRGuardCallback(checkpoint_dir=folder)]}
-        fit(Stack(2048, 8), callbacks[kind], 260 if kind == "host" else 45)
+        fit(Stack(4096, 2), callbacks[kind], 260 if kind == "host" else 45)
     return peak()
 
 
 def guard_memory():
-    kinds, state = ["plain", "host", "folder"], 3 * 8 * 2049 * 2048 * 4
+    kinds, state = ["plain", "host", "folder"], 3 * 2 * 4097 * 4096 * 4
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         plain, *peaks = pool.map(peak_of_the_guard, kinds, 1)
     extra = ", ".join(f"{kind} {(peak - plain) / state:.2f}" for kind, peak in zip(kinds[1:], peaks, strict=True))
