@@ -18,7 +18,8 @@ from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._restore.storage import FolderStore
 
 _SMALL = 2**21  # bytes of weights. So few are copied by count and not by the clock, which keeps such runs repeatable
-_TIME_SHARE = 0.004
+_TIME_SHARE = 0.003
+_WITH_OPTIMIZER = 3  # times the weights. The first state is taken before the optimizer has any
 
 
 def require_a_folder(folder: str | os.PathLike[str] | None) -> None:
@@ -83,7 +84,8 @@ class States:
         if (state := self._copy()) is not None:
             self.on_trial = Kept(state, batches_done(self._trainer), self._trainer.global_step, history, norm)
         is_small, self._last_age = size_of(self._trainer) <= _SMALL, history.age
-        self._next_at = 0.0 if is_small else began + (time.monotonic() - began) / _TIME_SHARE
+        next_cost = (time.monotonic() - began) * (1 if self._trainer.global_step else _WITH_OPTIMIZER)
+        self._next_at = 0.0 if is_small else began + next_cost / _TIME_SHARE
 
     def vouch(self) -> None:
         """The one on trial is good."""
