@@ -24,6 +24,11 @@ class Health(NamedTuple):
     has_finite_buffers: bool
     norm: float
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether both are."""
+        return self.has_finite_weights and self.has_finite_buffers
+
     @classmethod
     def of_all(cls, ranks: list["Health"]) -> "Health":
         """The worst, and the largest norm."""

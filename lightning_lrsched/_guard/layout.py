@@ -13,8 +13,9 @@ class Layout:
         self._module, self._strategy = trainer.lightning_module, trainer.strategy
         self._optimizers = list(map(Rates, self._strategy.optimizers))
         self.parts = [id(weight) for weight in self._module.parameters()]
-        self.parts += [id(getattr(optimizer, "state", optimizer)) for optimizer in self._strategy.optimizers]
-        self._kept_alive = [getattr(optimizer, "state", None) for optimizer in self._strategy.optimizers]
+        # Held, so that a later optimizer's cannot get the same id.
+        self._states = [getattr(optimizer, "state", optimizer) for optimizer in self._strategy.optimizers]
+        self.parts += map(id, self._states)
 
     @property
     def is_unfinished(self) -> bool:

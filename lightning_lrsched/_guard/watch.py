@@ -207,7 +207,7 @@ class Watch:
         health = self._examine()
         self._norm = health.norm
         if not (has_bad_losses and health.has_finite_weights):
-            return health.has_finite_weights and health.has_finite_buffers
+            return health.is_finite
         if not health.has_finite_buffers and (kept := self.states.latest) is not None:
             kept.state.mend_buffers()
         if (self._record.sieves or not health.has_finite_buffers) and self._record.history.not_finite < WINDOW:
@@ -254,10 +254,10 @@ class Watch:
         if is_the_data:
             self._start_afresh(probe.failure.rise)
         elif is_the_data is not None:
+            self._read()  # the losses since the last look, for the figure
             self._act_on(probe.failure)
 
     def _act_on(self, failure: Failure, has_finite_weights: bool = True) -> None:
-        self._read()  # for the figure
         self.losses.drop()
         self._probe, self._calm_updates = None, 0
         if (kept := self._recovery.state_for(failure, has_finite_weights)) is not None:
@@ -277,7 +277,7 @@ class Watch:
             return step(*args, **kwargs)
         except (ValueError, RuntimeError, AssertionError, FloatingPointError):
             rollbacks = len(self._record.rollbacks)
-            if self._is_heard():
+            if self.is_on:
                 self.look(is_thorough=True)
             if len(self._record.rollbacks) == rollbacks:
                 raise
@@ -285,8 +285,7 @@ class Watch:
 
     def is_broken_here(self) -> bool:
         """By this rank's weights alone."""
-        health = self._examiner.examine()
-        return not (health.has_finite_weights and health.has_finite_buffers)
+        return not self._examiner.examine().is_finite
 
     def catch_up(self) -> None:
         """Read the losses and the weights, and do nothing about them."""

@@ -39,7 +39,7 @@ class PeerError(RuntimeError):
 
 
 class Ranks:
-    """A CPU process group of the test's own: it cannot be mixed up with the module's, and never waits for a device."""
+    """A CPU process group of our own: it cannot be mixed up with the module's, and never waits for a device."""
 
     def __init__(self, world_size: int) -> None:
         self._group: Any = dist.new_group(backend="gloo") if world_size > 1 else None

@@ -14,13 +14,13 @@ from statistics import median
 import lightning.pytorch as pl
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback
+from tests.benchmarks.performance import QUIET
 from tests.benchmarks.suggestion import records
 from tests.benchmarks.suggestion.grid import SEEDS, Truth
 from tests.benchmarks.suggestion.score import PARTS, prepare_worker
 from tests.benchmarks.suggestion.tasks import BY_NAME
 
 MULTIPLES = {"1/3": 1 / 3, "1": 1, "10": 10, "30": 30}
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 class Module(pl.LightningModule):
