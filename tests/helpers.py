@@ -1,5 +1,6 @@
 """Small modules and real Trainers for the tests."""
 
+import faulthandler
 import logging
 import math
 import multiprocessing
@@ -142,6 +143,7 @@ def _rank(rank, ranks, port, folder, function, arguments):
     os.chdir(folder)
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_PORT=str(port), MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
+    faulthandler.enable()
     try:
         outcome = function(*arguments)
     except BaseException:
@@ -152,7 +154,8 @@ def _rank(rank, ranks, port, folder, function, arguments):
 def on_ranks(ranks, function, *arguments):
     """What `function` returns in each of several processes that meet on loopback. A hang fails the test."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.helpers", "lightning_lrsched", "torch._dynamo", "matplotlib.figure"])
+    slow_imports = ["torch._dynamo", "matplotlib.figure", *({"deepspeed"} & sys.modules.keys())]
+    context.set_forkserver_preload(["tests.helpers", "lightning_lrsched", *slow_imports])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         shared = (ranks, probe.getsockname()[1], os.getcwd(), function, arguments)

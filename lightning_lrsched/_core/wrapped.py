@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import CyclicLR, ReduceLROnPlateau
 from lightning_lrsched._arguments import listed
 from lightning_lrsched._core.factories import Factory, build
 from lightning_lrsched._core.rates import Loan, Rates
-from lightning_lrsched._core.rates.schedulers import cycle_momentum, rate_attributes, with_nested
+from lightning_lrsched._core.rates.schedulers import cycle_momentum, is_deepspeeds, rate_attributes, with_nested
 
 
 class WrappedSchedulers:
@@ -160,7 +160,7 @@ def _plain(value: Any) -> Any:
 
 def _storable_state(scheduler: Any) -> Any:
     """None for a scheduler that has to be replayed instead."""
-    if not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
+    if is_deepspeeds(scheduler) or not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
         return None
     try:
         return _plain(scheduler.state_dict())

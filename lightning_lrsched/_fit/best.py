@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from lightning_lrsched._fit.checks import Checks
+from lightning_lrsched._lightning.engines import require_restorable
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.learnt import LearntState
 from lightning_lrsched._lightning.run_length import batches_done
-from lightning_lrsched._lightning.state import is_restorable
 from lightning_lrsched._lightning.trainer import tell_of_a_restore
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.schedules.plateau import Plateau, PlateauState, after_check
@@ -21,10 +21,7 @@ class BestCheck:
     """
 
     def __init__(self, trainer: Trainer, plateau: Plateau, checks: Checks, held_at: int | None) -> None:
-        if not is_restorable(trainer):
-            raise ValueError(
-                f"`restore_best=True` cannot restore the state of {type(trainer.strategy).__name__}. Leave it out."
-            )
+        require_restorable(trainer, "`restore_best=True`", "Leave it out.")
         self._trainer, self._plateau, self._checks, self.held_at = trainer, plateau, checks, held_at
         self._state = LearntState(trainer) if held_at == batches_done(trainer) else None
 

@@ -14,6 +14,7 @@ from lightning_lrsched._fit.checks import Checks
 from lightning_lrsched._fit.length import RunLength, is_resized
 from lightning_lrsched._fit.position import Position
 from lightning_lrsched._fit.state import Remains
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batches_done, epoch_has_finished
@@ -44,8 +45,8 @@ class Fit(ABC):
         self, trainer: Trainer, indices: Sequence[int], count_tokens: Counter, saved: Mapping[str, Any] | None
     ) -> None:
         self.trainer, self.patches = trainer, Patches()
-        self._strategy, self._loop = trainer.strategy, trainer.fit_loop.epoch_loop
-        self._optimizers = {index: optimizer_at(trainer.optimizers, index) for index in indices}
+        self._engine, self._loop = engine_of(trainer), trainer.fit_loop.epoch_loop
+        self._optimizers = {index: optimizer_at(self._engine.optimizers, index) for index in indices}
         self._first_batch, self._is_epoch_start, self._is_stale = batches_done(trainer), True, False
         self._max_steps, self._changes = self._loop.max_steps, dict[str, str]()
         self._length = RunLength(trainer, *(saved["epoch_length"] if saved else ()))
@@ -105,7 +106,7 @@ class Fit(ABC):
         """A rollback has changed the bases, or taken a value back."""
 
     def _follow_new_optimizers(self) -> None:
-        present = self._strategy.optimizers
+        present = self._engine.optimizers
         for index, old in self._optimizers.items():
             if not self.is_in_charge or (index < len(present) and present[index] is old):
                 continue
@@ -144,7 +145,7 @@ class Fit(ABC):
 
     def before_batch(self, batch: Any) -> None:
         """Write what is still unwritten, and take in a new optimizer, new groups and another size of the run."""
-        position, present = self.position, self._strategy.optimizers
+        position, present = self.position, self._engine.optimizers
         for index, optimizer in self._optimizers.items():
             if index >= len(present) or present[index] is not optimizer:
                 self._follow_new_optimizers()
@@ -179,14 +180,16 @@ class Fit(ABC):
         if self.position.updates.note_backward():
             self._advance()
 
-    def before_update(self, optimizer: Optimizer) -> bool:
-        """Count the attempt. Returns whether it is one of our optimizers'."""
+    def before_update(self, announced: Optimizer) -> Optimizer | None:
+        """Count the attempt. Returns the optimizer that makes it, if that is one of ours."""
+        if (optimizer := self._engine.about_to_step(announced)) is None:
+            return None
         if optimizer not in self._optimizers.values():
             self._follow_new_optimizers()  # it may have been put in after our hook at the batch's start
             if optimizer not in self._optimizers.values():
-                return False
+                return None
         self.position.updates.note_attempt(optimizer)
-        return True
+        return optimizer
 
     def after_batch(self, batch: Any) -> None:
         """Tick."""
@@ -203,7 +206,7 @@ class Fit(ABC):
             self.position.reach_epoch(self.trainer.current_epoch + 1)
             self._note_epoch_end()
             self._advance()
-            if self.is_in_charge and (run := self._length.at_epoch_end(self.position.counts)):
+            if self.is_in_charge and (run := self._length.at_epoch_end(self.position.as_of_now())):
                 self._refit(run)
                 self._advance()
 

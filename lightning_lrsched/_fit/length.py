@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.timeline import Counts
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import batches_per_epoch, measure_run, observe_epoch, place_in_run
 from lightning_lrsched.schedules.clocks import BATCH, EPOCH, STEP
@@ -55,12 +56,16 @@ class RunLength:
             explained = BATCH.ticks(steps, STEP, run)
             return run if explained is None else replace(run, extra_batches=counts["batch"] - explained)
         explained = epoch * size + min(batch, size - batches_to_come)
-        explained_steps = STEP.count_at(explained, BATCH, run.as_automatic())
-        return replace(run, extra_steps=steps - explained_steps, extra_batches=counts["batch"] - explained)
+        extra_steps = steps - STEP.count_at(explained, BATCH, run.as_automatic())
+        if run.carries_windows:  # a resume starts a new window, which may or may not cost the run its last update
+            window, whole = run.accumulation[0][1], size * (run.max_epochs or 0)
+            used = steps * window + engine_of(self._trainer).carried_batches
+            extra_steps = (whole + used - explained) // window - whole // window
+        return replace(run, extra_steps=extra_steps, extra_batches=counts["batch"] - explained)
 
     def epoch_is_overdue(self, run: Run, counts: Counts) -> bool:
         """A resume under `max_steps` may run an extra batch, after which Lightning's epochs end an update late."""
-        if run.max_steps is None or self.observed is not None:
+        if run.max_steps is None or self.observed is not None or run.carries_windows:
             return False
         clock, count = (STEP, counts["global_step"]) if run.accumulation else (BATCH, counts["batch"])
         return EPOCH.count_at(count - clock.extra(run), clock, run) > counts["epoch"]

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_lrsched._fit.consumption import Consumption
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import Counter
-from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
+from lightning_lrsched._lightning.run_length import batch_tracker, carries_windows, step_tracker
 from lightning_lrsched._lightning.updates import count_updates
 from lightning_lrsched.schedules.clocks import CLOCKS
 
@@ -28,7 +28,7 @@ class Position:
         self.counts = dict.fromkeys(CLOCKS, 0) | (saved["counts"] if saved else {})
         self.manual_ticks = saved["manual_ticks"] if saved else 0
         self.consumption = Consumption(trainer, self.counts, count_tokens, saved)
-        self.updates = count_updates(trainer, optimizers, saved["updates"] if saved else trainer.global_step)
+        self.updates = count_updates(trainer, optimizers, saved["updates"] if saved else self._steps.completed)
         self.counts["epoch"] = max(self.counts["epoch"], trainer.current_epoch)
         self._updates_before_batch = self.counts["step"]
         self.after_batch()
@@ -51,9 +51,13 @@ class Position:
         return self._batches_seen == self._batches.processed and self.updates.count == self._updates_before_batch
 
     def reach_epoch(self, epoch: int) -> None:
-        """An epoch's end closes the window, also where Lightning has dropped it without an update."""
-        self.counts["epoch"], self.counts["batch"] = max(self.counts["epoch"], epoch), self._batches.processed
-        self.window_is_open = False
+        """An epoch's end closes the window, also where Lightning has dropped it without an update.
+
+        One that is carried on gets the new epoch's values.
+        """
+        self.counts["epoch"], self.window_is_open = max(self.counts["epoch"], epoch), False
+        if not carries_windows(self._trainer):
+            self.counts["batch"] = self._batches.processed
 
     def read(self) -> dict[str, int]:
         """The counts for the next update."""

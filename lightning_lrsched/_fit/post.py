@@ -7,9 +7,11 @@ from typing import Any
 from lightning_lrsched._core import resume
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.rates import RATE, AsBuilt, Rates, leftovers
+from lightning_lrsched._core.rates.schedulers import is_deepspeeds
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._fit.rate_checks import RateChecks
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import BackboneFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.set_aside import configs_of, set_aside
 from lightning_lrsched._lightning.trainer import callbacks_of
@@ -42,7 +44,7 @@ class Post:
         self.rates, self.share = self._find_rates(), 1.0
 
     def _find_rates(self) -> Rates:
-        return Rates.of(self._trainer.optimizers, self.index).only(self._groups)
+        return Rates.of(optimizers_of(self._trainer), self.index).only(self._groups)
 
     def take_over(self, saved: Mapping[str, Any] | None) -> None:
         """Become the only writer, and know the bases of a run that starts here."""
@@ -78,9 +80,10 @@ class Post:
             return
         name = type(configs[0].scheduler).__name__
         if not self._settings.replace_scheduler:
+            origin = "DeepSpeed's config" if is_deepspeeds(configs[0].scheduler) else "`configure_optimizers`"
             raise ValueError(
-                f"Both `LRScheduleCallback` and the {name} from `configure_optimizers` would write the rate."
-                " Return only the optimizer there, or pass `replace_scheduler=True` to set that scheduler aside. It can"
+                f"Both `LRScheduleCallback` and the {name} from {origin} would write the rate."
+                " Keep only the optimizer there, or pass `replace_scheduler=True` to set that scheduler aside. It can"
                 " also go in `lr_scheduler=`."
             )
         schedulers = [config.scheduler for config in configs]

@@ -11,10 +11,10 @@ from lightning_lrsched._core.rates import ForeignWrite
 from lightning_lrsched._core.timeline import Counts, Timeline
 from lightning_lrsched._fit.checks import NEARLY_DONE, Checks
 from lightning_lrsched._fit.metric import MetricWatch
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import StochasticWeightAveraging, Trainer, is_overridden
 from lightning_lrsched._lightning.run_length import ran_out_of_time
 from lightning_lrsched._lightning.trainer import callbacks_of
-from lightning_lrsched._lightning.updates import has_scaler
 from lightning_lrsched.schedules.clocks import CLOCKS, MANUAL, STEP, Clock
 
 _MUCH = 0.25  # of a run, spent at rate 0 or missing from its curve
@@ -223,7 +223,9 @@ class RateChecks(Checks):
         made = counts[rate.clock.name] - rate.origin[rate.clock.name]
         missing = (rate.real_total or 0) - made if rate.clock is STEP and rate.uses_run_length else 0
         missing = 0 if rate.measures - {rate.warmup.clock} or was_stopped else missing
-        if missing > (_SKIPPED_BY_A_SCALER if has_scaler(trainer) else 1) and missing >= _MUCH * (made + missing):
+        if missing > (_SKIPPED_BY_A_SCALER if engine_of(trainer).has_scaler else 1) and missing >= _MUCH * (
+            made + missing
+        ):
             self.tell(
                 "short",
                 f"The run ended after {made} of the {made + missing} planned updates, with its curve unfinished: the"

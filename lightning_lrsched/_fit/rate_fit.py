@@ -20,6 +20,7 @@ from lightning_lrsched._fit.metric import MetricWatch
 from lightning_lrsched._fit.post import Post
 from lightning_lrsched._fit.rate_checks import RateChecks
 from lightning_lrsched._fit.state import STATE_VERSION, Remains, upgrade_version_2
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import BaseFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batches_done, epoch_so_far, measure_run
@@ -60,7 +61,7 @@ class RateFit(Fit):
         self._may_stop, self._highest = settings.stop_at_total, 0.0
         if saved and saved["version"] == 1:
             saved = version_1.upgrade(saved, measure_run(trainer))
-        indices = list(reach.resolve(trainer.optimizers))
+        indices = list(reach.resolve(optimizers_of(trainer)))
         if saved and saved["version"] < 3:
             saved = upgrade_version_2(saved, indices[0])
         super().__init__(trainer, indices, count_tokens, saved)

@@ -7,6 +7,7 @@ from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.timeline import Timeline
 from lightning_lrsched._fit.post import Post
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import schedulers_of, unscheduled_groups
 from lightning_lrsched._reporting.preview import PerBatch
@@ -85,7 +86,7 @@ def _of_the_scales(rates: Rates) -> str | None:
 
 
 def _unscheduled(trainer: Trainer) -> Iterator[str]:
-    for index, optimizer in enumerate(trainer.optimizers):
+    for index, optimizer in enumerate(optimizers_of(trainer)):
         name, labels = f"optimizer {index} ({type(optimizer).__name__})", Rates(optimizer).names
         left = [labels[group] for group in unscheduled_groups(trainer, index)]
         if len(left) == len(labels) and not schedulers_of(trainer, optimizer):

@@ -16,6 +16,7 @@ from lightning_lrsched._fit import agreement, report
 from lightning_lrsched._fit.checks import Checks
 from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.state import VALUE_STATE_VERSION, Remains
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._reporting.preview import PerBatch
@@ -35,7 +36,7 @@ class ValueFit(Fit):
         saved: Mapping[str, Any] | None,
     ) -> None:
         self._path, self._settings = path, settings
-        indices = list(reach.resolve(trainer.optimizers))
+        indices = list(reach.resolve(optimizers_of(trainer)))
         self._name = f"{reach.prefix('value_schedule', indices[0] if key_in_groups(path) else 0)}/{path}"
         super().__init__(trainer, indices, count_tokens, saved)
 

@@ -28,7 +28,7 @@ class Checkpoints:
         if not watch.is_on:
             spare.save(filepath, *args, **kwargs)
         elif watch.is_looking or not may_look:
-            good = watch.states.latest if watch.is_broken_here() else None
+            good = watch.states.latest if watch.is_broken_in_a_save() else None
             with nullcontext() if good is None else watch.states.in_force(good):
                 spare.save(filepath, *args, **kwargs)
         else:

@@ -6,6 +6,7 @@ from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._guard.detector import Failure
 from lightning_lrsched._guard.record import Record
 from lightning_lrsched._guard.settings import Settings
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
 from lightning_lrsched.range_test.peaks import look_ahead
@@ -30,7 +31,7 @@ class Cuts:
 
     def meet_the_optimizers(self) -> None:
         """One that was built again, at the rate that has failed, gets the lowered one."""
-        optimizers, known = self._trainer.optimizers, [rates.optimizer for rates in self._rates.values()]
+        optimizers, known = optimizers_of(self._trainer), [rates.optimizer for rates in self._rates.values()]
         self._rates = {index: Rates.of(optimizers, index) for index in self._settings.reach.resolve(optimizers)}
         self.leader = next(iter(self._rates.values()))
         bases = self.leader.bases()

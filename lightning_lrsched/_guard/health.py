@@ -6,15 +6,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.learnt import weights_of
-from lightning_lrsched._lightning.wrappers import reshard
-from lightning_lrsched._restore.storage import is_dense
-from lightning_lrsched._restore.torch_private import lasting_buffers, local_shard, stored_values
+from lightning_lrsched._lightning.weights import measurable, weights_of
+from lightning_lrsched._restore.torch_private import lasting_buffers, stored_values
 
 
 class Health(NamedTuple):
@@ -45,10 +44,10 @@ class Examiner:
 
     def examine(self) -> Health:
         """This waits for the device."""
-        reshard(self._trainer.lightning_module)
+        engine_of(self._trainer).show_shards()
         modules = list(self._trainer.lightning_module.modules())
-        weights = _measurable((id(weight), weight) for weight in weights_of(self._trainer, modules))
-        buffers = _measurable(((id(of), name), each) for of in modules for name, each in lasting_buffers(of).items())
+        weights = measurable((id(weight), weight) for weight in weights_of(self._trainer, modules))
+        buffers = measurable(((id(of), name), each) for of in modules for name, each in lasting_buffers(of).items())
         norms = self._judged(weights, [_norm(weight) for weight in weights.values()])
         tops = self._judged(buffers, [_top(each, key) for key, each in buffers.items()])
         return Health(all(norm < math.inf for norm in norms), all(top < math.inf for top in tops), math.hypot(*norms))
@@ -57,16 +56,6 @@ class Examiner:
         values = torch.stack([each.float().to(figures[0].device) for each in figures]).tolist() if figures else []
         pairs = zip(keys, values, strict=True)
         return [value for key, value in pairs if self._were_finite.setdefault(key, value < math.inf)]
-
-
-def _measurable(tensors: Iterable[tuple[object, Tensor]]) -> dict[object, Tensor]:
-    local = ((key, local_shard(tensor).data) for key, tensor in tensors if not nn.parameter.is_lazy(tensor))
-    return {
-        key: each
-        for key, each in local
-        if is_dense(each) and (each.is_floating_point() or each.is_complex()) and each.itemsize > 1
-        if each.numel() and not each.is_meta
-    }
 
 
 def _top(buffer: Tensor, key: Any) -> Tensor:

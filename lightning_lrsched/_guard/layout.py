@@ -3,6 +3,7 @@
 from torch import nn
 
 from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
 
 
@@ -10,11 +11,11 @@ class Layout:
     """Which weights and optimizers a run has."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._module, self._strategy = trainer.lightning_module, trainer.strategy
-        self._optimizers = list(map(Rates, self._strategy.optimizers))
+        self._module, self._engine = trainer.lightning_module, engine_of(trainer)
+        self._optimizers = list(map(Rates, self._engine.optimizers))
         self.parts = [id(weight) for weight in self._module.parameters()]
         # Held, so that a later optimizer's cannot get the same id.
-        self._states = [getattr(optimizer, "state", optimizer) for optimizer in self._strategy.optimizers]
+        self._states = [getattr(optimizer, "state", optimizer) for optimizer in self._engine.optimizers]
         self.parts += map(id, self._states)
 
     @property
@@ -24,7 +25,7 @@ class Layout:
 
     def may_have_changed(self) -> bool:
         """Whether an optimizer or a group was added or replaced. This is cheap enough for every batch."""
-        present = self._strategy.optimizers
+        present = self._engine.optimizers
         for rates, optimizer in zip(self._optimizers, present, strict=False):
             if rates.optimizer is not optimizer or rates.have_changed():
                 return True

@@ -90,7 +90,9 @@ class Losses:
     def note_batch(self, outputs: Any) -> bool:
         """Returns whether it has ended an update."""
         if (loss := self.source.take(outputs)) is not None:
-            self._values.append(loss if self._is_sound is None else loss.where(self._is_sound, math.nan))
+            self._values.append(
+                loss if self._is_sound is None else loss.where(self._is_sound.to(loss.device), math.nan)
+            )
         if self._stepped and (count := len(self._strategy.optimizers)) > 1:
             self.is_a_game |= self._backwards > 1 or len(self._stepped) < count
         self._stepped, self._backwards, self._is_sound = set(), 0, None

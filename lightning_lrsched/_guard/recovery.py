@@ -9,9 +9,9 @@ from lightning_lrsched._guard.record import Record, Rollback
 from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._guard.spare import Spare
 from lightning_lrsched._guard.states import Kept, States
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import tell_of_a_restore
-from lightning_lrsched._lightning.updates import has_scaler
 
 
 class Recovery:
@@ -34,7 +34,7 @@ class Recovery:
 
     def _is_the_data(self, failure: Failure, has_finite_weights: bool) -> bool:
         """Under a scaler, weights that have grown too large for fp16 look the same, but take a while to get there."""
-        may_be_overflow = has_scaler(self._trainer) and not self.is_a_repeat(failure)
+        may_be_overflow = engine_of(self._trainer).has_scaler and not self.is_a_repeat(failure)
         return self._record.sieves and failure.is_sudden and has_finite_weights and not may_be_overflow
 
     def state_for(self, failure: Failure, has_finite_weights: bool) -> Kept | None:

@@ -12,9 +12,10 @@ from lightning_lrsched._guard.detector import YOUNG
 from lightning_lrsched._guard.history import History
 from lightning_lrsched._guard.record import Record
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
-from lightning_lrsched._lightning.learnt import LearntState, size_of
+from lightning_lrsched._lightning.learnt import LearntState
 from lightning_lrsched._lightning.ranks import Ranks
 from lightning_lrsched._lightning.run_length import batches_done
+from lightning_lrsched._lightning.weights import size_of
 from lightning_lrsched._restore.storage import FolderStore
 
 _SMALL = 2**21  # bytes of weights. So few are copied by count and not by the clock, which keeps such runs repeatable

@@ -19,11 +19,13 @@ from lightning_lrsched._guard.recovery import Recovery
 from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._guard.spare import Spare
 from lightning_lrsched._guard.states import States
+from lightning_lrsched._lightning.asserts import let_nan_through_bce
+from lightning_lrsched._lightning.detours import runs_step_hooks
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import around_training_step, takes_iterator
-from lightning_lrsched._lightning.ranks import Ranks
+from lightning_lrsched._lightning.ranks import Ranks, gather
 from lightning_lrsched._lightning.run_length import batches_done
-from lightning_lrsched._lightning.updates import has_scaler
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched._restore.kinds import Machinery
 from lightning_lrsched._restore.patches import Patches
@@ -55,7 +57,7 @@ class Watch:
         self._trainer, self._settings, self._record, self._key = trainer, settings, record, key
         self._trainable, self._is_heard = trainable, is_heard
         self.losses, self._examiner, self._trace = Losses(trainer, settings.monitor), Examiner(trainer), report.Trace()
-        self.patches, self._ranks = Patches(), Ranks(trainer.world_size)
+        self.patches, self._ranks, self._engine = Patches(), Ranks(trainer), engine_of(trainer)
         self.states = States(trainer, self._ranks, record, settings.checkpoint_dir)
         self.spare = Spare(trainer, self._ranks, record)
         self._recovery = Recovery(trainer, settings, record, self.states, self.spare)
@@ -70,6 +72,9 @@ class Watch:
         self.is_looking = self.wants_a_new_baseline = False
         if trainer.world_size == 1 and trainer.lightning_module.automatic_optimization:
             around_training_step(self.patches, trainer, self._try_step)
+        for optimizer in filter(runs_step_hooks, self._engine.optimizers if self._engine.hides_gradients else ()):
+            self.patches.enter_context(optimizer.register_step_pre_hook(self._before_a_hidden_step))
+        let_nan_through_bce(self.patches)
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         """Take in new optimizers and weights, and go on with an open question."""
@@ -118,12 +123,23 @@ class Watch:
         with self.states.in_force(good):
             self.states.start_over(self._examine().norm, good.step)
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        """Note the rate. A scaler skips bad gradients itself, and has to find them."""
+    def before_update(self, announced: Optimizer) -> None:
+        """Note the rate, and keep bad gradients from the weights."""
+        if (optimizer := self._engine.about_to_step(announced)) is None:
+            return
         cuts = self._recovery.cuts
         if optimizer is cuts.leader.optimizer:
             self.losses.rate = cuts.leader.rate_of(cuts.group)
-        is_sound = sieve(optimizer) if self._record.sieves and not has_scaler(self._trainer) else None
+        if not self._engine.hides_gradients:
+            self._note_step(optimizer)
+
+    def _before_a_hidden_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.is_on:
+            self._note_step(optimizer)
+
+    def _note_step(self, optimizer: Optimizer) -> None:
+        """A scaler skips bad gradients itself, and has to find them."""
+        is_sound = sieve(optimizer) if self._record.sieves and not self._engine.has_scaler else None
         self.losses.note_step(optimizer, is_sound)
 
     def after_batch(self, outputs: Any) -> None:
@@ -132,7 +148,8 @@ class Watch:
         if self._is_between_updates:
             self._updates, self._calm_updates = self._updates + 1, self._calm_updates + 1
             self._updates_on_trial += 1
-            if self._calm_updates % (WINDOW // 2 if self._calm_updates <= _EARLY else WINDOW) == 0:
+            is_full = self._calm_updates % (WINDOW // 2 if self._calm_updates <= _EARLY else WINDOW) == 0
+            if is_full or self._engine.scaler_is_spent:
                 self.look(is_thorough=False)
 
     def look(self, is_thorough: bool, is_final: bool = False) -> None:
@@ -230,7 +247,7 @@ class Watch:
 
     def _failure(self, is_final: bool) -> Failure | None:
         history = self._record.history
-        if history.not_finite >= WINDOW:
+        if history.not_finite >= WINDOW or (history.not_finite and self._engine.scaler_is_spent):
             return detector.as_not_finite(history, batches_done(self._trainer))
         if self._settings.detect_jumps and not self._judges and "game" not in self._told:
             self._told.add("game")
@@ -286,6 +303,11 @@ class Watch:
     def is_broken_here(self) -> bool:
         """By this rank's weights alone."""
         return not self._examiner.examine().is_finite
+
+    def is_broken_in_a_save(self) -> bool:
+        """The ranks that hold shards save together, and must all save the same state."""
+        is_broken = self.is_broken_here()
+        return any(gather(self._trainer, [is_broken])[0]) if self._engine.is_sharded else is_broken
 
     def catch_up(self) -> None:
         """Read the losses and the weights, and do nothing about them."""

@@ -37,7 +37,8 @@ class Detours:
     A helper or a clamp gives those signs too, so they count only where the gradients are cleared after them.
     """
 
-    def __init__(self, trainer: Trainer, rates: Rates) -> None:
+    def __init__(self, trainer: Trainer, rates: Rates, sees_gradients: bool) -> None:
+        self._sees_gradients = sees_gradients
         self._rates, self._patches, self._until_a_step = rates, Patches(), Patches()
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._steps = step_tracker(trainer)
@@ -65,11 +66,14 @@ class Detours:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_inner_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._was_seen = self._was_seen or (Rates(optimizer).has_gradient() and not was_skipped(optimizer))
+        self._was_seen = self._was_seen or (self._has_gradient(Rates(optimizer)) and not was_skipped(optimizer))
+
+    def _has_gradient(self, rates: Rates) -> bool:
+        return not self._sees_gradients or rates.has_gradient()
 
     def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            had_gradient, returned = self._rates.has_gradient(), method(*args, **kwargs)
+            had_gradient, returned = self._has_gradient(self._rates), method(*args, **kwargs)
             if had_gradient and returned is None and not was_skipped(self._rates.optimizer):
                 self._was_called = True
             return returned

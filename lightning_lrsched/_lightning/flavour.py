@@ -88,7 +88,6 @@ if TYPE_CHECKING:
         Timer,
     )
     from lightning.pytorch.loggers import CometLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
-    from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
     from lightning.pytorch.utilities import CombinedLoader
 else:
     Callback = either("Callback")
@@ -106,9 +105,6 @@ else:
     MLFlowLogger = either("loggers.MLFlowLogger")
     TensorBoardLogger = either("loggers.TensorBoardLogger")
     WandbLogger = either("loggers.WandbLogger")
-    DDPStrategy = either("strategies.DDPStrategy")
-    DeepSpeedStrategy = either("strategies.DeepSpeedStrategy")
-    SingleDeviceStrategy = either("strategies.SingleDeviceStrategy")
     CombinedLoader = either("utilities.CombinedLoader")
 
     class CallbackOfBoth(*in_each("Callback")):

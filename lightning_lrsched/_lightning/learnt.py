@@ -11,12 +11,14 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Trainer
+from lightning_lrsched._lightning.ranks import gather
 from lightning_lrsched._lightning.trainer import callbacks_of
-from lightning_lrsched._lightning.wrappers import reshard
+from lightning_lrsched._lightning.weights import weights_of
 from lightning_lrsched._restore.kinds import Machinery, attributes, is_opaque
 from lightning_lrsched._restore.snapshot import Snapshot
-from lightning_lrsched._restore.storage import FolderStore, MemoryStore
+from lightning_lrsched._restore.storage import FolderStore, MemoryStore, has_memory
 from lightning_lrsched._restore.torch_private import buffer_table, lasting_buffers, local_shard
 
 _NO_STATE = ("defaults", "step")  # of an optimizer's attributes
@@ -34,6 +36,7 @@ class LearntState:
 
     def __init__(self, trainer: Trainer, folder: str | os.PathLike[str] | None = None) -> None:
         self._trainer, self._store = trainer, MemoryStore() if folder is None else FolderStore(folder)
+        self._engine = engine_of(trainer)
         try:
             self._save()
         except BaseException:
@@ -41,15 +44,17 @@ class LearntState:
             raise
 
     def _save(self) -> None:
-        trainer = self._trainer
-        reshard(trainer.lightning_module)
+        trainer, engine = self._trainer, self._engine
+        engine.settle()
         self._modules = modules = modules_of(trainer)
-        optimizers = _with_inner(trainer.optimizers)
+        held = [*engine.optimizers, *engine.learnt()]
+        optimizers = _with_inner([each for each in held if not isinstance(each, Tensor)])
         self._groups = [pair for optimizer in optimizers for pair in Rates(optimizer).learnt()]
         self._bindings = [(buffer_table(module), kept) for module in modules if (kept := lasting_buffers(module))]
         self._carried = [(table, name, _detached(value)) for table, name, value in _loose_values(modules)]
-        self._scaler = trainer.precision_plugin.state_dict()
+        self._scaler = engine.scaler_state()
         state = [*weights_of(trainer, modules), *_averages(trainer), *(entries for _, entries in self._groups)]
+        state += [each for each in held if isinstance(each, Tensor)]
         state += [part for optimizer in optimizers for part in _state_of(optimizer)]
         apart = [*modules, *optimizers, *(Rates(each).for_a_snapshot() for each in optimizers)]
         skip = [*map(id, apart), *(id(group) for group, _ in self._groups)]
@@ -59,13 +64,14 @@ class LearntState:
 
     def put_back(self) -> None:
         """The exact values, and nothing else. Any number of times."""
-        reshard(self._trainer.lightning_module)
+        self._engine.settle()
         self._rest.restore()
         self._put_back_buffers()
         for group, entries in self._groups:
             group.update(entries)
         if self._scaler:
-            self._trainer.precision_plugin.load_state_dict(self._scaler)
+            self._engine.load_scaler_state(self._scaler)
+        self._engine.after_a_restore()
 
     def mend_buffers(self) -> None:
         """Put back those alone that are not finite."""
@@ -85,8 +91,7 @@ class LearntState:
     def go_back(self) -> None:
         """`put_back`, and clear away what the abandoned updates have left."""
         self.put_back()
-        for weight in weights_of(self._trainer, self._modules):
-            weight.grad = None
+        self._engine.drop_gradients(weights_of(self._trainer, self._modules))
         for table, name, value in self._carried:
             if any(tensor.isnan().any() for tensor in _tensors_in(table.get(name))):
                 table[name] = value
@@ -100,9 +105,14 @@ class LearntState:
 
 def load_in_place(trainer: Trainer, path: str) -> dict[str, Any]:
     """Fill the weights and the optimizers' present tensors from a checkpoint, and leave their settings. Returns it."""
-    strategy = trainer.strategy
+    strategy, engine = trainer.strategy, engine_of(trainer)
+    if engine.is_sharded and not all(gather(trainer, [os.path.exists(path)])[0]):
+        raise FileNotFoundError(path)
     with ExitStack() as stack:
-        for optimizer in trainer.optimizers:
+        stack.callback(engine.after_a_restore)
+        stack.enter_context(engine.counting_through_a_load())
+        engine.settle()
+        for optimizer in engine.optimizers:
             stack.enter_context(Rates(optimizer).kept_through_a_load())
             stack.callback(_pour_back, optimizer, optimizer.state)
         checkpoint = strategy.load_checkpoint(path)
@@ -136,20 +146,6 @@ def modules_of(trainer: Trainer) -> list[nn.Module]:
     held = [value for callback in _others(trainer) for value in vars(callback).values()]
     roots = [trainer.lightning_module, *(value for value in held if isinstance(value, nn.Module))]
     return [module for module in nn.ModuleList(roots).modules() if not isinstance(module, Metric)][1:]
-
-
-def weights_of(trainer: Trainer, modules: list[nn.Module]) -> list[Tensor]:
-    """Their parameters, and any other that an optimizer moves."""
-    found: list[Tensor] = [weight for module in modules for weight in module.parameters(recurse=False)]
-    found += [weight for each in trainer.optimizers for weights in Rates(each).parameter_lists() for weight in weights]
-    return list({id(weight): weight for weight in found}.values())
-
-
-def size_of(trainer: Trainer) -> int:
-    """The bytes of the module's weights and buffers on this rank."""
-    module = trainer.lightning_module
-    tensors = [local_shard(tensor) for tensor in (*module.parameters(), *module.buffers())]
-    return sum(tensor.numel() * tensor.itemsize for tensor in tensors if not nn.parameter.is_lazy(tensor))
 
 
 def _others(trainer: Trainer) -> list[Callback]:
@@ -196,7 +192,8 @@ def _loose_values(modules: list[nn.Module]) -> Iterator[tuple[dict[str, Any], st
 
 def _tensors_in(value: Any) -> list[Tensor]:
     items = value if type(value) is tuple else (value,)
-    return [item for item in items if type(item) is Tensor and item.layout == torch.strided and not item.is_meta]
+    tensors = [item for item in items if type(item) is Tensor and item.layout == torch.strided]
+    return [tensor for tensor in tensors if not tensor.is_meta and has_memory(tensor)]
 
 
 def _detached(value: Any) -> Any:

@@ -14,6 +14,7 @@ from lightning_lrsched._core.batches import has_one_length, samples_in
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loaders import batches_fetched
 from lightning_lrsched._lightning.loops import takes_iterator
+from lightning_lrsched._lightning.ranks import side_group
 from lightning_lrsched._lightning.run_length import batch_tracker, time_limit
 from lightning_lrsched._lightning.shelf import shelf
 from lightning_lrsched._restore.kinds import Machinery
@@ -52,8 +53,7 @@ class Odometer:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._batches, self._timer = trainer, batch_tracker(trainer), time_limit(trainer)
-        # On the host, so that the sum never waits for a device.
-        self._group: Any = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        self._group = side_group(trainer)
         self._takes_iterator, self._fetched, self._has_told = takes_iterator(trainer), 0, False
         self.time, self.timer = Gauge(), Gauge()
         self._gauges: dict[Counter, Gauge] = {}

@@ -1,6 +1,5 @@
 """Keeping the processes of one run in agreement, also when only one of them fails."""
 
-import math
 import time
 import traceback
 from contextlib import suppress
@@ -10,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torchmetrics import MeanMetric
 
 from lightning_lrsched._lightning.flavour import Trainer
 
@@ -20,12 +18,14 @@ class Status(IntEnum):
 
     FINE = 0
     WANTS_TO_STOP = 1
-    DIVERGED = 2
-    FAILED = 3
+    HAS_BROKEN_WEIGHTS = 2
+    DIVERGED = 3
+    FAILED = 4
 
 
 # A peer may be waiting for us in a collective of the module's, and then never answers.
 _PATIENCE = {Status.DIVERGED: timedelta(seconds=60), Status.FAILED: timedelta(seconds=5)}
+_OUT_OF_STEP = "The other ranks had begun a collective that it never joined, so the test cannot go on."
 _SIGNING_POLLS = 30  # a rank's host may run ahead of its device
 
 
@@ -38,42 +38,99 @@ class PeerError(RuntimeError):
         self.status = status
 
 
-class Ranks:
-    """A CPU process group of our own: it cannot be mixed up with the module's, and never waits for a device."""
+def _timeout_of(trainer: Trainer) -> timedelta | None:
+    return getattr(trainer.strategy, "_timeout", None)
 
-    def __init__(self, world_size: int) -> None:
-        self._group: Any = dist.new_group(backend="gloo") if world_size > 1 else None
-        self._has_failed = False
+
+def side_group(trainer: Trainer) -> Any:
+    """A gloo group of our own, or None for one process. All ranks call this together.
+
+    It cannot be mixed up with the module's collectives, and never waits for a device.
+    """
+    if trainer.world_size == 1:
+        return None
+    try:
+        return dist.new_group(backend="gloo", timeout=_timeout_of(trainer))
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"lightning_lrsched could not connect the ranks over gloo: {error}\nIf no rank has failed, set"
+            " `GLOO_SOCKET_IFNAME` on each node to a network interface on which the others can reach it over TCP."
+        ) from error
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _collectives_begun() -> dict[tuple[Any, ...], int]:
+    """In each of this rank's process groups."""
+    counts = {}
+    for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
+        with suppress(RuntimeError):  # a backend that keeps no count
+            counts[group.group_name, tuple(members)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
+
+
+class Ranks:
+    """Votes and small exchanges over a side group.
+
+    Attributes:
+        lost_cause: The error of a rank that failed before this one did, and that no vote could bring here.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._group, self._timeout = side_group(trainer), _timeout_of(trainer) or timedelta.max
+        self._has_failed, self._votes = False, 0
         self._cause: str | None = None
-        self._mean = MeanMetric(process_group=self._group, sync_on_compute=world_size > 1).set_dtype(torch.float64)
+        self.lost_cause: str | None = None
 
     def _worst(self, status: Status, cause: str | None = None) -> Status:
-        if self._group is None or self._has_failed:
-            return status
-        flag = torch.tensor([int(status)], device="cpu")
-        self._has_failed = True
-        all_reduce_max(flag, self._group, _PATIENCE.get(status))
-        self._has_failed = flag.item() == Status.FAILED
-        if self._has_failed:
-            self._cause = self.first(cause if status is Status.FAILED else None)
-        return Status(int(flag))
-
-    def check(self, wants_to_stop: bool = False) -> bool:
-        """Raise if another rank has. Call this before each collective that the other rank would now never reach.
-
-        Returns whether any rank wants to stop.
-        """
-        worst = self._worst(Status.WANTS_TO_STOP if wants_to_stop else Status.FINE)
-        if worst > Status.WANTS_TO_STOP:
-            raise PeerError(worst, self._cause)
-        return worst is Status.WANTS_TO_STOP
-
-    def tell(self, status: Status, error: BaseException) -> Status:
-        """Meet the other ranks' next `check` with our own failure. Returns the worst status."""
         if self._group is None:
             return status
+        if self._has_failed:
+            return Status.FAILED
+        flag, patience = torch.tensor([int(status)], device="cpu"), _PATIENCE.get(status)
+        self._has_failed = True
+        all_reduce_max(flag, self._group, patience and min(patience, self._timeout))
+        worst = Status(int(flag))
+        if worst is Status.FAILED:
+            self._cause = self.first(cause if status is Status.FAILED else None)
+        elif worst is Status.DIVERGED and not self._are_in_step():
+            worst, self._cause = Status.FAILED, f"{self.first(cause)}{_OUT_OF_STEP}"
+        self._has_failed, self._votes = worst is Status.FAILED, self._votes + 1
+        return worst
+
+    def _are_in_step(self) -> bool:
+        """NCCL does not block the host, so a rank gets here past a collective that the one that raised has missed."""
+        ranks = self.each(_collectives_begun())
+        return len({pair for counts in ranks for pair in counts.items()}) == len(set().union(*ranks))
+
+    def vote(self, status: Status) -> Status:
+        """The worst of all. Raises if a rank has. Call this before each collective that it would now never reach."""
+        worst = self._worst(status)
+        if worst >= Status.DIVERGED:
+            raise PeerError(worst, self._cause)
+        return worst
+
+    def check(self, wants_to_stop: bool = False) -> bool:
+        """A vote on whether any rank wants to stop."""
+        return self.vote(Status.WANTS_TO_STOP if wants_to_stop else Status.FINE) is Status.WANTS_TO_STOP
+
+    def tell(self, status: Status, error: BaseException) -> Status:
+        """Meet the other ranks' next vote with our own failure. Returns the worst status."""
+        if self._group is None:
+            return status
+        if self._cause is not None:
+            return Status.FAILED
+        first = cause = f"On rank {dist.get_rank()}:\n{''.join(traceback.format_exception(error))}"
+        with suppress(RuntimeError):  # for a rank that is stuck in a collective, and will learn only that we are gone
+            key = f"lightning_lrsched/error/{self._group.group_name}/{self._votes}"
+            first = _store().compare_set(key, "", cause).decode()
         with suppress(RuntimeError):
-            return self._worst(status, f"On rank {dist.get_rank()}:\n{''.join(traceback.format_exception(error))}")
+            status = self._worst(status, cause)
+            if status is not Status.FAILED or self._cause is not None:
+                return status
+        self._cause, self.lost_cause = first, None if first == cause else first
         return Status.FAILED
 
     def each(self, value: Any) -> list[Any]:
@@ -88,14 +145,14 @@ class Ranks:
         """The value of the lowest rank that has one."""
         return next((item for item in self.each(value) if item is not None), None)
 
-    def mean(self, losses: list[torch.Tensor], weights: list[int]) -> float:
-        """The weighted mean over these batches and all ranks. This is where a point waits for the device."""
-        values = torch.stack(losses).cpu().double()
-        if values.isnan().any():  # torchmetrics drops NaN, but these two sum to it on every rank
-            values, weights = values.new_tensor([math.inf, -math.inf]), [1, 1]
-        self._mean.reset()
-        self._mean.update(values, values.new_tensor(weights))
-        return float(self._mean.compute())
+    def mean(self, losses: list[float], weights: list[int]) -> float:
+        """The weighted mean over these batches and all ranks."""
+        sums = [sum(loss * weight for loss, weight in zip(losses, weights, strict=True)), sum(weights)]
+        if self._group is not None:
+            tensor = torch.tensor(sums, dtype=torch.float64, device="cpu")
+            dist.all_reduce(tensor, group=self._group)
+            sums = tensor.tolist()
+        return sums[0] / sums[1]
 
     def close(self) -> None:
         """Give the group up."""
@@ -131,7 +188,7 @@ class Signature:
         self._add(1)
 
     def _add(self, amount: int) -> int:
-        return int(dist.distributed_c10d._get_default_store().add(self._key, amount))
+        return int(_store().add(self._key, amount))
 
     def is_from_all(self) -> bool:
         """Ask once an update has brought the ranks together."""

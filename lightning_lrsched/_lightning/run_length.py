@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any
 
+from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import (
     GradientAccumulationScheduler,
     StochasticWeightAveraging,
@@ -27,9 +28,29 @@ def measure_run(trainer: Trainer) -> Run:
     max_steps = None if trainer.max_steps == -1 else trainer.max_steps
     timer = time_limit(trainer) if max_epochs is None and max_steps is None else None
     max_time = None if timer is None else round(_seconds_of(timer) * SECOND)
-    return Run(
-        batches_per_epoch(trainer), max_epochs, max_steps, tuple(sorted(accumulation.items())), max_time=max_time
-    )
+    stretches, carries = tuple(sorted(accumulation.items())), carries_windows(trainer)
+    max_steps = _steps_of_the_engine(trainer, max_steps) if carries and max_steps is not None else max_steps
+    return Run(batches_per_epoch(trainer), max_epochs, max_steps, stretches, max_time=max_time, carries_windows=carries)
+
+
+def carries_windows(trainer: Trainer) -> bool:
+    """Whether an accumulation window goes on into the next epoch."""
+    return trainer.accumulate_grad_batches > 1 and engine_of(trainer).carries_windows
+
+
+def _steps_of_the_engine(trainer: Trainer, max_steps: int) -> int | None:
+    """Those that it will have made at `max_steps`. Lightning counts only the whole windows of each epoch."""
+    engine, window, size = engine_of(trainer), trainer.accumulate_grad_batches, batches_per_epoch(trainer)
+    done = place_in_run(trainer)[1]
+    last = done // window + max_steps - trainer.global_step  # counted from this epoch's start
+    if size is None:
+        batches = last * window
+    elif size < window:
+        return None
+    else:
+        epochs, steps = divmod(last - 1, size // window)
+        batches = epochs * size + (steps + 1) * window
+    return int(engine.step_tracker().completed + (engine.carried_batches + max(batches - done, 0)) // window)
 
 
 def time_limit(trainer: Trainer) -> Timer | None:
@@ -63,11 +84,8 @@ def batch_tracker(trainer: Trainer) -> Any:
 
 
 def step_tracker(trainer: Trainer) -> Any:
-    """Its `completed` is `global_step`, which takes seven calls to read through the Trainer."""
-    loop = trainer.fit_loop.epoch_loop
-    if trainer.lightning_module.automatic_optimization:
-        return loop.automatic_optimization.optim_progress.optimizer.step.total
-    return loop.manual_optimization.optim_step_progress.total
+    """Its `completed` is `global_step`, or what stands for it where an engine makes the steps."""
+    return engine_of(trainer).step_tracker()
 
 
 def batches_done(trainer: Trainer) -> int:
@@ -107,8 +125,8 @@ def observe_epoch(trainer: Trainer) -> int:
     """The batches of the epoch that has ended, without a last window that Lightning dropped for not knowing of it."""
     progress, window = trainer.fit_loop.epoch_loop.batch_progress.current, trainer.accumulate_grad_batches
     was_announced = trainer.is_last_batch or progress.completed >= trainer.num_training_batches
-    if was_announced and progress.completed == progress.ready:
-        return progress.completed
+    if (was_announced and progress.completed == progress.ready) or carries_windows(trainer):
+        return max(progress.completed, 1)
     return max(progress.completed // window * window, 1)
 
 

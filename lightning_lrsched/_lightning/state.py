@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from lightning_lrsched._lightning.flavour import (
-    PACKAGES,
-    DDPStrategy,
-    DeepSpeedStrategy,
-    SingleDeviceStrategy,
-    Trainer,
-    name_in,
-)
+from lightning_lrsched._lightning.flavour import PACKAGES, Trainer, name_in
 from lightning_lrsched._restore.kinds import Data, Machinery, State
 
 for _package in PACKAGES:
@@ -17,14 +10,6 @@ for _package in PACKAGES:
     Data.register(name_in(_package, "LightningDataModule"))
     for _path in ("Trainer", "strategies.Strategy", "loggers.Logger", "profilers.Profiler", "loops.loop._Loop"):
         Machinery.register(name_in(_package, _path))
-
-
-def is_restorable(trainer: Trainer) -> bool:
-    """Whether the strategy keeps its state where a snapshot can put it back."""
-    strategy = trainer.strategy
-    is_fsdp2 = any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
-    is_supported = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) or is_fsdp2
-    return is_supported and not isinstance(strategy, DeepSpeedStrategy) and strategy.root_device.type != "xla"
 
 
 def loop_state(trainer: Trainer) -> tuple[list[Any], list[Any]]:

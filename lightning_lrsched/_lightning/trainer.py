@@ -10,8 +10,9 @@ from lightning_lrsched._core.batches import tokens_in
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.rates.schedulers import with_nested
 from lightning_lrsched._core.reach import Reach
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import OLDEST_VERSION, Callback, CallbackOfBoth, LightningModule, Trainer
-from lightning_lrsched._lightning.set_aside import active_configs
+from lightning_lrsched._lightning.set_aside import active_configs, configs_of
 from lightning_lrsched._restore.patches import Patches, do_nothing
 from lightning_lrsched.schedules.clocks import Clock
 from lightning_lrsched.schedules.durations import Duration
@@ -64,13 +65,13 @@ def is_dry_run(trainer: Trainer) -> bool:
 def our_schedules(trainer: Trainer, index: int | None = None) -> list[_MovesRates]:
     """Each `LRScheduleCallback`, or those that move one optimizer."""
     found = callbacks_of(trainer, _MovesRates)  # type: ignore[type-abstract]
-    return [each for each in found if index is None or index in each._reach.found_in(trainer.optimizers)]
+    return [each for each in found if index is None or index in each._reach.found_in(optimizers_of(trainer))]
 
 
 def unscheduled_groups(trainer: Trainer, index: int) -> list[int]:
     """Those of one optimizer that no `LRScheduleCallback` moves."""
-    found = [each._reach.found_in(trainer.optimizers).get(index, ()) for each in our_schedules(trainer)]
-    return sorted(set(Rates(trainer.optimizers[index]).indices).difference(*found))
+    found = [each._reach.found_in(optimizers_of(trainer)).get(index, ()) for each in our_schedules(trainer)]
+    return sorted(set(Rates(optimizers_of(trainer)[index]).indices).difference(*found))
 
 
 def scheduled_stop(trainer: Trainer) -> Duration | None:
@@ -93,10 +94,17 @@ def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[
     found += [(each, "step") for each in held.values() if each not in (*returned, *phases)]
     if optimizer is not None:
         found = [(scheduler, interval) for scheduler, interval in found if scheduler.optimizer is optimizer]
-    indices = [index for index, each in enumerate(trainer.optimizers) if optimizer is None or each is optimizer]
+    indices = [index for index, each in enumerate(optimizers_of(trainer)) if optimizer is None or each is optimizer]
     for callback in our_schedules(trainer):
         found += [(scheduler, callback.interval) for index in indices for scheduler in callback._schedulers_at(index)]
     return found
+
+
+def remind_the_schedulers(trainer: Trainer) -> None:
+    """Of an applied suggestion and of the guard's cuts, which a resume has brought back only to the optimizers."""
+    for optimizer in optimizers_of(trainer):
+        if configs := configs_of(trainer, optimizer):
+            Rates(optimizer).remind([config.scheduler for config in configs])
 
 
 def initial_hparams(module: LightningModule) -> Any:

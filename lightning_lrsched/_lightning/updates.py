@@ -8,14 +8,10 @@ from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.detours import Detours, runs_step_hooks, was_skipped
+from lightning_lrsched._lightning.engines import Engine, engine_of
 from lightning_lrsched._lightning.flavour import Trainer, is_overridden
 from lightning_lrsched._lightning.run_length import step_tracker
 from lightning_lrsched._restore.patches import Patches
-
-
-def has_scaler(trainer: Trainer) -> bool:
-    """Whether a gradient scaler may skip updates."""
-    return getattr(trainer.precision_plugin, "scaler", None) is not None
 
 
 def lightning_steps(trainer: Trainer, optimizer: Optimizer) -> bool:
@@ -32,15 +28,16 @@ class UpdateCounter:
         self._in_step = self._has_material = self._shows_gradients = self._ran_backward = False
         self._steps, self._last_attempt = step_tracker(trainer), -1
         self._hooks = Patches()
-        module = trainer.lightning_module
+        module, engine = trainer.lightning_module, engine_of(trainer)
+        self._sees_gradients = engine.shows_all_gradients
         self._is_automatic, self._is_alone = module.automatic_optimization, len(trainer.optimizers) == 1
         is_module_driven = not self._is_automatic or is_overridden("optimizer_step", module)
         # torch's hooks cost more than the rest of a tick, so they are kept for when Lightning's do not tell enough.
-        self._is_hooked = (is_module_driven or has_scaler(trainer)) and runs_step_hooks(optimizer)
+        self._is_hooked = (is_module_driven or engine.has_scaler) and runs_step_hooks(optimizer)
         if self._is_hooked:
             self._hooks.enter_context(optimizer.register_step_pre_hook(self._enter))
             self._hooks.enter_context(optimizer.register_step_post_hook(self._leave))
-        self._detours = Detours(trainer, self._rates) if is_module_driven else None
+        self._detours = Detours(trainer, self._rates, self._sees_gradients) if is_module_driven else None
 
     @property
     def count(self) -> int:
@@ -84,6 +81,8 @@ class UpdateCounter:
     def _look_for_material(self) -> bool:
         """Whether a step has anything to go by. Some engines never show a gradient, and some methods need none."""
         ran_backward, self._ran_backward = self._ran_backward, False
+        if not self._sees_gradients:  # all ranks have to count alike
+            return ran_backward or not self._is_automatic
         if self._rates.has_gradient():
             self._shows_gradients = True
             return True
@@ -140,8 +139,42 @@ class JointCounter:
             each.close()
 
 
-def count_updates(trainer: Trainer, optimizers: Sequence[Optimizer], count: int = 0) -> UpdateCounter | JointCounter:
+class EngineCounter:
+    """The updates of an engine that counts them itself."""
+
+    took_a_detour = False
+
+    def __init__(self, engine: Engine, count: int) -> None:
+        self._engine, self._earlier = engine, 0
+        self._earlier = count - self.count
+
+    @property
+    def count(self) -> int:
+        """The updates so far."""
+        return self._earlier + (self._engine.updates_made or 0)
+
+    def note_backward(self) -> bool:
+        """No update shows late."""
+        return False
+
+    def note_attempt(self, optimizer: Optimizer) -> None:
+        """The engine has seen it."""
+
+    def end_batch(self) -> int:
+        """Returns the count."""
+        return self.count
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+Updates = UpdateCounter | JointCounter | EngineCounter
+
+
+def count_updates(trainer: Trainer, optimizers: Sequence[Optimizer], count: int = 0) -> Updates:
     """A counter for these optimizers together, which starts at `count`."""
+    if (engine := engine_of(trainer)).updates_made is not None:
+        return EngineCounter(engine, count)
     if len(optimizers) == 1:
         return UpdateCounter(trainer, optimizers[0], count)
     return JointCounter([UpdateCounter(trainer, optimizer) for optimizer in optimizers], count)

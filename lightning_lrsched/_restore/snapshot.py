@@ -8,7 +8,7 @@ import array
 import operator
 import random
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
@@ -31,6 +31,7 @@ class Snapshot:
         data: Data sources: the same, but for their large arrays.
         alone: Only their own attributes are saved.
         skip: The ids of objects to leave out.
+        scratch: Buffers whose contents do not matter, and are not copied.
         store, frees_gradients: See `Tensors`.
         contents_only: Leave out the global generators, and the tensors' gradients, flags and hooks.
     """
@@ -42,6 +43,7 @@ class Snapshot:
         data: Iterable[Any] = (),
         alone: Iterable[Any] = (),
         skip: Iterable[int] = (),
+        scratch: Sequence[torch.Tensor] = (),
         store: MemoryStore | None,
         frees_gradients: bool = False,
         contents_only: bool = False,
@@ -65,6 +67,7 @@ class Snapshot:
                     self._left_out.append((obj, True))
             else:
                 undo += self._save(obj, in_data)
+        tensors.store_contents(scratch)
         generators = () if contents_only else _save_global_generators(tensors.devices)
         self._undo = [*tensors.places, *undo, *tensors.undo, *generators]
         self._unsaved = Unsaved(self._left_out, skipped.union(map(id, self.objects)))

@@ -88,6 +88,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False once FSDP has freed a tensor's memory, or a CUDA graph's next replay has taken it back."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return True
+    try:
+        return tensor.is_meta or not tensor.numel() or tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 

@@ -1,7 +1,7 @@
 """Saving a tensor: its place, its flags, its gradient and its contents."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
-from lightning_lrsched._restore.storage import MemoryStore, is_dense
+from lightning_lrsched._restore.storage import MemoryStore, has_memory, is_dense
 from lightning_lrsched._restore.torch_private import gradient_hooks, local_shard, version_of
 
 Undo = Callable[[], Any]
@@ -63,7 +63,8 @@ class Tensors:
     ) -> None:
         self._store, self._allowance, self._frees_gradients = store, allowance, frees_gradients
         self._contents_only = contents_only
-        self._stored: set[Any] = set()
+        self._to_store: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._with_gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
         # All are put back in their place first, since a gradient is only accepted once both have their old type.
         self.places: list[Undo] = []
         self.undo: list[Undo] = []
@@ -73,6 +74,8 @@ class Tensors:
         """Returns False if its contents are too large to copy."""
         self.devices.add(tensor.device)
         local = local_shard(tensor)
+        if not (isinstance(tensor, _LAZY) or has_memory(local)):
+            return True
         # `.data` is a view that autograd does not watch, and it outlives an assignment to `tensor.data`.
         contents = local.data
         if local is tensor and (is_dense(contents) or isinstance(tensor, _LAZY)):
@@ -90,22 +93,40 @@ class Tensors:
         size = contents.numel() * contents.itemsize
         if not self._allowance.affords(size, in_data, contents.data_ptr() if may_be_a_file else None):
             return False
-        self._save_contents(self._store, tensor, contents)
+        self._to_store.append((tensor, contents))
         return True
 
-    def _save_contents(self, store: MemoryStore, tensor: torch.Tensor, contents: torch.Tensor) -> None:
+    def store_contents(self, scratch: Sequence[torch.Tensor]) -> None:
+        """Call this last. Each piece of memory is stored once, and that of `scratch` comes back as zeros."""
+        self._store_gradients()
+        self.undo += [each.zero_ for each in scratch]
+        places, widest = set(), {_storage(each): _span(each) for each in scratch}
+        # The largest first, because an engine keeps its weights as views of a flat buffer.
+        for tensor, contents in sorted(self._to_store, key=lambda pair: -pair[1].numel()):
+            if is_dense(contents):
+                is_covered = (
+                    _is_in(contents, widest.get(_storage(contents), range(0))) and local_shard(tensor) is tensor
+                )
+                if is_covered or _place(contents) in places:
+                    continue
+                places.add(_place(contents))
+                if contents.is_contiguous():
+                    widest.setdefault(_storage(contents), _span(contents))
+            self._save_contents(tensor, contents)
+
+    def _save_contents(self, tensor: torch.Tensor, contents: torch.Tensor) -> None:
+        assert self._store is not None
         if is_dense(contents):
-            if _place(contents) in self._stored:
-                return
-            self._stored.add(_place(contents))
             contents = contents[tuple(slice(None if stride else 1) for stride in contents.stride())]  # undo `expand`
         elif contents.layout != torch.strided:
             contents = tensor  # a sparse tensor's `.data` would get new indices and leave the tensor's as they are
-        load, version, is_inference = store.save(contents), version_of(tensor), tensor.is_inference()
+        load, version, is_inference = self._store.save(contents), version_of(tensor), tensor.is_inference()
         # A new version spares the comparison, but may stem from other memory that the tensor pointed at meanwhile.
         is_borrowed = _is_borrowed(contents)
 
         def undo() -> None:
+            if not has_memory(contents):
+                return
             with torch.inference_mode(is_inference), torch.no_grad():
                 load(contents, not is_borrowed and version_of(tensor) != version)
                 # FSDP2 may move a shard into padded or pinned memory in its first forward pass.
@@ -115,18 +136,34 @@ class Tensors:
         self.undo.append(undo)
 
     def _save_gradient(self, tensor: torch.Tensor, in_data: bool) -> None:
-        grad = tensor.grad
+        grad = tensor.grad if tensor.grad is None or has_memory(tensor.grad) else None
         can_be_made_again = grad is not None and is_dense(local_shard(grad)) and _is_like(grad, tensor)
         if grad is None or self._store is None or not (self._frees_gradients and can_be_made_again):
             if grad is not None:
                 self.save(grad, in_data)
             self.undo.append(partial(_set_gradient, tensor, grad))
             return
+        self._with_gradients.append((tensor, grad))
+
+    def _store_gradients(self) -> None:
+        owners: dict[Any, torch.Tensor] = {}
+        for tensor, grad in sorted(self._with_gradients, key=lambda pair: -pair[1].numel()):
+            owner = owners.setdefault((_storage(grad), grad.dtype), tensor) if is_dense(grad) else tensor
+            whole = owner.grad
+            if owner is not tensor and whole is not None and whole.is_contiguous() and _is_in(grad, _span(whole)):
+                offset = grad.storage_offset() - whole.storage_offset()
+                self.undo.append(partial(_view_gradient, tensor, owner, grad.stride(), offset))
+            else:
+                self._store_gradient(tensor, grad)
+        self._with_gradients = []
+
+    def _store_gradient(self, tensor: torch.Tensor, grad: torch.Tensor) -> None:
+        assert self._store is not None
         original, load = weakref.ref(grad), self._store.save(local_shard(grad).data)
 
         def undo() -> None:
             kept = original()
-            if kept is None or not _is_like(kept, tensor):
+            if kept is None or not has_memory(kept) or not _is_like(kept, tensor):
                 tensor.grad = None
                 kept = torch.empty_like(tensor)
             load(local_shard(kept).data, True)
@@ -149,13 +186,33 @@ def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.dtype, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
+def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _span(tensor: torch.Tensor) -> range:
+    """The addresses from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def _is_in(tensor: torch.Tensor, addresses: range) -> bool:
+    span = _span(tensor)
+    return addresses.start <= span.start and span.stop <= addresses.stop
+
+
+def _view_gradient(tensor: torch.Tensor, owner: torch.Tensor, stride: tuple[int, ...], offset: int) -> None:
+    assert owner.grad is not None
+    tensor.grad = owner.grad.as_strided(tensor.shape, stride, owner.grad.storage_offset() + offset)
+
+
 def _point_back(tensor: torch.Tensor, kind: type, contents: torch.Tensor) -> None:
     """Undo a move, a cast, a resize, or the birth of a lazy parameter."""
     if issubclass(kind, _LAZY):
         if type(tensor) is not kind:
             tensor.grad = None
             tensor.data, tensor.__class__ = contents, kind
-    elif _place(tensor.data) != _place(contents):
+    elif has_memory(contents) and _place(tensor.data) != _place(contents):
         tensor.data = contents
 
 

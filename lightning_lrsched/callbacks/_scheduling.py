@@ -159,8 +159,8 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._fit and self._fit.before_update(optimizer) and report.is_due(trainer):
-            self._to_log = {**self._to_log, **self._fit.values_in_use(optimizer)}
+        if self._fit and (stepping := self._fit.before_update(optimizer)) is not None and report.is_due(trainer):
+            self._to_log = {**self._to_log, **self._fit.values_in_use(stepping)}
 
     @override
     def on_train_batch_end(

@@ -15,13 +15,14 @@ from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._guard.states import require_a_folder
 from lightning_lrsched._guard.watch import Watch
 from lightning_lrsched._lightning.courier import Mailbox
+from lightning_lrsched._lightning.engines import require_restorable
 from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule, Trainer
 from lightning_lrsched._lightning.run_length import batches_done
-from lightning_lrsched._lightning.state import is_restorable
 from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,
     callbacks_of,
     let_go_of_the_module,
+    remind_the_schedulers,
     require_lightning_trainer,
     skip_idle_hooks,
 )
@@ -120,11 +121,7 @@ class LRGuardCallback(CallbackOfBoth):
         self._takes_a_state = stage == "fit"  # `test` and `validate` load a checkpoint too
         if stage != "fit":
             return
-        if not is_restorable(trainer):
-            raise ValueError(
-                f"The guard cannot restore the state of {type(trainer.strategy).__name__}. It works on one device,"
-                " under 'ddp' and under `ModelParallelStrategy`."
-            )
+        require_restorable(trainer, "The guard", "Leave it out here.")
         if len(callbacks_of(trainer, LRGuardCallback)) > 1:
             raise ValueError("One guard serves a whole run. Keep one, with `optimizer_idx='all'` or a list.")
         require_a_folder(self._settings.checkpoint_dir)
@@ -145,6 +142,7 @@ class LRGuardCallback(CallbackOfBoth):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop(trainer)  # Lightning's Tuner starts over after running out of memory
+        remind_the_schedulers(trainer)
         self._watch = Watch(trainer, self._settings, self._record, self.state_key, self._trainable, self._is_heard)
         self._checkpoints = Checkpoints(trainer, self._watch)
         self._watch.wants_a_new_baseline, self._wants_a_new_baseline = self._wants_a_new_baseline, False

@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_lrsched._arguments import signature_of
 from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._lightning import courier
+from lightning_lrsched._lightning.engines import engine_of, optimizers_of, require_restorable
 from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import catch_in_fit_loop
 from lightning_lrsched._lightning.odometer import apart_from_training
@@ -19,6 +20,7 @@ from lightning_lrsched._lightning.trainer import (
     callbacks_of,
     is_dry_run,
     let_go_of_the_module,
+    remind_the_schedulers,
     require_lightning_trainer,
 )
 from lightning_lrsched._reporting.console import say
@@ -29,7 +31,6 @@ from lightning_lrsched.range_test.apply import apply_suggestion, has_other_rates
 from lightning_lrsched.range_test.budget import BudgetTooSmallError
 from lightning_lrsched.range_test.execution.data import batches_owed_by_resumable_streams
 from lightning_lrsched.range_test.execution.procedure import run_test
-from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from lightning_lrsched.range_test.kept_callbacks import left_out, taking_part
 from lightning_lrsched.range_test.override import is_set_by_one_rate, repeat_hint
 from lightning_lrsched.range_test.result import RangeTestResult
@@ -37,6 +38,11 @@ from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.sizes import run_to_come
 from lightning_lrsched.range_test.state import STATE_VERSION, applied_rates, check_state
 from lightning_lrsched.range_test.upkeep import Upkeeps
+
+_WITHOUT_A_RESTORE = (
+    "Find the rate in such a run of its own, with `stop_after=True` and the same batches in an update. Then train with"
+    " that rate, without this callback."
+)
 
 
 class _StopFit(BaseException):
@@ -153,7 +159,7 @@ class LRRangeTestCallback(CallbackOfBoth):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning_trainer(trainer)
         if stage == "fit" and not is_dry_run(trainer):
-            require_restorable(trainer)
+            require_restorable(trainer, "The range test", _WITHOUT_A_RESTORE)
             taking_part(trainer, self._settings.callback_entries)
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
                 self._forget()
@@ -191,8 +197,8 @@ class LRRangeTestCallback(CallbackOfBoth):
             catch_in_fit_loop(trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
         # Now, and not when training starts: a fit with nothing to do builds an optimizer too, which may be saved.
         if self._settings.apply:
-            present = self._settings.reach.found_in(trainer.optimizers)
-            self._start_upkeep(trainer, {index: Rates.of(trainer.optimizers, index) for index in present})
+            present = self._settings.reach.found_in(optimizers_of(trainer))
+            self._start_upkeep(trainer, {index: Rates.of(optimizers_of(trainer), index) for index in present})
 
     def _start_upkeep(self, trainer: Trainer, tested: Mapping[int, Rates]) -> None:
         if trainer.ckpt_path is None and has_other_rates(trainer.lightning_module, self._module_rates):
@@ -208,12 +214,13 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        tested, run = self._settings.tested(trainer.optimizers), measure_run(trainer)
+        tested, run = self._settings.tested(optimizers_of(trainer)), measure_run(trainer)
         if (to_come := run_to_come(trainer, len(tested), sizes=None)) is not None:
             require_enough(self._settings, to_come, trainer.accumulate_grad_batches)
         self._epoch_has_started, left = False, epochs_left(trainer, self._settings, self._results)
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
         if trainer.ckpt_path is not None:
+            remind_the_schedulers(trainer)
             has_applied = any(result.suggestion for result in self._results)
             self._upkeeps.resume(trainer, tested, self._settings.apply, has_applied)
         set_module_rates(pl_module, self._module_rates)
@@ -242,7 +249,8 @@ class LRRangeTestCallback(CallbackOfBoth):
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         for upkeep in self._upkeeps.by_index.values():
-            upkeep.before_update(trainer, optimizer, module_knows=any(self._module_rates.values()))
+            if (stepping := engine_of(trainer).about_to_step(optimizer)) is not None:
+                upkeep.before_update(trainer, stepping, module_knows=any(self._module_rates.values()))
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -304,7 +312,7 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     def _suffix(self, trainer: Trainer) -> str:
         """What sets this test's names apart from those of the run's first."""
-        tested = "_".join(map(str, self._settings.tested(trainer.optimizers)))
+        tested = "_".join(map(str, self._settings.tested(optimizers_of(trainer))))
         suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{tested}"
         return suffix if trainer.current_epoch == self._settings.epochs[0] else f"{suffix}_epoch{trainer.current_epoch}"
 
@@ -313,7 +321,7 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     def _apply(self, trainer: Trainer, suggestion: float) -> tuple[list[float], str | None]:
         """Returns each group's peak, and the flags that would repeat the run."""
-        tested = self._settings.tested(trainer.optimizers)
+        tested = self._settings.tested(optimizers_of(trainer))
         kept_up = [(upkeep, tested[index]) for index, upkeep in self._upkeeps.by_index.items() if index in tested]
         # One `lr` attribute cannot follow two optimizers.
         is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self

@@ -17,6 +17,7 @@ from lightning_lrsched._core.settings import read_settings
 from lightning_lrsched._fit import report
 from lightning_lrsched._fit.rate_fit import RateFit
 from lightning_lrsched._fit.state import Remains, check_state
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import callbacks_of, token_counter
 from lightning_lrsched._reporting.preview import USUAL_POINTS, PerBatch, Preview, Rehearsal
@@ -294,9 +295,9 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         return RateFit(trainer, self._settings, self._reach, self._monitor, counter, saved, self._as_built)
 
     def _require_groups_of_its_own(self, trainer: Trainer) -> None:
-        own = self._reach.resolve(trainer.optimizers)
+        own = self._reach.resolve(optimizers_of(trainer))
         for other in callbacks_of(trainer, LRScheduleCallback):
-            for index, groups in other._reach.found_in(trainer.optimizers).items() if other is not self else ():
+            for index, groups in other._reach.found_in(optimizers_of(trainer)).items() if other is not self else ():
                 if shared := sorted(set(groups).intersection(own.get(index, ()))):
                     raise ValueError(
                         f"Two schedule callbacks would write the rate of group {shared[0]} of optimizer {index}."

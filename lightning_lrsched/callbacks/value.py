@@ -15,6 +15,7 @@ from lightning_lrsched._core.settings import Settings, Timing, read_timing
 from lightning_lrsched._core.values import key_in_groups, read_target
 from lightning_lrsched._fit.state import check_value_state
 from lightning_lrsched._fit.value_fit import ValueFit
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of, scheduled_stop, token_counter
 from lightning_lrsched._reporting.preview import USUAL_POINTS, Rehearsal, ValuePreview
@@ -130,15 +131,19 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
         return ValueFit(trainer, self.target, settings, Reach(self.optimizer_idx), counter, saved)
 
     def _require_to_be_the_only_writer(self, trainer: Trainer) -> None:
-        key, own = key_in_groups(self.target), Reach(self.optimizer_idx).found_in(trainer.optimizers).keys()
+        key, own = key_in_groups(self.target), Reach(self.optimizer_idx).found_in(optimizers_of(trainer)).keys()
         for other in callbacks_of(trainer, ValueScheduleCallback):
-            shared = own & Reach(other.optimizer_idx).found_in(trainer.optimizers).keys()
+            shared = own & Reach(other.optimizer_idx).found_in(optimizers_of(trainer)).keys()
             if other is not self and other.target == self.target and (shared or key is None):
                 raise ValueError(f"Two callbacks would write {self.target!r}. Keep one, with a `Chain` of both curves.")
         for schedule in callbacks_of(trainer, LRScheduleCallback):
             settings = schedule._settings
             argument = "momentum" if key in _MOMENTUM_KEYS else "weight_decay" if key == DECAY.key else None
-            if argument and getattr(settings, argument) and own & schedule._reach.found_in(trainer.optimizers).keys():
+            if (
+                argument
+                and getattr(settings, argument)
+                and own & schedule._reach.found_in(optimizers_of(trainer)).keys()
+            ):
                 raise ValueError(
                     f"Both `ValueScheduleCallback` and `LRScheduleCallback({argument}=...)` would write"
                     f" {self.target!r}. Keep one of them."

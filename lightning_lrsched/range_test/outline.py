@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
 from lightning_lrsched._reporting.preview import PerBatch
@@ -36,7 +37,7 @@ def usual_outline() -> Outline:
 
 def outline_of_the_run(trainer: Trainer, rates: Rates, per_batch: PerBatch, trains_on: bool) -> Outline:
     """The usual one stands in for a schedule that only the run itself will show, and for that of some later run."""
-    ours = next(iter(our_schedules(trainer, trainer.optimizers.index(rates.optimizer))), None)
+    ours = next(iter(our_schedules(trainer, optimizers_of(trainer).index(rates.optimizer))), None)
     if ours is None and not schedulers_of(trainer, rates.optimizer):
         return Outline("a constant rate, as the run has no schedule", [1.0]) if trains_on else usual_outline()
     with suppress(Exception):  # a scheduler may need arguments or groups that only the real run has

@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.reach import OptimizerIndex, read_optimizer_idx
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Callback, Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of, our_schedules
 from lightning_lrsched.range_test.apply import RATE_NAMES, tidy
@@ -53,7 +54,7 @@ def is_set_by_one_rate(trainer: Trainer, tested: Mapping[int, Rates]) -> bool:
     """Whether another `lr` of the module would give what `apply` is about to do."""
     (index, rates), *others = tested.items()
     reaches = [schedule._reach for schedule in our_schedules(trainer, index)]
-    if others or any(reach.groups or len(reach.found_in(trainer.optimizers)) > 1 for reach in reaches):
+    if others or any(reach.groups or len(reach.found_in(optimizers_of(trainer))) > 1 for reach in reaches):
         return False
     return not (may_lack_scales(trainer, rates) and rates.lack_scales)
 

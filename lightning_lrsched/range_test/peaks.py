@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_lrsched._core.rates import MOMENTUM, RATE, Loan, Rates
+from lightning_lrsched._core.rates.schedulers import is_deepspeeds
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import measure_run
 from lightning_lrsched._lightning.set_aside import configs_of
@@ -31,13 +33,14 @@ def _steppable(trainer: Trainer, rates: Rates) -> dict[LRScheduler, Clock]:
     return {
         scheduler: CLOCKS[interval]
         for scheduler, interval in schedulers_of(trainer, rates.optimizer)
-        if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+        if (isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau))
+        or is_deepspeeds(scheduler)
     }
 
 
 def may_lack_scales(trainer: Trainer, rates: Rates) -> bool:
     """Whether `lr_scale` is the test's to take. A schedule of ours or of torch's shows what the run makes of it."""
-    return not (our_schedules(trainer, trainer.optimizers.index(rates.optimizer)) or _steppable(trainer, rates))
+    return not (our_schedules(trainer, optimizers_of(trainer).index(rates.optimizer)) or _steppable(trainer, rates))
 
 
 def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import RATE, Rates, leftovers
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import schedulers_of, unscheduled_groups
 from lightning_lrsched.range_test.peaks import may_lack_scales
@@ -138,15 +139,15 @@ class Upkeeps:
     def meet_new_optimizers(self, trainer: Trainer) -> None:
         """Those that have replaced others in mid-run."""
         for index, upkeep in self.by_index.items():
-            if index < len(trainer.optimizers) and not upkeep.knows(trainer.optimizers[index]):
-                for rates in _unscheduled(trainer, {index: Rates(trainer.optimizers[index])}).values():
+            if index < len(trainer.optimizers) and not upkeep.knows(optimizers_of(trainer)[index]):
+                for rates in _unscheduled(trainer, {index: Rates(optimizers_of(trainer)[index])}).values():
                     upkeep.meet(trainer, rates)
 
     def follow_a_cut(self, trainer: Trainer) -> None:
         """The guard may have lowered the applied rates."""
         for index, upkeep in self.by_index.items():
             if index < len(trainer.optimizers) and upkeep.applied is not None:
-                upkeep.after_applying(trainer, Rates(trainer.optimizers[index]))
+                upkeep.after_applying(trainer, Rates(optimizers_of(trainer)[index]))
 
     def state(self) -> dict[int, dict[str, float]]:
         """Plain data."""

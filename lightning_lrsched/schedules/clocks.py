@@ -72,7 +72,7 @@ class _LoaderClock(Clock, ABC):
     """A clock that moves with the loader, and so converts to the others that do."""
 
     @abstractmethod
-    def per_epoch(self, batches: int, window: int) -> int:
+    def per_epoch(self, batches: int, window: int, is_carried: bool) -> int | Fraction:
         """Its ticks in an epoch of `batches`, with `window` batches in an update."""
 
     def batches_per_tick(self, window: int) -> int | None:
@@ -95,7 +95,9 @@ class _LoaderClock(Clock, ABC):
             return self._by_batches(amount, source, run.accumulation[0][1]) if len(run.accumulation) == 1 else None
         passed = Fraction(0)
         for epochs, window in run.stretches():
-            theirs, ours = (clock.per_epoch(run.batches_per_epoch, window) for clock in (source, self))
+            theirs, ours = (
+                clock.per_epoch(run.batches_per_epoch, window, run.carries_windows) for clock in (source, self)
+            )
             whole = amount // theirs if epochs is None else min(amount // theirs, epochs)
             passed, amount = passed + whole * ours, amount - whole * theirs
             if whole != epochs:
@@ -114,8 +116,13 @@ class _LoaderClock(Clock, ABC):
 class _Steps(_LoaderClock):
     name, plural, spellings = "step", "steps", ("step", "update", "updates")
 
-    def per_epoch(self, batches: int, window: int) -> int:
-        return -(-batches // window)
+    def per_epoch(self, batches: int, window: int, is_carried: bool) -> int | Fraction:
+        return Fraction(batches, window) if is_carried else -(-batches // window)
+
+    def ticks(self, amount: Fraction | int | None, source: Clock, run: Run) -> int | None:
+        exact = self.convert(Fraction(amount), source, run) if amount and source is EPOCH else None
+        is_left_open = exact is not None and run.carries_windows  # an epoch's last batches then give no update
+        return max(math.floor(exact or 0), 1) if is_left_open else super().ticks(amount, source, run)
 
     def batches_per_tick(self, window: int) -> int:
         return window
@@ -127,7 +134,7 @@ class _Steps(_LoaderClock):
 class _Batches(_LoaderClock):
     name, plural, spellings = "batch", "batches", ("batch", "ba")
 
-    def per_epoch(self, batches: int, window: int) -> int:
+    def per_epoch(self, batches: int, window: int, is_carried: bool) -> int:
         return batches
 
     def batches_per_tick(self, window: int) -> int:
@@ -140,7 +147,7 @@ class _Batches(_LoaderClock):
 class _Epochs(_LoaderClock):
     name, plural, spellings, is_coarse = "epoch", "epochs", ("epoch", "ep", "eps"), True
 
-    def per_epoch(self, batches: int, window: int) -> int:
+    def per_epoch(self, batches: int, window: int, is_carried: bool) -> int:
         return 1
 
 

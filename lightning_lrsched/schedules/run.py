@@ -18,6 +18,7 @@ class Run:
         extra_steps: How many more updates the run has made than epochs of the present size would explain.
         extra_batches: The same for batches.
         max_time: In ticks of time, and only where it is the run's one limit.
+        carries_windows: Whether an accumulation window goes on into the next epoch, with no short update in between.
     """
 
     batches_per_epoch: int | None = None
@@ -27,6 +28,7 @@ class Run:
     extra_steps: int = 0
     extra_batches: int = 0
     max_time: int | None = None
+    carries_windows: bool = False
 
     @property
     def epoch_size(self) -> tuple[int | None, tuple[tuple[int, int], ...]]:

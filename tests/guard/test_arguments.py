@@ -11,7 +11,7 @@ from lightning_lrsched._guard.record import Rollback
 from lightning_lrsched._guard.report import Trace
 from tests.guard.runs import Learner, Stream, at, explode, guarded, poison
 from tests.helpers import fit
-from tests.package import loggers, pl, strategies
+from tests.package import loggers, pl
 
 
 @pytest.mark.parametrize(
@@ -51,13 +51,6 @@ def test_refused_before_the_first_update(guards, message):
     with pytest.raises((ValueError, OSError, RuntimeError), match=message):
         fit(model, [LRGuardCallback(**options) for options in guards], Stream(5))
     assert model.lrs == []
-
-
-def test_a_strategy_that_cannot_be_restored_is_refused():
-    trainer = pl.Trainer(accelerator="cpu", logger=False)
-    trainer._accelerator_connector.strategy = strategies.FSDPStrategy()
-    with pytest.raises(ValueError, match="cannot restore the state of FSDPStrategy"):
-        LRGuardCallback().setup(trainer, Learner(), "fit")
 
 
 @pytest.mark.parametrize("ckpt_path", [None, "ckpt/last.ckpt"])

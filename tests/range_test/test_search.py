@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_lrsched._core.rates import Rates
-from lightning_lrsched.range_test.execution.movement import Movement
+from lightning_lrsched.range_test.execution.movement import Movement, of_all
 from lightning_lrsched.range_test.suggest.answer import Scope
 from lightning_lrsched.range_test.suggest.reading import Reading
 from lightning_lrsched.range_test.suggest.search import Allowed, Bracketing
@@ -67,7 +66,7 @@ def test_movement_is_told_from_the_weights(optimizer, is_sign_based):
     model = Model()
     start = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     optimizer = optimizer(model.parameters(), lr=0.01)
-    movement = Movement(Rates(optimizer))
+    movement = Movement(model.parameters)
     for rows in torch.arange(80).split(8):
         movement.before_an_update()
         optimizer.zero_grad()
@@ -75,8 +74,9 @@ def test_movement_is_told_from_the_weights(optimizer, is_sign_based):
         optimizer.step()
     movement.after_the_update()
     end = torch.cat([weight.detach().flatten() for weight in model.parameters()])
-    assert movement.is_sign_based == is_sign_based
-    assert movement.travel() == pytest.approx(float((end - start).norm() / start.norm()))
+    travel = pytest.approx(float((end - start).norm() / start.norm()))
+    rank_without_weights = 0.0, 0.0, None
+    assert of_all([rank_without_weights, (*movement.lengths(), movement.is_sign_based)]) == (travel, is_sign_based)
 
 
 class Moves(Scripted):

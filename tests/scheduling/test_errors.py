@@ -64,7 +64,7 @@ class HasNoRate(Model):
         ({"interval": "manual"}, Model, {}, "`total=`"),
         ({"warmup": "1 epoch"}, Model, {"data": Unsized(3), "max_steps": 9}, "Write it in steps"),
         ({"optimizer_idx": 1}, Model, {}, "returned 1 optimizer"),
-        ({}, HasItsOwnScheduler, {}, "Return only the optimizer"),
+        ({}, HasItsOwnScheduler, {}, "Keep only the optimizer"),
         ({}, HasNoRate, {}, "no learning rate"),
         ({"momentum": (0.95, 0.85)}, lambda: Model(torch.optim.Adagrad), {}, "Adagrad has neither"),
         ({"momentum": Linear(0.5, 2)}, Model, {}, "within 0 and 1"),

@@ -19,6 +19,7 @@ OVERRIDE = "lrsched_override"  # the base over the rate that the module asked fo
 GIVEN_DEFAULT = "lrsched_given_default"  # the optimizer's default rate, before a suggestion rescaled it
 SCALE = "lrsched_scale"  # the `lr_scale` that the base has been multiplied by
 APART = "lrsched_apart"  # on all groups of an optimizer whose groups do not follow one schedule
+RESCALED = "lrsched_rescaled"  # the factor on the rates of a scheduler that does not save them
 HAD_DECAY = "lrsched_had_decay"  # the decay before a schedule of absolute values took it over. It outlasts a fit
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", RAW)
 # What others decide for an optimizer, and so stays as it is when the run goes back to an earlier state.

@@ -22,10 +22,11 @@ from lightning_lrsched._core.rates.keys import (
     PEAK,
     RATE,
     RAW,
+    RESCALED,
     SCALE,
     Group,
 )
-from lightning_lrsched._core.rates.schedulers import rate_attributes
+from lightning_lrsched._core.rates.schedulers import is_deepspeeds, rate_attributes
 from lightning_lrsched._core.rates.selection import Chosen, Selection
 
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", BASE, RAW, RATE.written)
@@ -231,7 +232,7 @@ class Rates(Groups):
             if knob is RATE or knob.written in self._groups[0]:
                 self.claim(knob)
 
-    def set_largest_base(self, lr: float, schedulers: Iterable[Any]) -> None:
+    def set_largest_base(self, lr: float, schedulers: Sequence[Any]) -> None:
         """Take `lr=`."""
         ours, old = [group for group in self._groups if group[BASE] is not None], self.largest_base
         if old == 0:
@@ -276,7 +277,7 @@ class Rates(Groups):
         """Give each group that has a weight decay this multiple of it."""
         self.write(DECAY, [base * multiplier if base else None for base in self.base_decays()])
 
-    def rescale(self, schedulers: Iterable[Any], old: float, new: float, groups: Iterable[Group] | None = None) -> None:
+    def rescale(self, schedulers: Sequence[Any], old: float, new: float, groups: Iterable[Group] | None = None) -> None:
         """Multiply every rate by `new / old`: in the groups, and in the copies that schedulers keep."""
         done: dict[int, tuple[Any, Any]] = {}  # groups often share one tensor, or the default rate
 
@@ -294,3 +295,12 @@ class Rates(Groups):
             self.defaults["lr"] = scaled(self.defaults["lr"])
         for scheduler, name in rate_attributes(schedulers):
             setattr(scheduler, name, scaled(getattr(scheduler, name)))
+        for scheduler in filter(is_deepspeeds, schedulers):
+            self._groups[0][RESCALED] = vars(scheduler)[RESCALED] = vars(scheduler).get(RESCALED, 1.0) / old * new
+
+    def remind(self, schedulers: Sequence[Any]) -> None:
+        """After a resume, rescale again those that have come back with the rates that they were built with."""
+        for scheduler in filter(is_deepspeeds, schedulers):
+            held, wanted = (each.get(RESCALED, 1.0) for each in (vars(scheduler), self._groups[0]))
+            if held != wanted:
+                self.rescale([scheduler], held, wanted, groups=())

@@ -23,6 +23,11 @@ def rate_attributes(schedulers: Iterable[Any]) -> Iterator[tuple[Any, str]]:
                 yield scheduler, name
 
 
+def is_deepspeeds(scheduler: Any) -> bool:
+    """DeepSpeed's schedulers are no `LRScheduler`, and their state holds their position but none of their rates."""
+    return type(scheduler).__module__.startswith("deepspeed.")
+
+
 def cycle_momentum(schedulers: Iterable[Any]) -> bool:
     """Whether one of them does, as `OneCycleLR` does by default."""
     return any(getattr(scheduler, "cycle_momentum", False) for scheduler in with_nested(schedulers))

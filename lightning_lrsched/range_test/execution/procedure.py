@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from torch.optim import Rprop
 
+from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
-from lightning_lrsched._lightning.ranks import Ranks, Status
+from lightning_lrsched._lightning.ranks import PeerError, Ranks, Status
+from lightning_lrsched._lightning.run_length import step_tracker
 from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched._reporting.progress import progress
 from lightning_lrsched.range_test import doubt, report
@@ -39,7 +41,7 @@ def run_test(
     trainer: Trainer, settings: Settings, trainable: set[int], batch: Any, tell: Callable[[str], None]
 ) -> RangeTestResult:
     """Returns the same result on every rank, with the Trainer as it was. `tell` prints a line."""
-    tested, sizes = list(settings.tested(trainer.optimizers).values()), Sizes(trainer, batch)
+    tested, sizes = list(settings.tested(optimizers_of(trainer)).values()), Sizes(trainer, batch)
     run = run_to_come(trainer, len(tested), sizes)
     assert run is not None
     for rates in tested if settings.momentum is not None else ():
@@ -50,19 +52,21 @@ def run_test(
     has_ratios = sum(rates.count for rates in tested) > 1
     peaks = {rates: look_ahead(trainer, rates).peaks if has_ratios else [1.0] for rates in tested}
     per_batch = {} if settings.budget is None else sizes.as_far_as_known()
-    with closing(Ranks(trainer.world_size)) as ranks:
+    with closing(Ranks(trainer)) as ranks:
         try:
             with sandboxed(trainer, settings.dataloader, settings.checkpoint_dir, trainable, batch) as sandbox:
                 ranks.check()
                 # The ranks' loaders may differ in length.
                 lrs, run_length, meter.limit = ranks.first((lrs, run_length, meter.limit))
                 test = _Test(Runner(sandbox, ranks, meter, settings, peaks), per_batch, tell)
-                result = test.run(lrs, run_length and run_length - trainer.global_step)
+                result = test.run(lrs, run_length and run_length - step_tracker(trainer).completed)
             ranks.check()
         except BaseException as error:
             ranks.tell(Status.FAILED, error)
             if test is not None and (answer := test.trials.answer) is not None:
                 tell(report.best_so_far(answer.suggestion, answer.good_range, len(test.trials.done)))
+            if ranks.lost_cause is not None and isinstance(error, RuntimeError):
+                raise PeerError(cause=ranks.lost_cause) from error
             raise
         agreed: RangeTestResult = ranks.first(result)  # a user's rule may answer differently on each rank
         traces = ranks.first(sandbox.traces() or None)
@@ -122,7 +126,7 @@ class _Test:
             rules[name] = _ask(settings.method, *curve)
         suggestion = rules[name] if answer or callable(settings.method) else None
         warning = self._why_none(sweep, scope, name) if suggestion is None else self._doubt(scope, answer, suggestion)
-        indices = list(settings.tested(self.runner.trainer.optimizers))
+        indices = list(settings.tested(optimizers_of(self.runner.trainer)))
         rests_on = answer.updates if answer else 0
         return RangeTestResult(
             suggestion=suggestion,

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -18,8 +18,8 @@ from lightning_lrsched._lightning.logged import logged_names, take_logged
 from lightning_lrsched._lightning.loops import set_optimizer_mode, takes_iterator, to_device, train_on_batch
 from lightning_lrsched._lightning.ranks import PeerError, Ranks, Status
 from lightning_lrsched._lightning.run_length import batches_per_epoch
-from lightning_lrsched._lightning.updates import JointCounter, UpdateCounter, count_updates, has_scaler
-from lightning_lrsched._restore.torch_private import local_shard
+from lightning_lrsched._lightning.updates import Updates, count_updates
+from lightning_lrsched._lightning.weights import TrainedWeights
 from lightning_lrsched.range_test.budget import BudgetSpent, Meter
 from lightning_lrsched.range_test.execution.data import BatchIterator, batch_size
 from lightning_lrsched.range_test.execution.sandbox import Sandbox
@@ -96,7 +96,7 @@ class _Listener(CallbackOfBoth):
 class Runner:
     """Makes updates through the user's own `training_step`, with the Trainer's precision, clipping and strategy."""
 
-    counter: UpdateCounter | JointCounter
+    counter: Updates
 
     def __init__(
         self, sandbox: Sandbox, ranks: Ranks, meter: Meter, settings: Settings, peaks: Mapping[Rates, list[float]]
@@ -105,8 +105,13 @@ class Runner:
         self.sandbox, self.ranks, self.meter, self.settings = sandbox, ranks, meter, settings
         self.tested, self._optimizers = list(peaks), [rates.optimizer for rates in peaks]
         self.trainer = trainer = sandbox.trainer
+        self._engine, self._steps, self._weights = (
+            sandbox.engine,
+            sandbox.engine.step_tracker(),
+            TrainedWeights(trainer),
+        )
         self.validation = Validation(sandbox, ranks, meter, settings.monitor, sandbox.rows)
-        others = [Rates(other) for other in trainer.optimizers if other not in self._optimizers]
+        others = [Rates(other) for other in self._engine.optimizers if other not in self._optimizers]
         self._others = [(other, other.bases()) for other in others if other.exist]
         self.has_rivals = bool(others)
         top = max(map(max, peaks.values()))
@@ -114,7 +119,7 @@ class Runner:
         self._kept_callbacks = taking_part(trainer, settings.callback_entries)
         self._rate = 0.0
         self._momentum: float | None = None
-        self._has_seen_a_loss = self._is_spent = False
+        self._has_seen_a_loss = self._is_spent = self._is_broken = False
         # Batch indices stay within an epoch, as the module expects, but skip a short last window.
         epoch, self._window = batches_per_epoch(trainer), trainer.accumulate_grad_batches
         self._period = None if epoch is None else epoch // self._window * self._window or epoch
@@ -130,6 +135,10 @@ class Runner:
                 rates.write(MOMENTUM, repeat(self._momentum))
         for other, bases in self._others:
             other.write(RATE, bases)
+
+    def tested_weights(self) -> list[torch.Tensor]:
+        """Those that the tested optimizers update on this rank."""
+        return [weight for optimizer in self._optimizers for weight in self._engine.trained(optimizer)]
 
     def left(self) -> float:
         """The updates that the budget has left, on the rank with the fewest."""
@@ -150,7 +159,7 @@ class Runner:
         for rates, ratios in self._ratios.items():
             if len(set(ratios)) > 1:
                 rates.part_tensors()
-        self._index = 0
+        self._index, self._is_broken = self._engine.carried_batches, False
         self._is_spent = self.ranks.check(not self.meter.has_room())
         self.counter = count_updates(self.trainer, self._optimizers)
         with closing(self.counter), closing(self.sandbox.feed.batches()) as batches:
@@ -158,7 +167,9 @@ class Runner:
             for point in points:
                 try:
                     loss = self._train(iterator, point, judge) if point.updates else 0.0
-                    if point.validates and math.isfinite(loss):
+                    if point.validates and self._is_broken:
+                        loss = math.nan
+                    elif point.validates and math.isfinite(loss):
                         loss = judge.sign * self.validation.measure(judge.val_batches)
                         self._is_spent = self.ranks.check(not self.meter.has_room())
                 except BudgetSpent:
@@ -179,34 +190,50 @@ class Runner:
 
     def _train(self, iterator: BatchIterator, point: Point, judge: Judge) -> float:
         """The mean loss over the batches of the point's updates."""
-        trainer, first = self.trainer, self.counter.count
+        first, has_scaler = self.counter.count, self._engine.has_scaler
         goal = first + len(point.updates)
-        losses: list[torch.Tensor] = []
+        losses: list[float] = []
+        unread: list[torch.Tensor] = []
         weights: list[int] = []
         patience = _UPDATES_TO_FIND_A_MONITOR if judge.monitor else 0
         for _ in range(self._most_idle * len(point.updates)):
             if self._is_spent:
                 raise BudgetSpent
-            made, attempts = self.counter.count, trainer.global_step
+            made, attempts = self.counter.count, self._steps.completed
             self._rate, self._momentum = point.updates[min(made, goal - 1) - first]
+            if self._is_broken:  # on a device, NaN can trip an assert that ends the process
+                return math.nan
             loss, weight = self._one_batch(iterator, judge)
             self.meter.note_training(self.counter.end_batch() - made)
             if loss is not None:
-                losses.append(loss)
+                unread.append(loss)
                 weights.append(weight)
                 self._has_seen_a_loss = True
             elif not self._has_seen_a_loss and self.counter.count >= goal + patience:
                 break
-            self._is_spent = self.ranks.check(not self.meter.has_room())
-            if losses and self.counter.count >= goal:
+            has_stepped = self.counter.count > made or self._steps.completed > attempts
+            is_done, are_finite = bool(weights) and self.counter.count >= goal, True
+            if has_stepped or is_done:
+                *read, are_finite = _read(unread, self._weights.are_finite())
+                losses, unread = losses + read, []
+            self._vote(are_finite)
+            if is_done:
                 return self.ranks.mean(losses, weights)
-            # A scaler skips every update once the loss is not finite.
-            was_skipped = self.counter.count == made and trainer.global_step > attempts and has_scaler(trainer)
-            if losses and was_skipped and not math.isfinite(mean := self.ranks.mean(losses, weights)):
-                return mean
-        if losses and has_scaler(trainer):
+            may_have_skipped = has_scaler or self._engine.updates_made is not None
+            if losses and has_stepped and self.counter.count == made and may_have_skipped:
+                # A scaler skips every update once the loss is not finite. DeepSpeed also skips one without a scaler.
+                if not math.isfinite(mean := self.ranks.mean(losses, weights)):
+                    return mean
+                if not has_scaler or self._engine.scaler_is_spent:
+                    return math.inf
+        if losses and has_scaler:
             return math.inf
         raise ValueError(self._why_no_point(judge, has_updated=self.counter.count >= goal))
+
+    def _vote(self, are_finite: bool) -> None:
+        wish = Status.FINE if self.meter.has_room() else Status.WANTS_TO_STOP
+        worst = self.ranks.vote(wish if are_finite else Status.HAS_BROKEN_WEIGHTS)
+        self._is_spent, self._is_broken = worst is Status.WANTS_TO_STOP, worst is Status.HAS_BROKEN_WEIGHTS
 
     def _one_batch(self, iterator: BatchIterator, judge: Judge) -> tuple[torch.Tensor | None, int]:
         trainer = self.trainer
@@ -272,10 +299,9 @@ class Runner:
             frame.f_globals.get("__name__", "").startswith("torch.distributions.")
             for frame, _ in traceback.walk_tb(error.__traceback__)
         )
-        return watch.is_exploding or (is_range_check and watch.has_moved) or not all(_finite(self.trainer))
+        return watch.is_exploding or (is_range_check and watch.has_moved) or not self._weights.are_finite()
 
 
-def _finite(trainer: Trainer) -> Iterator[bool]:
-    for parameter in trainer.lightning_module.parameters():
-        if not torch.nn.parameter.is_lazy(parameter):
-            yield bool(local_shard(parameter).isfinite().all())
+def _read(losses: list[torch.Tensor], flag: torch.Tensor) -> list[Any]:
+    """The one wait for the device in an update."""
+    return torch.stack([*losses, flag.to(losses[0].device) if losses else flag]).tolist()

@@ -5,28 +5,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from lightning_lrsched._lightning.asserts import let_nan_through_bce
+from lightning_lrsched._lightning.engines import engine_of
+from lightning_lrsched._lightning.engines.wrappers import reducer_resetter
 from lightning_lrsched._lightning.flavour import Callback, Trainer
 from lightning_lrsched._lightning.loaders import validation_sources
 from lightning_lrsched._lightning.run_length import batches_done
-from lightning_lrsched._lightning.state import is_restorable, loop_state
+from lightning_lrsched._lightning.state import loop_state
 from lightning_lrsched._lightning.trainer import callbacks_of
-from lightning_lrsched._lightning.wrappers import reducer_resetter, reshard, sharding_hook_tables
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import FolderStore, MemoryStore
 from lightning_lrsched._restore.walk import walk
 from lightning_lrsched.range_test.execution.data import Feed, batch_size
 from lightning_lrsched.range_test.execution.silence import silence
-
-
-def require_restorable(trainer: Trainer) -> None:
-    """Refuse a strategy that keeps state where a snapshot cannot put it back."""
-    if not is_restorable(trainer):
-        raise ValueError(
-            f"The range test cannot restore the state of {type(trainer.strategy).__name__}. Find the rate in a run of"
-            " its own with `stop_after=True`, on one device, under 'ddp' or under `ModelParallelStrategy`, with"
-            " the same batches in an update. Then train with that rate, without this callback."
-        )
 
 
 class Sandbox:
@@ -38,15 +30,17 @@ class Sandbox:
         self.patches = Patches()
         self._was_cut_short = self._is_dirty = False
         self._is_first_batch = batches_done(trainer) == 0
-        reshard(trainer.lightning_module)
-        in_loops, alone = loop_state(trainer)
+        self.engine = engine_of(trainer)
+        self.engine.settle()
+        (in_loops, alone), held = loop_state(trainer), self.engine.holdings()
         state = [trainer.lightning_module, *trainer.optimizers, *in_loops, *trainer.lr_scheduler_configs]
         in_hand = {id(obj) for obj, *_ in walk([batch])}  # its loader may fill the same buffer again
         self._snapshot = Snapshot(
-            [*state, *callbacks_of(trainer, Callback), batch],
+            [*state, *held.state, *callbacks_of(trainer, Callback), batch],
             data=[*feed.sources, vars(trainer).get("datamodule"), *validation_sources(trainer)],
             alone=alone,
-            skip=[*feed.borrowed - in_hand, *map(id, sharding_hook_tables(trainer.lightning_module))],
+            skip=[*feed.borrowed - in_hand, *map(id, held.skip)],
+            scratch=held.scratch,
             store=store,
             frees_gradients=True,
         )
@@ -60,14 +54,17 @@ class Sandbox:
         self.restore(is_final=False)
         self._is_dirty = True
         silence(self.patches, self.trainer, self._snapshot.objects, listener, kept)
+        self.engine.silence(self.patches)
+        let_nan_through_bce(self.patches)
 
     def restore(self, is_final: bool) -> None:
         """Put everything back as it was."""
         if not self._is_dirty:
             return
         self.patches.close()
-        reshard(self.trainer.lightning_module, self._was_cut_short)
+        self.engine.settle(self._was_cut_short)
         self._snapshot.restore()
+        self.engine.after_a_restore()
         if self._was_cut_short or (is_final and self._is_first_batch):
             self._reset_reducer()
         self._was_cut_short = self._is_dirty = False

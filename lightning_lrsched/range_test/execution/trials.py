@@ -9,7 +9,7 @@ from lightning_lrsched.range_test import stages
 from lightning_lrsched.range_test.allotment import without_a_budget
 from lightning_lrsched.range_test.execution.display import Display
 from lightning_lrsched.range_test.execution.judging import Judges
-from lightning_lrsched.range_test.execution.movement import Movement
+from lightning_lrsched.range_test.execution.movement import Movement, of_all
 from lightning_lrsched.range_test.execution.runner import Judge, Outcome, Point, Runner
 from lightning_lrsched.range_test.execution.sweep import Sweep
 from lightning_lrsched.range_test.outline import Outline
@@ -32,7 +32,7 @@ class Trials:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._settings, self._movement = runner, runner.settings, Movement(*runner.tested)
+        self._runner, self._settings, self._movement = runner, runner.settings, Movement(runner.tested_weights)
         self.answer: Answer | None = None
         self.done: list[stages.Trial] = []
         self.stages: list[stages.Stage] = []
@@ -86,7 +86,7 @@ class Trials:
 
     def _try(self, lr: float, updates: _Updates, judge: Judge) -> Tried | None:
         """None if the budget has ended it."""
-        self._movement.is_sign_based = False
+        self._movement.is_sign_based = None
         outcome = self._run(self._points(updates, judge), judge, f"Trial at {lr:.2g}")
         if outcome.is_cut_short:
             return None
@@ -94,7 +94,7 @@ class Trials:
         loss = math.inf if outcome.diverged else losses[-1] if judge.val_batches else fmean(late(losses))
         if judge.val_batches and not outcome.diverged:
             losses = losses[-1:] if self._settings.validates else losses[:-1]
-        moved = self._runner.ranks.first((self._movement.travel(), self._movement.is_sign_based))
+        moved = of_all(self._runner.ranks.each((*self._movement.lengths(), self._movement.is_sign_based)))
         self.done.append(stages.Trial(lr, judge.sign * loss, outcome.updates))
         return Tried(lr, len(updates), loss, losses, *moved)
 

@@ -90,7 +90,7 @@ class Validation:
                 f" or logs {self._monitor or 'val_loss'!r}. The logged metrics are {sorted(trainer.callback_metrics)}:"
                 " name one with `monitor=`."
             )
-        return self._ranks.mean([value for value, _ in found], [rows for _, rows in found])
+        return self._ranks.mean(torch.stack([value for value, _ in found]).tolist(), [rows for _, rows in found])
 
     def _stand_ins(self, loaders: list[Any], batches: int) -> list[Any]:
         """A part of a loader has to be a fair sample of it."""

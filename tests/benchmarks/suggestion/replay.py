@@ -8,7 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from lightning_lrsched._core.rates import Rates
-from lightning_lrsched.range_test.execution.movement import Movement
+from lightning_lrsched.range_test.execution.movement import Movement, of_all
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.suggest.answer import Scope, from_sweep
 from lightning_lrsched.range_test.suggest.curve import sweep_rates
@@ -31,14 +31,14 @@ def _run(task, seed, rates):
     def run():
         model = task.build(seed)
         optimizer = task.optimizer(trainable(model), lr=rates[0])
-        movement, seen, before = Movement(Rates(optimizer)), [], validation_loss(task, model)
+        movement, seen, before = Movement(model.parameters), [], validation_loss(task, model)
         for loss in losses(task, model, optimizer, rates, seed + OTHER_BATCHES):
             seen.append(loss)
             if len(seen) == len(rates) // 2:
                 movement.before_an_update()
             elif len(seen) == len(rates) // 2 + 1:
                 movement.after_the_update()
-        moved = movement.travel(), movement.is_sign_based
+        moved = of_all([(*movement.lengths(), movement.is_sign_based)])
         return seen, before, validation_loss(task, model), moved, Rates(optimizer).heavy_ball()
 
     return recorded(("replay", task.name, seed, [f"{rate:.4g}" for rate in rates]), run)

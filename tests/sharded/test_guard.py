@@ -1,0 +1,181 @@
+"""All ranks go back together, each with its own shard."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from lightning_lrsched import LRGuardCallback, LRScheduleCallback
+from tests.guard.runs import Stream, mislabel, nan_at
+from tests.helpers import our_warnings
+from tests.measured import At
+from tests.package import ModelCheckpoint, pl
+from tests.range_test.scenarios import digest
+from tests.sharded.engines import FIVE, Student, cases, on_two, rank, real_rates, train, zero
+from tests.sharded.test_schedule import FP16, OPTIMIZER, PEAK, WARMUP
+
+
+def held(trainer):
+    """The weights on this rank, with ZeRO's master copies."""
+    optimizer = trainer.optimizers[0]
+    masters = getattr(optimizer, "fp32_partitioned_groups_flat", optimizer.param_groups[0]["params"])
+    weights = [getattr(weight, "ds_tensor", weight) for weight in trainer.model.parameters()]
+    weights = [] if hasattr(masters[0], "to_local") else weights  # FSDP2 may show gathered ones
+    return list({id(each): each for each in (*weights, *masters)}.values())
+
+
+def times(factor, ranks=(0, 1)):
+    def action(trainer):
+        for weight in held(trainer) if rank() in ranks else ():
+            getattr(weight, "_local_tensor", weight).data.mul_(factor)
+
+    return action
+
+
+class Digests(pl.Callback):
+    """This rank's weights and moments, as each step finds them."""
+
+    def __init__(self):
+        self.by_step = {}
+
+    def on_train_batch_start(self, trainer, *_):
+        moments = list(trainer.optimizers[0].state.values())
+        self.by_step.setdefault(trainer.global_step, digest([held(trainer), moments]))
+
+
+class SameBatch(Student):
+    """Each rank's own loss on one batch shows whether they compute with the same weights."""
+
+    def validation_step(self, batch, batch_idx):
+        self.seen = float(self.loss(batch))
+
+
+def guarded(engine, *callbacks, guard=None, batches=140, **options):
+    guard, digests, model = guard or LRGuardCallback(), Digests(), SameBatch(engine, is_noisy=False)
+    with real_rates() as rates, our_warnings() as texts:
+        train(engine, [*callbacks, guard, digests], batches, model, val=Stream(1), **options)
+    is_exact = all(digests.by_step.get(event.step) == digests.by_step.get(event.to_step) for event in guard.rollbacks)
+    return {"rollbacks": guard.rollbacks, "is_exact": is_exact, "rate": rates[-1], "loss": model.seen, "told": texts}
+
+
+def _faults(engine):
+    def run(step, action, **options):
+        fault = At(step, action, "on_train_batch_end")
+        return guarded(engine, fault, LRScheduleCallback("constant"), val_check_interval=35, **options)
+
+    return [
+        run(65, times(math.nan, ranks=[1])),
+        run(65, times(-100), guard=LRGuardCallback(checkpoint_dir="scratch")),
+        run(3, times(math.nan), accumulate_grad_batches=2, batches=210),
+    ]
+
+
+@cases(*FIVE, "FSDP2", "FSDP1, flat", "ZeRO 2, bf16", "ZeRO 3, bf16", "ZeRO 2, offload")
+def test_a_rollback_is_exact_and_leaves_the_ranks_in_agreement(engine):
+    first, second = on_two(_faults, engine)
+    for found, other in zip(first, second, strict=True):
+        assert other == found | {"told": []}
+        assert len(found["rollbacks"]) == 1 and found["is_exact"] and found["rate"] == PEAK / 2, found
+        assert found["loss"] < (0.8 if "frozen" in engine else 0.4)
+
+
+def _in_a_window(engine):
+    fault = At(17, times(math.nan), "on_train_batch_end")  # validation finds it a batch later, in mid-window
+    return guarded(engine, fault, accumulate_grad_batches=2, val_check_interval=35)
+
+
+@cases("FSDP1", "ZeRO 1, bf16", "ZeRO 2, bf16", "ZeRO 3")
+def test_the_gradients_of_an_open_window_go_too(engine):
+    first, second = on_two(_in_a_window, engine)
+    assert [event.step for event in first["rollbacks"]] == [17] and first["loss"] == second["loss"] < 0.5
+    assert len(first["told"]) == 1
+
+
+def _healthy(engine):
+    def run(*guard):
+        data = Stream(70, mislabel(lambda index: index >= 80), rank())
+        return train(engine, guard, data=data, val=Stream(1), max_epochs=2)
+
+    guard = LRGuardCallback()
+    return run(guard) == run(), guard.rollbacks
+
+
+@cases(*FIVE)
+def test_trying_the_old_weights_on_harder_data_leaves_no_trace(engine):
+    assert on_two(_healthy, engine) == [(True, [])] * 2
+
+
+def _nan_batches(engine):
+    return guarded(engine, data=Stream(200, nan_at(lambda index: index % 30 == 29 and rank() == 1), rank()))
+
+
+@cases("FSDP1", "ZeRO 2, bf16", "ZeRO 3")
+def test_nan_in_the_data_does_not_grind_the_rate_down(engine):
+    first, second = on_two(_nan_batches, engine)
+    assert first["rollbacks"] == second["rollbacks"] and first["rate"] >= PEAK / 2
+    assert first["loss"] == second["loss"] < 0.4
+
+
+def _overflow(engine):
+    fault = At(65, times(3000), "on_train_batch_end")
+    return guarded(engine, fault, strategy=zero(int(engine[5]), config={"fp16": FP16}))
+
+
+@cases("ZeRO 2, fp16", "ZeRO 3, fp16")
+def test_it_acts_before_deepspeed_runs_out_of_loss_scale(engine):
+    first, second = on_two(_overflow, engine)
+    assert len(first["rollbacks"]) == 1 and first["is_exact"] and first["loss"] == second["loss"] < 0.4
+
+
+def _resumed(engine, config=None):
+    def run(*callbacks, **options):
+        strategy = {"strategy": zero(2, config=config)} if config else {}
+        return guarded(engine, *callbacks, **strategy, **options)
+
+    run(At(45, times(math.nan), "on_train_batch_end"), ModelCheckpoint("ckpt", "{step}", every_n_train_steps=80))
+    return run(ckpt_path="ckpt/step=80.ckpt")
+
+
+@cases("FSDP1", "FSDP1, sharded files", "ZeRO 2", "ZeRO 3")
+def test_a_resume_has_the_lowered_rate(engine):
+    for found in on_two(_resumed, engine):
+        assert len(found["rollbacks"]) == 1 and found["rate"] == PEAK / 2
+
+
+@cases("ZeRO 2")
+def test_also_with_deepspeeds_own_scheduler(engine):
+    for found in on_two(_resumed, engine, OPTIMIZER | WARMUP):
+        assert len(found["rollbacks"]) == 1 and found["rate"] == pytest.approx(PEAK / 2)
+
+
+def _from_a_doubtful_checkpoint(engine):
+    def stop(trainer):
+        raise InterruptedError
+
+    saves = ModelCheckpoint("ckpt", "{step}", every_n_train_steps=66)
+    with pytest.raises(InterruptedError):
+        guarded(engine, At(65, times(-100), "on_train_batch_end"), At(66, stop), saves)
+    files = sorted(path.name for path in Path("ckpt").iterdir())
+    return files, guarded(engine, LRScheduleCallback("constant"), ckpt_path="ckpt/step=66.ckpt")
+
+
+@cases("FSDP1", "FSDP1, sharded files", "ZeRO 2", "ZeRO 3")
+def test_a_resume_from_a_broken_checkpoint_goes_back_to_the_spare(engine):
+    (files, first), (_, second) = on_two(_from_a_doubtful_checkpoint, engine)
+    assert files == ["lr_guard_good.ckpt", "step=66.ckpt"]
+    assert [event.to_step <= 60 for event in first["rollbacks"]] == [True] and first["loss"] == second["loss"] < 0.4
+
+
+def _saved_by_hand(engine):
+    def save(trainer):
+        times(math.nan, ranks=[1])(trainer)
+        trainer.save_checkpoint("by_hand.ckpt")
+
+    first = guarded(engine, At(65, save, "on_train_batch_end"))
+    return first["loss"], train(engine, [], 70, Student(engine, is_noisy=False), ckpt_path="by_hand.ckpt")
+
+
+@cases("FSDP1", "ZeRO 3")
+def test_a_save_by_hand_has_good_weights_though_one_shard_is_broken(engine):
+    for loss, resumed in on_two(_saved_by_hand, engine):
+        assert loss < 0.4 and 0 < max(resumed) < 0.6 and not any(map(math.isnan, resumed))
