@@ -122,7 +122,7 @@ def find_lr(
             vars(module)["validation_step"] = module.training_step
         if held_out is not None and not is_overridden("validation_step", module):
             raise ValueError("`val_data` needs a `validation_step` that returns or logs a loss. The module has none.")
-        with _quiet(package):
+        with _quiet(package), _keeping_the_current_device():
             trainer = name_in(package, "Trainer")(**_trainer_arguments(package, test, device, run_steps, extra))
             trainer.fit(module, source, held_out)
     finally:
@@ -189,6 +189,17 @@ def _trainer_arguments(
         **extra,
         "callbacks": [*extra["callbacks"], *bar, test],
     }
+
+
+@contextmanager
+def _keeping_the_current_device() -> Iterator[None]:
+    """The Trainer makes its CUDA device the current one. Until CUDA is first used, that is number 0."""
+    index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    try:
+        yield
+    finally:
+        if torch.cuda.is_initialized():
+            torch.cuda.set_device(index)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from tests.package import pl
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
+KILLED = "this rank has died"
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
 
 X = torch.randn(512, 8, generator=torch.Generator().manual_seed(0))
@@ -139,6 +140,12 @@ def console():
         log.removeHandler(handler)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def _rank(rank, ranks, port, folder, function, arguments):
     os.chdir(folder)
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_PORT=str(port), MASTER_ADDR="127.0.0.1")
@@ -152,13 +159,14 @@ def _rank(rank, ranks, port, folder, function, arguments):
 
 
 def on_ranks(ranks, function, *arguments):
-    """What `function` returns in each of several processes that meet on loopback. A hang fails the test."""
+    """What `function` returns in each of several processes on loopback, or its traceback. A hang fails the test."""
     context = multiprocessing.get_context("forkserver")
     slow_imports = ["torch._dynamo", "matplotlib.figure", *({"deepspeed"} & sys.modules.keys())]
     context.set_forkserver_preload(["tests.helpers", "lightning_lrsched", *slow_imports])
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared = (ranks, probe.getsockname()[1], os.getcwd(), function, arguments)
+    shared = (ranks, free_port(), os.getcwd(), function, arguments)
+    files = [Path(f"rank{rank}.pt") for rank in range(ranks)]
+    for file in files:
+        file.unlink(missing_ok=True)
     processes = [context.Process(target=_rank, args=(rank, *shared)) for rank in range(ranks)]
     try:
         for process in processes:
@@ -169,7 +177,7 @@ def on_ranks(ranks, function, *arguments):
     finally:
         for process in processes:
             process.kill()
-    return [torch.load(f"rank{rank}.pt", weights_only=False) for rank in range(ranks)]
+    return [torch.load(file, weights_only=False) if file.exists() else KILLED for file in files]
 
 
 def python(*arguments, check=True):

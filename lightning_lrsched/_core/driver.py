@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, Loan, Rates
+from lightning_lrsched._core.rates.compiled import has_been_compiled, keep_in_tensors
 from lightning_lrsched._core.targets import TARGETS, Momentum, Rate, Track
 from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._core.wrapped import WrappedSchedulers
@@ -61,6 +62,9 @@ class Driver:
 
     def write(self) -> None:
         """Put the present values in force."""
+        if has_been_compiled(self.rates):
+            is_cycled = self.wrapped is not None and self.wrapped.moves_momentum
+            keep_in_tensors(self.rates, with_momentum=is_cycled or self.settings.momentum is not None)
         for target, timeline in self.tracks:
             target.write(timeline)
 

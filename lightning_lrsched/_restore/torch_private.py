@@ -1,5 +1,7 @@
 """What a checkpoint needs of torch's private API."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +32,18 @@ def detach_workers(patches: Patches, loader: DataLoader[Any]) -> None:
     """Make `iter(loader)` start workers of its own, and leave the persistent ones where they are."""
     patches.set(vars(loader), "persistent_workers", False)
     patches.set(vars(loader), "_iterator", None)
+
+
+def step_eagerly(patches: Patches, optimizer: torch.optim.Optimizer) -> None:
+    """A step is compiled eight times at most, and each restore, with its new state, would use up one of those."""
+    from torch._dynamo import types
+
+    if hasattr(types, "FrameExecStrategy"):  # since torch 2.7
+        choose = partial(
+            torch._C._dynamo.eval_frame.set_code_exec_strategy, inspect.unwrap(type(optimizer).step).__code__
+        )
+        patches.callback(choose, types.FrameExecStrategy(types.FrameAction.DEFAULT, types.FrameAction.DEFAULT))
+        choose(types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP))
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

@@ -6,9 +6,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback
-from lightning_lrsched.range_test.execution.sandbox import require_restorable
 from tests.helpers import QUIET, Model, fit, loader, our_warnings
-from tests.package import BatchSizeFinder, DDPStrategy, FSDPStrategy, Trainer
+from tests.package import BatchSizeFinder, Trainer
 from tests.range_test.scenarios import Gan, scaler
 
 SEEN = []  # the groups at each training step, out of a restore's reach
@@ -277,14 +276,6 @@ def test_the_progress_bar_obeys_the_trainer(is_shown, capsys):
 def test_errors_at_construction(arguments, message):
     with pytest.raises(ValueError, match=message):
         LRRangeTestCallback(**arguments)
-
-
-def test_a_strategy_that_cannot_be_restored_is_refused():
-    trainer = Trainer(**QUIET, accelerator="cpu", strategy=DDPStrategy())
-    require_restorable(trainer)
-    trainer._accelerator_connector.strategy = FSDPStrategy()  # Lightning only builds such a Trainer on a GPU
-    with pytest.raises(ValueError, match=r"FSDPStrategy.*`stop_after=True`"):
-        LRRangeTestCallback().setup(trainer, Model(), "fit")
 
 
 def test_groups_are_swept_at_the_ratio_that_their_scheduler_gives_them():

@@ -15,6 +15,7 @@ from tests.helpers import fit, on_ranks
 from tests.package import pl, strategies
 
 FIVE = ["FSDP1", "FSDP1, frozen", "ZeRO 1", "ZeRO 2", "ZeRO 3"]
+QUICK = ["DDP", "FSDP1, frozen"]
 
 
 class CpuFsdp(strategies.FSDPStrategy):
@@ -70,19 +71,28 @@ def strategy_of(engine, **options):
 
 def cases(*engines):
     """Those of DeepSpeed need the extra."""
-    marks = {engine: [pytest.mark.integrations] * engine.startswith("ZeRO") for engine in engines}
-    return pytest.mark.parametrize("engine", [pytest.param(engine, marks=marks[engine]) for engine in engines])
+
+    def marks(engine):
+        return (
+            [pytest.mark.integrations] if engine.startswith("ZeRO") else [] if engine in QUICK else [pytest.mark.slow]
+        )
+
+    return pytest.mark.parametrize("engine", [pytest.param(engine, marks=marks(engine)) for engine in engines])
 
 
-def on_two(function, engine, *arguments):
-    """What each rank returns."""
+def require(engine):
     if engine.startswith("ZeRO"):
         os.environ["DS_ACCELERATOR"] = "cpu"
         import_module("deepspeed")  # so that the ranks start with it
     elif engine != "DDP" and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch cannot run FSDP on a CPU")
+
+
+def on_two(function, engine, *arguments, may_fail=False):
+    """What each rank returns."""
+    require(engine)
     found = on_ranks(2, function, engine, *arguments)
-    assert not any(isinstance(each, str) for each in found), "\n".join(map(str, found))
+    assert may_fail or not any(isinstance(each, str) for each in found), "\n".join(map(str, found))
     return found
 
 

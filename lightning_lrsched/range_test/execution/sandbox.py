@@ -16,6 +16,7 @@ from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import FolderStore, MemoryStore
+from lightning_lrsched._restore.torch_private import step_eagerly
 from lightning_lrsched._restore.walk import walk
 from lightning_lrsched.range_test.execution.data import Feed, batch_size
 from lightning_lrsched.range_test.execution.silence import silence
@@ -56,6 +57,8 @@ class Sandbox:
         silence(self.patches, self.trainer, self._snapshot.objects, listener, kept)
         self.engine.silence(self.patches)
         let_nan_through_bce(self.patches)
+        for optimizer in self.engine.optimizers:
+            step_eagerly(self.patches, optimizer)
 
     def restore(self, is_final: bool) -> None:
         """Put everything back as it was."""
