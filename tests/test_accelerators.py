@@ -201,7 +201,10 @@ def test_a_compiled_step_takes_each_rate_without_a_recompilation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"momentum": (0.95, 0.85), "total": 12}, {"lr_scheduler": partial(OneCycleLR, max_lr=0.01), "total": 12}])
+@pytest.mark.parametrize(
+    "options",
+    [{"momentum": (0.95, 0.85), "total": 12}, {"lr_scheduler": partial(OneCycleLR, max_lr=0.01), "total": 12}],
+)
 def test_and_each_beta(options):
     model = train_compiled(torch.optim.AdamW, LRScheduleCallback(**options))
     torch.manual_seed(0)

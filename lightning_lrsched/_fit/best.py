@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from lightning_lrsched._fit.checks import Checks
-from lightning_lrsched._lightning.engines import require_restorable
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.learnt import LearntState
 from lightning_lrsched._lightning.run_length import batches_done
@@ -21,7 +20,6 @@ class BestCheck:
     """
 
     def __init__(self, trainer: Trainer, plateau: Plateau, checks: Checks, held_at: int | None) -> None:
-        require_restorable(trainer, "`restore_best=True`", "Leave it out.")
         self._trainer, self._plateau, self._checks, self.held_at = trainer, plateau, checks, held_at
         self._state = LearntState(trainer) if held_at == batches_done(trainer) else None
 

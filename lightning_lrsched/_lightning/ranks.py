@@ -66,7 +66,7 @@ def _collectives_begun() -> dict[tuple[Any, ...], int]:
     """In each of this rank's process groups."""
     counts = {}
     for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
-        with suppress(RuntimeError):  # a backend that keeps no count
+        with suppress(RuntimeError, AttributeError):  # a backend that keeps no count, or a group without this rank
             counts[group.group_name, tuple(members)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
 

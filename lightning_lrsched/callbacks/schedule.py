@@ -17,7 +17,7 @@ from lightning_lrsched._core.settings import read_settings
 from lightning_lrsched._fit import report
 from lightning_lrsched._fit.rate_fit import RateFit
 from lightning_lrsched._fit.state import Remains, check_state
-from lightning_lrsched._lightning.engines import optimizers_of
+from lightning_lrsched._lightning.engines import optimizers_of, require_restorable
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import callbacks_of, token_counter
 from lightning_lrsched._reporting.preview import USUAL_POINTS, PerBatch, Preview, Rehearsal
@@ -283,6 +283,8 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit":
+            if self._settings.plateau is not None and self._settings.plateau.restore_best:
+                require_restorable(trainer, "`restore_best=True`", "Leave it out.")
             leftovers.reset_tensors()
             if self._settings.replace_scheduler:
                 self._as_built, self._noting = AsBuilt(), Patches()

@@ -33,7 +33,7 @@ def launch(engine):
         "is_the_same_until_the_fault": losses[:65] == without[:65],
         "has_recovered": max(losses[-10:]) < 0.6,
         "shared": [test.result.to_json(), [event.step for event in guard.rollbacks], rates],
-        "warnings": len(texts),
+        "warnings": sum("best trial" not in text for text in texts),
     }
 
 

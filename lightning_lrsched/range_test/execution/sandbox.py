@@ -8,7 +8,7 @@ from typing import Any
 from lightning_lrsched._lightning.asserts import let_nan_through_bce
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.engines.wrappers import reducer_resetter
-from lightning_lrsched._lightning.flavour import Callback, Trainer
+from lightning_lrsched._lightning.flavour import Callback, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loaders import validation_sources
 from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._lightning.state import loop_state
@@ -65,12 +65,24 @@ class Sandbox:
         if not self._is_dirty:
             return
         self.patches.close()
-        self.engine.settle(self._was_cut_short)
-        self._snapshot.restore()
+        try:
+            self.engine.settle(self._was_cut_short)
+        finally:
+            self._snapshot.restore()
         self.engine.after_a_restore()
         if self._was_cut_short or (is_final and self._is_first_batch):
             self._reset_reducer()
         self._was_cut_short = self._is_dirty = False
+
+    def leave(self, kind: type[BaseException] | None, *_: Any) -> None:
+        """The last restore. An engine that has lost a rank fails in it too, which must not hide the first error."""
+        try:
+            self.restore(is_final=True)
+        except Exception as error:
+            self._is_dirty = False  # a second attempt would fail alike
+            if kind is None:
+                raise
+            rank_zero_warn(f"After the error that follows, the state could not be restored whole: {error}")
 
     def traces(self) -> list[str]:
         """After the last restore, a warning for each thing that is not as it was."""
@@ -101,6 +113,6 @@ def sandboxed(
         feed = Feed(trainer, other_loader)
         cleanup.callback(feed.hand_back)
         sandbox = Sandbox(trainer, feed, store, trainable, batch)
-        cleanup.callback(sandbox.restore, is_final=True)  # finishes the job if Ctrl-C lands inside the restore below
-        cleanup.callback(sandbox.restore, is_final=True)
+        cleanup.push(sandbox.leave)  # finishes the job if Ctrl-C lands inside the restore below
+        cleanup.push(sandbox.leave)
         yield sandbox
