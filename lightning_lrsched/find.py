@@ -194,11 +194,12 @@ def _trainer_arguments(
 @contextmanager
 def _keeping_the_current_device() -> Iterator[None]:
     """The Trainer makes its CUDA device the current one. Until CUDA is first used, that is number 0."""
-    index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    is_in_use: Callable[[], bool] = torch.cuda.is_initialized
+    index = torch.cuda.current_device() if is_in_use() else 0
     try:
         yield
     finally:
-        if torch.cuda.is_initialized():
+        if is_in_use():
             torch.cuda.set_device(index)
 
 

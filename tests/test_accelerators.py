@@ -233,7 +233,8 @@ def test_a_compiled_module_keeps_its_float_rate():
 
 
 def makes_float64(name, arguments, output):
-    return any(getattr(each, "dtype", None) == torch.float64 for each in tree_leaves(output))
+    is_in_place = name.split(".")[0].endswith("_")
+    return not is_in_place and any(getattr(each, "dtype", None) == torch.float64 for each in tree_leaves(output))
 
 
 ROWS = list(zip(X.double().numpy(), X[:, 0].tolist(), strict=True))

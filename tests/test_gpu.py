@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -6,11 +7,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, find_lr
-from tests.guard.runs import States, assert_same, at, guarded, poison
-from tests.helpers import Model, X, Y, fit
+from tests.guard.runs import Learner, States, Stream, assert_same, at, guarded, poison
+from tests.helpers import Model, X, Y, cosine, fit
 from tests.package import Callback, MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, SHORT, differences
 from tests.scheduling.test_clocks import Overflows, ticks
+from tests.test_accelerators import Vae, digits, train_compiled
 
 pytestmark = pytest.mark.gpu
 CUDA = {"accelerator": "cuda", "devices": 1}
@@ -70,3 +72,38 @@ def test_the_guard_goes_back_to_the_exact_state(precision, folder):
     states, guard = States(), LRGuardCallback(checkpoint_dir=folder)
     _, [event], _ = guarded(at(65, poison), states, guard=guard, precision=precision, **CUDA)
     assert_same(states.by_step[event.step], states.by_step[event.to_step])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_find_lr_on_another_device_leaves_the_current_one():
+    torch.cuda.set_device(0)
+    find_lr(nn.Linear(8, 2), TensorDataset(X, Y), device="cuda:1", trials=0)
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_process_survives_a_sweep_and_a_blow_up_with_bce(seed):
+    test = LRRangeTestCallback(1e-4, 1e4, num_steps=30, trial_steps=15, early_stop_threshold=None)
+    _, rollbacks, _ = guarded(test, at(45, poison), model=Vae(seed), data=digits(), max_epochs=2, **CUDA)
+    assert not math.isfinite(test.result.losses[-1]) and [event.cause for event in rollbacks] == ["not finite"]
+
+
+def test_cuda_graphs_give_the_eager_curve_and_rollback():
+    def run(is_compiled):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, test = Learner(), LRRangeTestCallback(1e-4, 1e-2, num_steps=12, trials=0, updates_per_point=2)
+        if is_compiled:
+            model.net.compile(mode="reduce-overhead")
+        _, rollbacks, _ = guarded(test, at(65, poison), model=model, data=Stream(120), **CUDA)
+        return test.result.losses, rollbacks
+
+    (losses, rollbacks), (eager_losses, eager_rollbacks) = run(True), run(False)
+    assert losses == pytest.approx(eager_losses, rel=1e-2)
+    assert [event.step for event in rollbacks] == [event.step for event in eager_rollbacks] != []
+
+
+def test_a_compiled_step_on_the_device_stays_compiled():
+    model = train_compiled(torch.optim.AdamW, LRScheduleCallback(total=12), **CUDA)
+    assert [lr for lr, _ in model.steps] == pytest.approx([0.01 * cosine(tick, 12) for tick in range(12)])
+    assert model.compiler.frame_count <= 4

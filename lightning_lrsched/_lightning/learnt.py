@@ -56,7 +56,7 @@ class LearntState:
         state = [*weights_of(trainer, modules), *_averages(trainer), *(entries for _, entries in self._groups)]
         state += [each for each in held if isinstance(each, Tensor)]
         state += [part for optimizer in optimizers for part in _state_of(optimizer)]
-        apart = [*modules, *optimizers, *(Rates(each).for_a_snapshot() for each in optimizers)]
+        apart = [*modules, *engine.not_learnt(), *optimizers, *(Rates(each).for_a_snapshot() for each in optimizers)]
         skip = [*map(id, apart), *(id(group) for group, _ in self._groups)]
         buffers = [buffer for _, kept in self._bindings for buffer in kept.values()]
         self._buffers = Snapshot(buffers, store=self._store, contents_only=True)

@@ -151,7 +151,7 @@ class Tensors:
             owner = owners.setdefault((_storage(grad), grad.dtype), tensor) if is_dense(grad) else tensor
             whole = owner.grad
             if owner is not tensor and whole is not None and whole.is_contiguous() and _is_in(grad, _span(whole)):
-                offset = grad.storage_offset() - whole.storage_offset()
+                offset = int(grad.storage_offset() - whole.storage_offset())
                 self.undo.append(partial(_view_gradient, tensor, owner, grad.stride(), offset))
             else:
                 self._store_gradient(tensor, grad)

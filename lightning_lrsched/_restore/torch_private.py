@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -36,14 +37,12 @@ def detach_workers(patches: Patches, loader: DataLoader[Any]) -> None:
 
 def step_eagerly(patches: Patches, optimizer: torch.optim.Optimizer) -> None:
     """A step is compiled eight times at most, and each restore, with its new state, would use up one of those."""
-    from torch._dynamo import types
-
+    types = import_module("torch._dynamo.types")
     if hasattr(types, "FrameExecStrategy"):  # since torch 2.7
-        choose = partial(
-            torch._C._dynamo.eval_frame.set_code_exec_strategy, inspect.unwrap(type(optimizer).step).__code__
-        )
-        patches.callback(choose, types.FrameExecStrategy(types.FrameAction.DEFAULT, types.FrameAction.DEFAULT))
-        choose(types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP))
+        code, actions = inspect.unwrap(type(optimizer).step).__code__, types.FrameAction
+        choose = partial(torch._C._dynamo.eval_frame.set_code_exec_strategy, code)
+        patches.callback(choose, types.FrameExecStrategy(actions.DEFAULT, actions.DEFAULT))
+        choose(types.FrameExecStrategy(actions.SKIP, actions.SKIP))
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

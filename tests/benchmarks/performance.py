@@ -59,7 +59,7 @@ def fit(model, callbacks, steps, batch_size=8):
         trainer = pl.Trainer(max_steps=steps, callbacks=callbacks, default_root_dir=folder, devices=1, **QUIET)
         data = DataLoader([torch.randn(batch_size, model.width)] * 1000, batch_size=None)
         start = time.perf_counter()
-        trainer.fit(model, data)
+        trainer.fit(model, data)  # it ends by moving the model to the host, and so waits for the device
         return time.perf_counter() - start
 
 
@@ -183,6 +183,8 @@ class TimesItsHooks(LRGuardCallback):
 
     def timed(self, hook):
         def call(*args):
+            if torch.cuda.is_initialized():  # or a read would be charged for the updates that it waits for
+                torch.cuda.synchronize()
             start = time.perf_counter()
             hook(*args)
             self.spent += time.perf_counter() - start
@@ -241,12 +243,20 @@ def importing():
     print(f"The import, over that of lightning: {statistics.median(shares):.1%}")
 
 
+BENCHMARKS = {
+    function.__name__: function
+    for function in (schedule, units, sweep, long_sweep, memory, guard, guard_memory, rules, importing)
+}
+
+
+def choose(parser, usual):
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}")
+    names = parser.parse_args().names
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"no benchmark is named {', '.join(unknown)}")
+    return names or usual
+
+
 if __name__ == "__main__":
-    benchmarks = {
-        function.__name__: function
-        for function in (schedule, units, sweep, long_sweep, memory, guard, guard_memory, rules, importing)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")
-    for name in parser.parse_args().names or benchmarks:
-        benchmarks[name]()
+    for name in choose(argparse.ArgumentParser(description=__doc__), BENCHMARKS):
+        BENCHMARKS[name]()

@@ -188,11 +188,13 @@ def test_nan_and_infinity_are_divergence(bad, trainer):
     assert result.stop_reason == "non_finite" and result.lrs[-1] == pytest.approx(0.1)
 
 
-def test_an_error_from_exploded_weights_is_divergence():
+@pytest.mark.parametrize(("bound", "reason"), [(1e3, "error"), (None, "non_finite")])
+def test_exploded_weights_are_divergence_whether_or_not_they_trip_a_check(bound, reason):
     class Gaussian(Model):
         def training_step(self, batch, batch_idx):
             mean, log_scale = self.net(batch[0]).unbind(1)
-            normal = torch.distributions.Normal(mean, torch.nn.functional.softplus(log_scale), validate_args=True)
+            scale = torch.nn.functional.softplus(log_scale) if bound is None else (mean.abs() < bound).float()
+            normal = torch.distributions.Normal(mean, scale, validate_args=True)
             return -normal.log_prob(batch[0][:, 0]).mean()
 
     torch.manual_seed(0)
@@ -207,7 +209,7 @@ def test_an_error_from_exploded_weights_is_divergence():
         trial_steps=8,
         trainer={"max_steps": 99},
     )
-    assert result.stop_reason == "error" and "Expected parameter" in result.error
+    assert result.stop_reason == reason and ("Expected parameter" in str(result.error)) == (reason == "error")
     assert 1e-3 < result.suggestion < 2
 
 

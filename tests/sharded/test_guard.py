@@ -54,6 +54,8 @@ def guarded(engine, *callbacks, guard=None, batches=140, **options):
     guard, digests, model = guard or LRGuardCallback(), Digests(), SameBatch(engine, is_noisy=False)
     with real_rates() as rates, our_warnings() as texts:
         train(engine, [*callbacks, guard, digests], batches, model, val=Stream(1), **options)
+    steps = model.trainer.global_step
+    assert getattr(model.trainer.strategy.model, "global_steps", steps) == steps, "DeepSpeed's count has gone back"
     is_exact = all(digests.by_step.get(event.step) == digests.by_step.get(event.to_step) for event in guard.rollbacks)
     return {"rollbacks": guard.rollbacks, "is_exact": is_exact, "rate": rates[-1], "loss": model.seen, "told": texts}
 

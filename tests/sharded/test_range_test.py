@@ -1,10 +1,13 @@
 """After a range test, the same losses to the bit as without it."""
 
+import math
+
 import pytest
 from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
+from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
+from lightning_lrsched._guard import states
 from lightning_lrsched._restore.storage import MemoryStore
 from tests.guard.runs import Stream
 from tests.helpers import cosine, every_step, our_warnings
@@ -165,23 +168,32 @@ class Wide(Student):
         self.net = nn.Sequential(nn.Linear(8, 256), *layers, nn.Linear(256, 4))
 
 
-def _stored(engine, devices=2):
-    """The bytes of each of two checkpoints: before the first update, and with Adam's state."""
+def _stored(engine):
+    """The bytes of the checkpoint before the first update, of one with Adam's state, and of a state of the guard."""
     sizes, save = [], MemoryStore.save
 
     def counting(store, tensor):
         sizes.append((store, tensor.nbytes))
         return save(store, tensor)
 
-    MemoryStore.save = counting
-    train(engine, [LRRangeTestCallback(**TWICE)], 2, Wide(engine), max_epochs=2, devices=devices)
-    return [sum(size for each, size in sizes if each is store) for store in dict(sizes)]
+    MemoryStore.save, states._TIME_SHARE = counting, math.inf
+    train(engine, [LRRangeTestCallback(**TWICE)], 2, Wide(engine), max_epochs=2)
+    train(engine, [LRGuardCallback()], 25, Wide(engine))
+    first, later, *guards = (sum(size for each, size in sizes if each is store) for store in dict(sizes))
+    return first, later, max(guards)
 
 
-@cases("FSDP1", "FSDP2", "ZeRO 3")
-def test_each_of_two_ranks_holds_half_of_the_checkpoint(engine):
-    """A first one has the weights, and ZeRO's master copy. A later one adds two moments, and FSDP's gradient."""
-    whole = 4 * sum(weight.numel() for weight in Wide(engine).parameters())
-    copies = [2, 4] if engine == "ZeRO 3" else [1, 4]
+BYTES = {
+    "FSDP1": [4 / 2, 16 / 2, 12 / 2],
+    "FSDP2": [4 / 2, 16 / 2, 12 / 2],
+    "ZeRO 3, bf16": [6 / 2, 14 / 2, 14 / 2],
+    "ZeRO 2, bf16": [2 + 4 / 2, 2 + 12 / 2, 2 + 12 / 2],
+}
+
+
+@cases(*BYTES)
+def test_each_of_two_ranks_holds_half_of_what_is_sharded(engine):
+    """For each weight: itself, ZeRO's master copy, later two moments, and in a test FSDP's last gradient."""
+    weights = sum(weight.numel() for weight in Wide(engine).parameters())
     for sizes in on_two(_stored, engine):
-        assert sizes == pytest.approx([whole * count / 2 for count in copies], rel=0.05)
+        assert [size / weights for size in sizes] == pytest.approx(BYTES[engine], rel=0.05)

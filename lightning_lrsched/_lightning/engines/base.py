@@ -113,6 +113,10 @@ class Engine:
         """The tensors and optimizers of a learnt state, beside the shards and what is trained."""
         return []
 
+    def not_learnt(self) -> list[Any]:
+        """What it has attached to the weights, and that leads on to its gradients and counters."""
+        return []
+
     def show_shards(self) -> None:
         """Before the weights are read. This is safe at any time."""
         reshard(self._trainer.lightning_module)

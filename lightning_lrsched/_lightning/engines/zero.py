@@ -137,6 +137,10 @@ class Zero(Engine):
         return [*self._persistent, *filter(None, [getattr(self._wrapper, "backup_optimizer", None)])]
 
     @override
+    def not_learnt(self) -> list[Any]:
+        return [self._wrapper, *(getattr(weight, "_hp_mapping", None) for weight in self._engine.parameters())]
+
+    @override
     def settle(self, was_cut_short: bool = False) -> None:
         if not self._strategy.zero_stage_3:
             return

@@ -1,0 +1,41 @@
+"""Check a machine with the `gpu` tests and the performance benchmark: python -m tests.benchmarks.machine [name ...]"""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+from collections import Counter
+from importlib.metadata import version
+
+import torch
+
+from tests.benchmarks.performance import BENCHMARKS, choose
+
+
+def devices():
+    names = Counter(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+    return ", ".join(f"{count} x {name}" for name, count in names.items())
+
+
+def passes(*arguments):
+    """Each in a process of its own, since an assert on the device ends all use of it."""
+    return subprocess.run([sys.executable, "-m", *arguments]).returncode == 0
+
+
+def main():
+    names = choose(argparse.ArgumentParser(description=__doc__), [name for name in BENCHMARKS if name != "long_sweep"])
+    print(f"Device: {devices() or 'no CUDA device'}")
+    print(f"Host: {platform.system()} on {platform.machine()}, {os.cpu_count()} cores")
+    print(
+        f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {version('lightning')}", flush=True
+    )
+    tests_pass = torch.cuda.is_available() and passes("pytest", "-m", "gpu", "-q", "-rs")
+    failed = [name for name in names if not passes("tests.benchmarks.performance", name)]
+    verdict = "passed" if tests_pass else "FAILED" if torch.cuda.is_available() else "not run, for want of a device"
+    print(f"The gpu tests: {verdict}. Benchmarks that failed: {', '.join(failed) or 'none'}.")
+    return 1 if failed or verdict == "FAILED" else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

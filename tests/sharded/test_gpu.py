@@ -1,0 +1,49 @@
+"""Lightning's own strategies over NCCL, on two devices, or on one where there is no other."""
+
+import math
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_lrsched import LRScheduleCallback
+from tests.helpers import on_ranks
+from tests.measured import At
+from tests.package import strategies
+from tests.sharded.engines import zero
+from tests.sharded.test_guard import guarded, times
+from tests.sharded.test_range_test import TWICE, compare
+from tests.sharded.test_schedule import PEAK, curve, rates_of
+
+pytestmark = pytest.mark.gpu
+
+
+def on_devices(engine, devices):
+    makers = {
+        "DDP": strategies.DDPStrategy,
+        "FSDP1": lambda: strategies.FSDPStrategy(auto_wrap_policy={nn.Sequential}),
+        "FSDP2": lambda: strategies.ModelParallelStrategy(devices, 1, save_distributed_checkpoint=False),
+        "ZeRO": lambda: zero(int(engine[5]), strategies.DeepSpeedStrategy),
+    }
+    return {"strategy": makers[engine.split()[0]](), "accelerator": "cuda", "devices": devices}
+
+
+def _all_three(engine, devices):
+    rates = rates_of(engine, LRScheduleCallback(warmup=2), **on_devices(engine, devices))
+    is_same, traces, _ = compare(engine, TWICE, lambda: on_devices(engine, devices))
+    fault = At(65, times(math.nan, ranks=[devices - 1]), "on_train_batch_end")
+    return rates, is_same and not traces, guarded(engine, fault, val_check_interval=35, **on_devices(engine, devices))
+
+
+@pytest.mark.parametrize("engine", ["DDP", "FSDP1", "FSDP2", "ZeRO 1", "ZeRO 2", "ZeRO 3", "ZeRO 3, bf16"])
+def test_the_schedule_the_range_test_and_the_guard(engine):
+    if "ZeRO" in engine and not find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    devices = min(torch.cuda.device_count(), 2)
+    found = on_ranks(devices, _all_three, engine, devices)
+    assert not any(isinstance(each, str) for each in found), found
+    for rates, has_no_trace, run in found:
+        assert rates == pytest.approx(curve(8, 2)) and has_no_trace
+        assert len(run["rollbacks"]) == 1 and run["is_exact"] and run["rate"] == PEAK / 2
+        assert run["loss"] == found[0][2]["loss"] < 0.4
