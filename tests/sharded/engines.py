@@ -37,6 +37,8 @@ class CpuDeepSpeed(strategies.DeepSpeedStrategy):
 
     def setup_distributed(self):
         import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
+        # DeepSpeed asks for a processor with instructions for fp16. torch computes it on any.
+        import_module("deepspeed.accelerator").get_accelerator().is_fp16_supported = lambda: True
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 
