@@ -31,6 +31,7 @@ from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.figures import Picture
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import MemoryStore
+from lightning_lrsched._restore.torch_private import choose_cuda_device
 from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
 from lightning_lrsched.range_test import report
 from lightning_lrsched.range_test.kept_callbacks import not_among
@@ -200,7 +201,7 @@ def _keeping_the_current_device() -> Iterator[None]:
         yield
     finally:
         if is_in_use():
-            torch.cuda.set_device(index)
+            choose_cuda_device(index)
 
 
 @contextmanager

@@ -146,8 +146,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank(rank, ranks, port, folder, function, arguments):
+def _rank(rank, ranks, port, folder, environment, function, arguments):
     os.chdir(folder)
+    os.environ.update(environment)
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_PORT=str(port), MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     faulthandler.enable()
@@ -158,12 +159,12 @@ def _rank(rank, ranks, port, folder, function, arguments):
     torch.save(outcome, f"rank{rank}.pt")
 
 
-def on_ranks(ranks, function, *arguments):
+def on_ranks(ranks, function, *arguments, start="forkserver"):
     """What `function` returns in each of several processes on loopback, or its traceback. A hang fails the test."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context(start)
     slow_imports = ["torch._dynamo", "matplotlib.figure", *({"deepspeed"} & sys.modules.keys())]
-    context.set_forkserver_preload(["tests.helpers", "lightning_lrsched", *slow_imports])
-    shared = (ranks, free_port(), os.getcwd(), function, arguments)
+    multiprocessing.set_forkserver_preload(["tests.helpers", "lightning_lrsched", *slow_imports])
+    shared = (ranks, free_port(), os.getcwd(), dict(os.environ), function, arguments)
     files = [Path(f"rank{rank}.pt") for rank in range(ranks)]
     for file in files:
         file.unlink(missing_ok=True)

@@ -85,6 +85,19 @@ def test_bce_is_itself_again_after_a_fit():
     assert len(asserts.found) == 1
 
 
+class Head(nn.Module):
+    def forward(self, logits, target):
+        return nn.functional.binary_cross_entropy(logits.sigmoid(), target)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_module_with_bce_can_be_scripted_in_a_guarded_fit_and_after_it():
+    heads = []
+    guarded(at(2, lambda _: heads.append(torch.jit.script(Head()))), steps=4)
+    for head in (heads[0], torch.jit.script(Head())):
+        assert float(head(torch.zeros(1), torch.ones(1))) == pytest.approx(math.log(2))
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"updates_per_point": 3}, {"loss_source": "validation"}, {"budget": 120, "num_steps": 20}]
 )

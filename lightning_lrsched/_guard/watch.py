@@ -247,7 +247,7 @@ class Watch:
 
     def _failure(self, is_final: bool) -> Failure | None:
         history = self._record.history
-        if history.not_finite >= WINDOW or (history.not_finite and self._engine.scaler_is_spent):
+        if history.not_finite >= WINDOW or self._engine.scaler_is_spent:
             return detector.as_not_finite(history, batches_done(self._trainer))
         if self._settings.detect_jumps and not self._judges and "game" not in self._told:
             self._told.add("game")

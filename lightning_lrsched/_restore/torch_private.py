@@ -1,4 +1,4 @@
-"""What a checkpoint needs of torch's private API."""
+"""What the package needs of torch's private API."""
 
 import inspect
 from functools import partial
@@ -12,6 +12,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from lightning_lrsched._restore.patches import Patches
 
 LoaderIterator = _BaseDataLoaderIter
+KERNELS: Any = torch._C._nn  # where every alias of a function in `nn.functional` ends
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any] | None]:
@@ -77,3 +78,13 @@ def lasting_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Those of them that a checkpoint holds. The others are caches, as a rule."""
     passing = getattr(module, "_non_persistent_buffers_set", ())
     return {name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in passing}
+
+
+def script_as(function: Any, operator: str) -> None:
+    """Have TorchScript compile calls of a function, which must live for good, as calls of that operator."""
+    import_module("torch.jit._builtins")._register_builtin(function, operator)
+
+
+def choose_cuda_device(index: int) -> None:
+    """Unlike `set_device`, this takes no memory on a device that is not in use."""
+    torch.cuda._maybe_exchange_device(index)

@@ -34,7 +34,7 @@ def main():
     failed = [name for name in names if not passes("tests.benchmarks.performance", name)]
     verdict = "passed" if tests_pass else "FAILED" if torch.cuda.is_available() else "not run, for want of a device"
     print(f"The gpu tests: {verdict}. Benchmarks that failed: {', '.join(failed) or 'none'}.")
-    return 1 if failed or verdict == "FAILED" else 0
+    return 0 if tests_pass and not failed else 1
 
 
 if __name__ == "__main__":

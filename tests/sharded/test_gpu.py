@@ -41,7 +41,7 @@ def test_the_schedule_the_range_test_and_the_guard(engine):
     if "ZeRO" in engine and not find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
     devices = min(torch.cuda.device_count(), 2)
-    found = on_ranks(devices, _all_three, engine, devices)
+    found = on_ranks(devices, _all_three, engine, devices, start="spawn")  # the server may hold a CPU's DeepSpeed
     assert not any(isinstance(each, str) for each in found), found
     for rates, has_no_trace, run in found:
         assert rates == pytest.approx(curve(8, 2)) and has_no_trace

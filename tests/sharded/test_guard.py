@@ -12,7 +12,8 @@ from tests.measured import At
 from tests.package import ModelCheckpoint, pl
 from tests.range_test.scenarios import digest
 from tests.sharded.engines import FIVE, Student, cases, on_two, rank, real_rates, train, zero
-from tests.sharded.test_schedule import FP16, OPTIMIZER, PEAK, WARMUP
+from tests.sharded.test_range_test import TWICE, compare
+from tests.sharded.test_schedule import AUTOCAST, FP16, OPTIMIZER, PEAK, WARMUP
 
 
 def held(trainer):
@@ -127,6 +128,39 @@ def _overflow(engine):
 def test_it_acts_before_deepspeed_runs_out_of_loss_scale(engine):
     first, second = on_two(_overflow, engine)
     assert len(first["rollbacks"]) == 1 and first["is_exact"] and first["loss"] == second["loss"] < 0.4
+
+
+class LosesItsGradient(SameBatch):
+    """The loss stays finite, until the guard has acted."""
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return loss + (0 * loss).sqrt() if batch_idx >= 40 and not self.guard.rollbacks else loss
+
+
+def _nan_gradients(engine):
+    model = LosesItsGradient(engine, is_noisy=False)
+    model.guard = LRGuardCallback()
+    losses = train(engine, [model.guard], 100, model, zero(2, config={"fp16": FP16}))
+    return [event.cause for event in model.guard.rollbacks], losses[-1] < 0.6
+
+
+@cases("ZeRO 2, fp16")
+def test_also_where_only_the_gradients_show_it(engine):
+    assert on_two(_nan_gradients, engine) == [(["not finite"], True)] * 2
+
+
+def _under_autocast(engine):
+    def options():
+        return {"strategy": zero(0, config=AUTOCAST)}
+
+    return guarded(engine, At(65, times(math.nan), "on_train_batch_end"), **options()), compare(engine, TWICE, options)
+
+
+@cases("ZeRO 0")
+def test_torchs_scaler_inside_deepspeed_is_restored(engine):
+    for found, (is_same, traces, _) in on_two(_under_autocast, engine):
+        assert len(found["rollbacks"]) == 1 and found["loss"] < 0.4 and is_same and not traces
 
 
 def _resumed(engine, config=None):

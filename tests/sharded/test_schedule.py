@@ -111,6 +111,25 @@ def test_an_update_that_deepspeed_skips_is_no_tick(engine):
     assert on_two(_skipping, engine) == [pytest.approx(curve(12)[:10])] * 2
 
 
+AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
+
+
+class Steep(Student):
+    def loss(self, batch):
+        return 1000 * super().loss(batch)
+
+
+def _autocast(engine):
+    model, strategy = Steep(engine, is_noisy=False), zero(0, config=AUTOCAST)
+    return rates_of(engine, LRScheduleCallback(warmup=10, total=40), model=model, batches=40, strategy=strategy)
+
+
+@cases("ZeRO 0")
+def test_nor_is_one_that_torchs_scaler_skips_inside_deepspeed(engine):
+    first, second = on_two(_autocast, engine)
+    assert 20 < len(first) < 40 and first == second == pytest.approx(curve(40, 10)[: len(first)])
+
+
 OPTIMIZER = {"optimizer": {"type": "AdamW", "params": {"lr": PEAK, "torch_adam": True}}}
 WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": PEAK, "warmup_num_steps": 4}}}
 
@@ -209,3 +228,23 @@ def test_restore_best(engine):
     """After the drop the rate is as good as 0, so the third validation shows the restored weights."""
     for best, worse, restored in on_two(_best, engine):
         assert best == restored != worse
+
+
+class GetsWorse(Student):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", 0 * self.loss(batch) + self.current_epoch)
+
+
+def _back_to_the_best(engine):
+    def run(**options):
+        schedule = LRScheduleCallback("constant", plateau=Plateau("val_loss", patience=0, restore_best=True))
+        model, strategy = GetsWorse(engine, is_noisy=False), zero(3, **options)
+        return train(engine, [schedule], model=model, val=Stream(2), max_epochs=3, strategy=strategy)
+
+    return run(), run(zero_hpz_partition_size=2)
+
+
+@cases("ZeRO 3")
+def test_a_restore_reaches_the_second_copy_of_zero_plus_plus(engine):
+    for plain, with_a_copy in on_two(_back_to_the_best, engine):
+        assert with_a_copy[16] == pytest.approx(with_a_copy[8]) and with_a_copy == pytest.approx(plain)

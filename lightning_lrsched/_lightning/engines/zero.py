@@ -70,8 +70,13 @@ class Zero(Engine):
 
     @property
     @override
-    def updates_made(self) -> int:
-        return int(self._engine.global_steps - self._engine.skipped_steps)
+    def updates_made(self) -> int | None:
+        return None if self._torchs_scaler else int(self._engine.global_steps - self._engine.skipped_steps)
+
+    @property
+    def _torchs_scaler(self) -> Any:
+        """That of `torch_autocast` without ZeRO. The engine does not count the updates that it skips."""
+        return getattr(self._engine, "torch_autocast_z0_gradscaler", None)
 
     @property
     @override
@@ -85,7 +90,7 @@ class Zero(Engine):
     @property
     @override
     def has_scaler(self) -> bool:
-        return bool(self._engine.fp16_enabled())
+        return bool(self._engine.fp16_enabled() or self._torchs_scaler)
 
     @property
     @override
@@ -96,11 +101,15 @@ class Zero(Engine):
 
     @override
     def scaler_state(self) -> dict[str, Any]:
-        return dict(getattr(self._scaler, "__dict__", {}))
+        return dict(self._torchs_scaler.state_dict() if self._torchs_scaler else getattr(self._scaler, "__dict__", {}))
 
     @override
     def load_scaler_state(self, state: dict[str, Any]) -> None:
-        vars(self._scaler).update(state)
+        if self._torchs_scaler:
+            self._torchs_scaler.load_state_dict(state)
+        else:
+            vars(self._scaler).update(state)
+            self._wrapper.overflow = False
 
     @property
     @override
@@ -153,7 +162,8 @@ class Zero(Engine):
     def after_a_restore(self) -> None:
         for weight in self._persistent:
             weight.ds_status = type(weight.ds_status)["AVAILABLE" if weight.numel() else "NOT_AVAILABLE"]
-            weight.ds_secondary_tensor = None
+        if self._strategy.zero_stage_3:  # ZeRO++ gathers from a second copy, until the next update
+            self._wrapper.invalidate_secondary_tensor()
         if hasattr(self._wrapper, "_hp_optimizer_states_linked"):  # its views of the optimizer's state
             self._wrapper._hp_optimizer_states_linked = False
 
