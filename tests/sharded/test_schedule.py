@@ -205,46 +205,31 @@ def test_a_rank_without_a_gradient_counts_the_update_too(engine):
     assert on_two(_by_hand, engine) == [pytest.approx(curve(8, 2))] * 2
 
 
-def _best(engine):
-    class Worsens(Student):
-        def validation_step(self, batch, batch_idx):
-            seen.append(float(self.loss(batch)))
-            self.log("val_loss", float(self.current_epoch))
+class Worsens(Student):
+    def validation_step(self, batch, batch_idx):
+        self.seen.append(float(self.loss(batch)))
+        self.log("val_loss", float(self.current_epoch))
 
-    seen, plateau = [], Plateau("val_loss", factor=1e-30, patience=0, restore_best=True)
-    val = torch.utils.data.DataLoader(list(Stream(1)) * 2, batch_size=None)
-    train(
-        engine,
-        [LRScheduleCallback("constant", plateau=plateau)],
-        model=Worsens(engine, is_noisy=False),
-        val=val,
-        max_epochs=3,
-    )
-    return seen
+
+def _best(engine, strategy=None):
+    model, plateau = Worsens(engine, is_noisy=False), Plateau("val_loss", factor=1e-30, patience=0, restore_best=True)
+    model.seen, val = [], torch.utils.data.DataLoader(list(Stream(1)) * 2, batch_size=None)
+    losses = train(engine, [LRScheduleCallback("constant", plateau=plateau)], 8, model, strategy, val=val, max_epochs=3)
+    return model.seen, losses
 
 
 @cases("FSDP1", "ZeRO 1", "ZeRO 3")
 def test_restore_best(engine):
     """After the drop the rate is as good as 0, so the third validation shows the restored weights."""
-    for best, worse, restored in on_two(_best, engine):
+    for (best, worse, restored), _ in on_two(_best, engine):
         assert best == restored != worse
 
 
-class GetsWorse(Student):
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", 0 * self.loss(batch) + self.current_epoch)
-
-
-def _back_to_the_best(engine):
-    def run(**options):
-        schedule = LRScheduleCallback("constant", plateau=Plateau("val_loss", patience=0, restore_best=True))
-        model, strategy = GetsWorse(engine, is_noisy=False), zero(3, **options)
-        return train(engine, [schedule], model=model, val=Stream(2), max_epochs=3, strategy=strategy)
-
-    return run(), run(zero_hpz_partition_size=2)
+def _with_and_without_a_second_copy(engine):
+    return _best(engine)[1], _best(engine, zero(3, zero_hpz_partition_size=2))[1]
 
 
 @cases("ZeRO 3")
 def test_a_restore_reaches_the_second_copy_of_zero_plus_plus(engine):
-    for plain, with_a_copy in on_two(_back_to_the_best, engine):
-        assert with_a_copy[16] == pytest.approx(with_a_copy[8]) and with_a_copy == pytest.approx(plain)
+    for plain, with_a_copy in on_two(_with_and_without_a_second_copy, engine):
+        assert with_a_copy == pytest.approx(plain)
