@@ -68,9 +68,14 @@ class Driver:
         for target, timeline in self.tracks:
             target.write(timeline)
 
-    def simulate(self, updates: int, per_batch: Mapping[Clock, float] | None = None) -> None:
-        """Write the values after so many updates."""
-        self.follow(self.plan.foresee(updates, per_batch or {}))
+    def simulate(self, updates: int, per_batch: Mapping[Clock, float] | None = None, leaps: bool = False) -> None:
+        """Write the values after so many updates. With `leaps`, a wrapped scheduler skips the steps between."""
+        counts = self.plan.foresee(updates, per_batch or {})
+        if leaps and self.wrapped is not None:
+            self.plan.move_to(counts)
+            self.wrapped.leap_to(self.rate.scheduler_steps(self.plan.rate))
+        else:
+            self.follow(counts)
         self.write()
 
     def as_data(self) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from lightning_lrsched._core.factories import LENGTHS, WARMUP, blanks, require_stretchable
 from lightning_lrsched._core.measured import MeasuredTimeline, end_clock, lay_out
 from lightning_lrsched._core.settings import Settings, Timing
 from lightning_lrsched._core.timeline import Counts, Timeline
-from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, TIME, TIMER, Clock
+from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, GLOBAL_STEP, STEP, TIME, TIMER, Clock
 from lightning_lrsched.schedules.description import as_data
 from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
@@ -85,9 +86,17 @@ class Plan:
         for timeline in self.timelines.values():
             timeline.move_to(counts)
 
+    @cached_property
+    def _clocks(self) -> set[Clock]:
+        """Those that it reads. Foreseeing the others would take most of a preview's time."""
+        read = ((line.clock, line.timing.clock, line.warmup.clock, line.extent[0]) for line in self.timelines.values())
+        return {STEP, GLOBAL_STEP}.union(*read)
+
     def foresee(self, updates: int, per_batch: Mapping[Clock, float]) -> Counts:
         """The counts after so many updates. Clocks that only a real run knows tick once an update."""
-        counts = {name: clock.foresee(updates, self.run) for name, clock in CLOCKS.items()}
+        counts = dict.fromkeys(CLOCKS, 0)
+        for clock in self._clocks | ({BATCH} if per_batch else set()):
+            counts[clock.name] = clock.foresee(updates, self.run)
         batches = counts[BATCH.name] - self.origin[BATCH.name]
         for clock, amount in per_batch.items():
             counts[clock.name] = self.origin[clock.name] + round(batches * amount)

@@ -11,12 +11,20 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import CyclicLR, ReduceLROnPlateau
 
 from lightning_lrsched._arguments import listed
 from lightning_lrsched._core.factories import Factory, build
 from lightning_lrsched._core.rates import Loan, Rates
 from lightning_lrsched._core.rates.schedulers import cycle_momentum, is_deepspeeds, rate_attributes, with_nested
+
+# Their `step(epoch)` gives the rate at any position.
+_WITH_A_FORMULA = {
+    *(lr_scheduler.ConstantLR, lr_scheduler.CosineAnnealingLR, CyclicLR, lr_scheduler.ExponentialLR),
+    *(lr_scheduler.LambdaLR, lr_scheduler.LinearLR, lr_scheduler.MultiStepLR, lr_scheduler.OneCycleLR),
+    *(lr_scheduler.PolynomialLR, lr_scheduler.StepLR),
+}
 
 
 class WrappedSchedulers:
@@ -95,6 +103,19 @@ class WrappedSchedulers:
             # torch's check of the call order misreads a catch-up, and a first update that a scaler skipped.
             warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
             self._step_until(moves)
+
+    @property
+    def can_leap(self) -> bool:
+        """Whether there is one, and it can be told its position."""
+        (first, *others) = self.schedulers
+        return not others and type(first) in _WITH_A_FORMULA and "epoch" in inspect.signature(first.step).parameters
+
+    def leap_to(self, moves: int) -> None:
+        """For a stand-in run alone: the last digits may differ from those of single steps, and torch warns of it."""
+        if moves > self.moves:
+            with self.loan.stepping():
+                self.schedulers[0].step(moves)
+            self.moves = moves
 
     def _step_until(self, moves: int) -> None:
         with self.loan.stepping():

@@ -1,10 +1,13 @@
 """A schedule's values, worked out without a Trainer."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
 
 from lightning_lrsched._arguments import optional, positive, whole
 from lightning_lrsched._core.driver import Driver
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 USUAL_POINTS = 100_000
+_PATIENCE = 1.5  # seconds, after which a progress bar shows
 
 PerBatch = Mapping[Clock, float]
 _ARGUMENTS: dict[Clock, str] = {SAMPLE: "batch_size", TOKEN: "tokens_per_batch", TIME: "seconds_per_batch"}
@@ -168,9 +172,14 @@ class Rehearsal:
         """Drive a stand-in optimizer through it."""
         stand_in, settings, rows = Rates.stand_in([base]), self.plan.settings, []
         driver = Driver(self.plan, stand_in, None, set_lr=False)
-        for step in self.steps:
-            driver.simulate(step, self.per_batch)
-            rows.append([stand_in.read(knob)[0] for knob in (RATE, MOMENTUM, DECAY)])
+        is_sampled = self.steps[-1] - self.steps[0] >= len(self.steps)
+        leaps = is_sampled and driver.wrapped is not None and driver.wrapped.can_leap
+        with warnings.catch_warnings():
+            if leaps:
+                warnings.simplefilter("ignore", UserWarning)
+            for step in tqdm(self.steps, "Previewing the schedule", leave=False, delay=_PATIENCE, unit=" points"):
+                driver.simulate(step, self.per_batch, leaps)
+                rows.append([stand_in.read(knob)[0] for knob in (RATE, MOMENTUM, DECAY)])
         rates, momenta, decays = map(list, zip(*rows, strict=True))
         moves_momentum = settings.momentum is not None or len(set(momenta)) > 1
         others = momenta if moves_momentum else None, decays if settings.weight_decay else None

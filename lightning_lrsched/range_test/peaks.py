@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_lrsched._core.rates import MOMENTUM, RATE, Loan, Rates
 from lightning_lrsched._core.rates.schedulers import is_deepspeeds
+from lightning_lrsched._core.rates.thinning import Thinning
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import measure_run
@@ -60,23 +61,24 @@ def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
 
 
 @contextmanager
-def _undone(trainer: Trainer, rates: Rates, schedulers: list[Any]) -> Iterator[None]:
-    """Schedulers that are stepped inside this are put back."""
+def _undone(trainer: Trainer, rates: Rates, schedulers: list[Any]) -> Iterator[Thinning]:
+    """Schedulers that are stepped inside this are put back. They may see only some of the groups."""
     untouched = [rates.optimizer, trainer.lightning_module, *rates.parameter_lists()]
     snapshot = Snapshot([rates.for_a_snapshot(), *schedulers], skip=map(id, untouched), store=MemoryStore())
     try:
         with warnings.catch_warnings(), Loan(rates, rates.count).stepping():
             warnings.simplefilter("ignore")
-            yield
+            with (thinning := Thinning(rates, schedulers)).applied():
+                yield thinning
     finally:
         snapshot.restore()
 
 
 def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> Outlook:
     """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
-    peaks, last_rise, area = rates.bases(), 0, 0.0
+    bases, peaks, last_rise, area = rates.bases(), None, 0, 0.0
     try:
-        with _undone(trainer, rates, schedulers):
+        with _undone(trainer, rates, schedulers) as thinning:
             peaks = rates.read(RATE)
             for step in range(1, length):
                 for scheduler in schedulers:
@@ -88,8 +90,8 @@ def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length:
                 if step > 2 * last_rise + _STEPS_PAST_A_PEAK:
                     break
     except Exception:  # it takes arguments that only the module knows
-        peaks = list(map(max, peaks, rates.bases()))
-    return Outlook(peaks, area)
+        return Outlook(bases if peaks is None else list(map(max, thinning.for_all(peaks), bases)), area)
+    return Outlook(thinning.for_all(peaks), area)
 
 
 def values_ahead(trainer: Trainer, rates: Rates, points: int) -> tuple[list[float], list[float] | None] | None:
@@ -103,10 +105,11 @@ def values_ahead(trainer: Trainer, rates: Rates, points: int) -> tuple[list[floa
     is_foreseeable = trainer.lightning_module.automatic_optimization and not any(c.reduce_on_plateau for c in configs)
     if not (configs and is_foreseeable and all(0 < length <= _MOST_STEPS for length in lengths)):
         return None
-    peaks = look_ahead(trainer, rates).peaks
-    top, stepped = peaks.index(max(peaks)), [0] * len(configs)
+    peaks, stepped = look_ahead(trainer, rates).peaks, [0] * len(configs)
     shares, momenta = [], []
-    with _undone(trainer, rates, [config.scheduler for config in configs]):
+    with _undone(trainer, rates, [config.scheduler for config in configs]) as thinning:
+        peaks = thinning.of_the_chosen(peaks)
+        top = peaks.index(max(peaks))
         for point in range(points):
             for index, (config, length) in enumerate(zip(configs, lengths, strict=True)):
                 while stepped[index] < point * (length - done[config.interval]) // points // config.frequency:
