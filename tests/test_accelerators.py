@@ -238,6 +238,22 @@ def test_a_range_test_uses_up_none_of_the_compilations():
     torch.testing.assert_close(with_it.state_dict(), without.state_dict(), rtol=0, atol=0)
 
 
+class ReplacesItsStep(Model):
+    def configure_optimizers(self):
+        torch.compiler.reset()
+        optimizer = super().configure_optimizers()
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+
+@pytest.mark.slow
+def test_a_wrapped_scheduler_and_apply_on_an_optimizer_whose_step_is_replaced(recwarn):
+    model, test = ReplacesItsStep(), LRRangeTestCallback(**SHORT, apply=True)
+    fit(model, [test, LRScheduleCallback(lr_scheduler="CosineAnnealingLR")])
+    assert model.lrs == pytest.approx([test.result.suggestion * cosine(tick, 10) for tick in range(10)])
+    assert [str(each.message) for each in recwarn if "lru_cache" in str(each.message)] == []
+
+
 def test_a_compiled_module_keeps_its_float_rate():
     model = Model()
     model.net.compile(backend="eager")

@@ -152,5 +152,6 @@ def _layout(saved: Mapping[str, Any], run: Run, counts: Counts) -> Run | None:
     if max_steps and layout.max_steps and expected.max_steps:
         # A limit that changes along with the batch size makes up for that, and does not ask for a longer curve.
         makes_up = run.epoch_size != expected.epoch_size and counts["global_step"] < expected.max_steps
-        max_steps = layout.max_steps if makes_up else layout.max_steps * max_steps // expected.max_steps
+        is_the_same = makes_up or run.differs_by_a_window(expected)
+        max_steps = layout.max_steps if is_the_same else layout.max_steps * max_steps // expected.max_steps
     return replace(layout, max_epochs=run.max_epochs, max_steps=max_steps, max_time=run.max_time)

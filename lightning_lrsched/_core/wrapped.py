@@ -5,13 +5,14 @@ import inspect
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.optim import lr_scheduler
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import CyclicLR, ReduceLROnPlateau
 
 from lightning_lrsched._arguments import listed
@@ -39,7 +40,7 @@ class WrappedSchedulers:
         # A run from before state version 3 has left `lr_scale` to timm's schedulers, and goes on like that.
         self._hides_scales = saved is None or saved.get("hides_scales", False)
         self.loan = Loan(rates, len(self._built_at), self._hides_scales)
-        with self.loan.building(self._built_at):
+        with self.loan.building(self._built_at), _with_the_step_of_its_class(rates.optimizer):
             values = {**lengths, "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0]}
             self.schedulers = [build(factory, rates.optimizer, values) for factory in factories]
             # OneCycleLR keeps its peak in the groups, and CyclicLR in itself.
@@ -143,6 +144,17 @@ class WrappedSchedulers:
         states = [_storable_state(scheduler) for scheduler in self.schedulers]
         counts = {"moves": self.moves, "checks": self.checks, "hides_scales": self._hides_scales}
         return {"built_at": list(self._built_at), "fingerprint": self.fingerprint, "states": states, **counts}
+
+
+@contextmanager
+def _with_the_step_of_its_class(optimizer: Optimizer) -> Iterator[None]:
+    """torch's schedulers cannot be built after `optimizer.step = torch.compile(optimizer.step)`."""
+    own = vars(optimizer).pop("step", None)
+    try:
+        yield
+    finally:
+        if own is not None:
+            vars(optimizer)["step"] = own
 
 
 def _needs_metric(scheduler: Any) -> bool:

@@ -85,6 +85,11 @@ class RunLength:
                 f"an epoch had {sizes[0]} and now has {sizes[1]}, through another loader, batch size, accumulation or"
                 " number of processes. If you meant that, there is nothing to do"
             )
+        if new.differs_by_a_window(old):
+            return (
+                "DeepSpeed's checkpoint lacks the accumulation window that was open, and the resume has dropped its"
+                " batches. Epochs whose batches are a multiple of `accumulate_grad_batches` avoid that"
+            )
         if old.max_steps != new.max_steps:
             return f"`max_steps` was {old.max_steps} and is {new.max_steps}. If you meant that, there is nothing to do"
         return (

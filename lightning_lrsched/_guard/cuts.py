@@ -1,6 +1,7 @@
 """Lowering the rate, whoever schedules it."""
 
 import math
+from typing import Any
 
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._guard.detector import Failure
@@ -42,13 +43,16 @@ class Cuts:
                 if first and math.isclose(max(rates.bases()), first, rel_tol=1e-6):
                     self._rescale(rates, last / first)
 
+    def _schedulers(self, rates: Rates) -> list[Any]:
+        return [scheduler for scheduler, _ in schedulers_of(self._trainer, rates.optimizer)]
+
     def _rescale(self, rates: Rates, factor: float) -> None:
-        rates.rescale([scheduler for scheduler, _ in schedulers_of(self._trainer, rates.optimizer)], 1.0, factor)
+        rates.rescale(self._schedulers(rates), 1.0, factor)
 
     @property
     def largest_base(self) -> float:
         """Of all."""
-        return max(max(rates.bases()) for rates in self._rates.values())
+        return max(max(rates.bases_under(self._schedulers(rates))) for rates in self._rates.values())
 
     def cut(self, failure: Failure) -> float:
         """Returns the factor. In a warmup, the rate at which the failure came says where the peak should be."""

@@ -47,7 +47,11 @@ def tell_of(trainer: Trainer, failure: Failure, rollbacks: Sequence[Rollback], m
 
 def about_the_spare(path: str | None) -> str:
     """A sentence to add, if there is one."""
-    return "" if path is None else f" The latest checkpoint may be a broken one; {path!r} has a good state."
+    return (
+        ""
+        if path is None
+        else f" The latest checkpoint may be a broken one; {path!r} has a good state, until a sound one is saved."
+    )
 
 
 class Trace:

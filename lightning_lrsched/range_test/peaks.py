@@ -55,7 +55,7 @@ def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
     length = max(clock.length(run) or _MOST_STEPS for clock in steppable.values())
     peaks, area = _step_through(trainer, rates, list(steppable), min(length, _MOST_STEPS))
     if trainer.global_step:  # the peak may be behind us
-        peaks = list(map(max, peaks, rates.bases()))
+        peaks = list(map(max, peaks, rates.bases_under(list(steppable))))
     pairs = zip(peaks, own, rates.are_stepped(), strict=True)
     return Outlook([stepped if is_stepped else other for stepped, other, is_stepped in pairs], area)
 

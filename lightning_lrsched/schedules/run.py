@@ -35,6 +35,13 @@ class Run:
         """What the updates in an epoch depend on."""
         return self.batches_per_epoch, self.accumulation
 
+    def differs_by_a_window(self, other: "Run") -> bool:
+        """Whether a resume explains the difference, by having dropped the batches of a carried window."""
+        limits = [(run.epoch_size, run.max_epochs, run.max_steps is None) for run in (self, other)]
+        return (
+            self.carries_windows and limits[0] == limits[1] and abs((self.max_steps or 0) - (other.max_steps or 0)) < 2
+        )
+
     def as_automatic(self) -> "Run":
         """Under manual optimization, an update a batch is the best guess."""
         return self if self.accumulation else replace(self, accumulation=((0, 1),))

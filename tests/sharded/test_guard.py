@@ -184,6 +184,18 @@ def test_also_with_deepspeeds_own_scheduler(engine):
         assert len(found["rollbacks"]) == 1 and found["rate"] == pytest.approx(PEAK / 2)
 
 
+def _in_the_decay(engine):
+    params = {"warmup_max_lr": PEAK, "warmup_num_steps": 4, "total_num_steps": 150}
+    strategy = zero(2, config=OPTIMIZER | {"scheduler": {"type": "WarmupDecayLR", "params": params}})
+    return guarded(engine, At(65, times(math.nan), "on_train_batch_end"), strategy=strategy)["rollbacks"]
+
+
+@cases("ZeRO 2")
+def test_a_rollback_reports_the_peak_of_deepspeeds_scheduler(engine):
+    for [event] in on_two(_in_the_decay, engine):
+        assert event.lr == pytest.approx(PEAK / 2)
+
+
 def _from_a_doubtful_checkpoint(engine):
     def stop(trainer):
         raise InterruptedError

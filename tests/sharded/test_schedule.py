@@ -11,7 +11,7 @@ from lightning_lrsched import LRScheduleCallback, Plateau, ValueScheduleCallback
 from lightning_lrsched.schedules import Linear
 from tests.guard.runs import Stream, nan_at
 from tests.helpers import cosine, every_step, our_warnings
-from tests.package import CSVLogger
+from tests.package import CSVLogger, ModelCheckpoint
 from tests.sharded.engines import FIVE, Student, cases, on_two, rank, real_rates, train, zero
 
 PEAK = 0.02
@@ -95,6 +95,28 @@ def test_a_resume_inside_a_carried_window(engine):
     """Step 4 is 9 batches in, when the engine has made 4 updates. It drops the ninth batch, and makes 6 more."""
     for (whole, rest), _ in on_two(_resumed, engine, 7, 4):
         assert whole == pytest.approx(curve(10, 2)) and rest == whole[4:]
+
+
+def _losing_a_window(engine, limit):
+    options = {"batches": 7, "accumulate_grad_batches": 3, **limit}
+    saves = ModelCheckpoint("ckpt", "{epoch}", save_top_k=-1)
+    whole, found = rates_of(engine, LRScheduleCallback(), saves, **options), []
+    for epoch in range(3):
+        with real_rates() as rates, our_warnings() as texts:
+            train(engine, [LRScheduleCallback()], ckpt_path=f"ckpt/epoch={epoch}.ckpt", **options)
+        found.append((rates, texts))
+    return whole, found
+
+
+@cases("ZeRO 2")
+@pytest.mark.parametrize("limit", [{"max_epochs": 6}, {"max_steps": 14}])
+def test_a_resume_that_loses_an_update_says_why_and_goes_on_from_its_rate(engine, limit):
+    (whole, found), _ = on_two(_losing_a_window, engine, limit)
+    assert any(texts for _, texts in found)
+    for epoch, (rest, texts) in enumerate(found):
+        done = 7 * (epoch + 1) // 3
+        assert rest[0] == whole[done] and len(texts) == (len(rest) != len(whole) - done)
+        assert all("lacks the accumulation window" in text and "restart" not in text for text in texts)
 
 
 def _skipping(engine):

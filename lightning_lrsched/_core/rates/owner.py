@@ -103,6 +103,11 @@ class Rates(Groups):
         rate, first_rate, first_base = float(group["lr"]), float(first["lr"]), self._base_of(first)
         return rate if first_rate in (0, first_base) else rate / first_rate * first_base
 
+    def bases_under(self, schedulers: Sequence[Any]) -> list[float]:
+        """The same, beside schedulers that may keep the bases in themselves alone, as DeepSpeed's do."""
+        held = (vars(each).get(name) for each in filter(is_deepspeeds, schedulers) for name in ("max_lrs", "org_lrs"))
+        return list(next(filter(None, held), None) or self.bases())
+
     def own_bases(self) -> list[float | None]:
         """The bases of our schedule. None for a group that it leaves to others."""
         return [group[BASE] for group in self.optimizer.param_groups]

@@ -1,7 +1,5 @@
 """What differs between strategies: who makes the updates, and where the state is kept."""
 
-from functools import cache
-
 from torch.optim import Optimizer
 
 from lightning_lrsched._lightning.engines.base import Engine
@@ -34,7 +32,9 @@ _BY_STRATEGY: dict[str, type[Engine]] = {
 }
 
 
-@cache
+_KINDS: dict[type, type[Engine]] = {}  # not `functools.cache`, of which a compiled step warns
+
+
 def _kind_for(strategy: type) -> type[Engine]:
     names = (base.__name__ for base in strategy.__mro__ if "lightning" in base.__module__)
     return next((_BY_STRATEGY[name] for name in names if name in _BY_STRATEGY), _Unknown)
@@ -43,7 +43,7 @@ def _kind_for(strategy: type) -> type[Engine]:
 def engine_of(trainer: Trainer) -> Engine:
     """It holds no state, and is cheap to make."""
     kind: type = type(trainer.strategy)
-    return _kind_for(kind)(trainer)
+    return (_KINDS.get(kind) or _KINDS.setdefault(kind, _kind_for(kind)))(trainer)
 
 
 def optimizers_of(trainer: Trainer) -> list[Optimizer]:
