@@ -41,16 +41,18 @@ def carries_windows(trainer: Trainer) -> bool:
 def _steps_of_the_engine(trainer: Trainer, max_steps: int) -> int | None:
     """Those that it will have made at `max_steps`. Lightning counts only the whole windows of each epoch."""
     engine, window, size = engine_of(trainer), trainer.accumulate_grad_batches, batches_per_epoch(trainer)
-    done = place_in_run(trainer)[1]
-    last = done // window + max_steps - trainer.global_step  # counted from this epoch's start
-    if size is None:
+    done, steps_left, extra = place_in_run(trainer)[1], max_steps - trainer.global_step, 0
+    if size is not None and done >= size and trainer.fit_loop.epoch_loop.batch_progress.current.ready > done:
+        done, steps_left, extra = 0, steps_left - ((done + 1) % window == 0), 1  # a resume has run past the epoch's end
+    last = done // window + steps_left  # counted from this epoch's start
+    if size is None or not last:
         batches = last * window
     elif size < window:
         return None
     else:
         epochs, steps = divmod(last - 1, size // window)
         batches = epochs * size + (steps + 1) * window
-    return int(engine.step_tracker().completed + (engine.carried_batches + max(batches - done, 0)) // window)
+    return int(engine.step_tracker().completed + (engine.carried_batches + extra + max(batches - done, 0)) // window)
 
 
 def time_limit(trainer: Trainer) -> Timer | None:
