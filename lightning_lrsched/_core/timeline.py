@@ -228,10 +228,12 @@ class Timeline:
 
     def factor(self, base: float = 1.0) -> float:
         """What a base is multiplied by now."""
-        span = self.span
+        span, schedule = self.span, self.schedule
+        if self.warm and self.position > span.lead and not schedule._depends_on_base:  # the usual tick, in one call
+            return schedule.value(self.position - span.lead, span)
         if span.length == 0 and (not self.warm or self.position < span.lead):
             span = replace(span, length=1)  # a warmup that fills the run still rises to the curve's first value
-        factor = self.schedule._factor(base, self.curve_tick, span)
+        factor = schedule._factor(base, self.curve_tick, span)
         if self.warm:
             return factor
         risen = self.risen / self.warmup.ticks

@@ -11,6 +11,7 @@ from lightning_lrsched._core.rates import optimizer_at
 from lightning_lrsched._fit import agreement
 from lightning_lrsched._fit.changes import Resize, in_words_of_a_resume
 from lightning_lrsched._fit.checks import Checks
+from lightning_lrsched._fit.cruise import Cruise
 from lightning_lrsched._fit.length import RunLength, is_resized
 from lightning_lrsched._fit.position import Position
 from lightning_lrsched._fit.state import Remains
@@ -33,11 +34,13 @@ class Fit(ABC):
 
     Attributes:
         plans: The same plan, once for each optimizer that needs its own.
+        cruise: The short way through the batches, for as long as nothing else happens.
         is_in_charge: False once something else has rightly taken over.
     """
 
     checks: Checks
     plans: list[Plan]
+    cruise: Cruise | None = None
     is_in_charge = True
     _restart_hint = ""
 
@@ -95,8 +98,15 @@ class Fit(ABC):
     def _measure_what_the_plan_needs(self) -> None:
         self.position.consumption.measure_whole_run(self.plan.measures, self.plan.origin["batch"], self._restart_hint)
 
+    def end_cruise(self) -> None:
+        """If there is one."""
+        if self.cruise is not None:
+            self.cruise.patches.close()
+            self.cruise = None
+
     def _advance(self) -> None:
         """Take in all that has happened, and write the values for the next update."""
+        self.end_cruise()
         self._is_stale = self.position.window_is_open
         if not self._is_stale and self.is_in_charge:
             self._move()
@@ -113,6 +123,7 @@ class Fit(ABC):
             if lightning_steps(self.trainer, old) and not any(optimizer is old for optimizer in present):
                 self.checks.tell_of_an_optimizer_that_is_not_stepped(index)
                 continue
+            self.end_cruise()
             self._optimizers[index] = optimizer_at(present, index)
             self.position.count_updates_of(list(self._optimizers.values()))
             self._take_optimizer(index)
@@ -138,6 +149,7 @@ class Fit(ABC):
 
     def before_epoch(self) -> None:
         """Take in what happened between batches, and the end of an epoch whose hook a resume has skipped."""
+        self.end_cruise()
         self._is_epoch_start = True
         if self.trainer.current_epoch > self.position.counts["epoch"]:
             self.position.reach_epoch(self.trainer.current_epoch)
@@ -182,6 +194,9 @@ class Fit(ABC):
 
     def before_update(self, announced: Optimizer) -> Optimizer | None:
         """Count the attempt. Returns the optimizer that makes it, if that is one of ours."""
+        if self.cruise is not None:  # it has met a change, and has had no hook at the batch's start
+            self.end_cruise()
+            self.before_batch(None)
         if (optimizer := self._engine.about_to_step(announced)) is None:
             return None
         if optimizer not in self._optimizers.values():
@@ -200,6 +215,7 @@ class Fit(ABC):
 
     def after_epoch(self) -> None:
         """Tick, unless `max_steps` or a stop cut the epoch short."""
+        self.end_cruise()
         self._is_epoch_start = True
         if epoch_has_finished(self.trainer):
             self.position.after_batch()  # a batch that the module refused has no hook at its end
@@ -224,6 +240,7 @@ class Fit(ABC):
 
     def close(self) -> None:
         """Let go of the optimizers."""
+        self.end_cruise()
         self.position.close()
         self.patches.close()
 

@@ -13,7 +13,7 @@ from lightning_lrsched._fit.consumption import Consumption
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batch_tracker, carries_windows, step_tracker
-from lightning_lrsched._lightning.updates import count_updates
+from lightning_lrsched._lightning.updates import UpdateCounter, count_updates
 from lightning_lrsched.schedules.clocks import CLOCKS
 
 
@@ -44,6 +44,21 @@ class Position:
             if has_stepped or updates != self._updates_before_batch:
                 self.consumption.after_update()
         self._updates_before_batch, self.window_is_open = updates, batches > counts["batch"]
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether nothing is measured, and the updates are plain to count."""
+        return self.consumption.odometer is None and isinstance(self.updates, UpdateCounter) and self.updates.is_usual
+
+    def after_usual_batch(self, updates: UpdateCounter) -> bool:
+        """`after_batch` for such a run. False, and nothing done, unless the batch has ended a window."""
+        counts, global_step = self.counts, self._steps.completed
+        if global_step == counts["global_step"]:
+            return False
+        counts["step"] = self._updates_before_batch = updates.counted
+        counts["batch"] = self._batches_seen = self._batches.processed
+        counts["global_step"] = global_step
+        return True
 
     @property
     def is_up_to_date(self) -> bool:

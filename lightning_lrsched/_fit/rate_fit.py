@@ -15,6 +15,7 @@ from lightning_lrsched._core.reach import ALL, Reach
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._fit import agreement, report
 from lightning_lrsched._fit.best import BestCheck
+from lightning_lrsched._fit.cruise import Cruise
 from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.metric import MetricWatch
 from lightning_lrsched._fit.post import Post
@@ -65,6 +66,8 @@ class RateFit(Fit):
         if saved and saved["version"] < 3:
             saved = upgrade_version_2(saved, indices[0])
         super().__init__(trainer, indices, count_tokens, saved)
+        is_alone = len(self.posts) == 1 and not self._may_drift and self._handover is None
+        self._may_cruise = is_alone and Cruise.suits(self.driver)
 
     @override
     def _start(self, run: Run, saved: Mapping[str, Any] | None) -> None:
@@ -180,6 +183,7 @@ class RateFit(Fit):
 
     def cool_down(self, request: Request) -> None:
         """It begins now, or else once the update that is under way has been taken in."""
+        self.end_cruise()
         if not self.is_in_charge:
             self.checks.tell_of_the_handover()
         elif self.cooldown and parse_duration(self.cooldown.duration) == parse_duration(request.duration):
@@ -280,6 +284,15 @@ class RateFit(Fit):
             self._call = None
         if not self._highest and self.is_in_charge:
             self.checks.at_rate_zero(self.driver, self.position.counts)
+        elif self._may_cruise and self._is_calm:
+            self.cruise = Cruise(self.trainer, self.position, self.driver, self.checks)
+
+    @property
+    def _is_calm(self) -> bool:
+        """Whether the next batch can be expected to need nothing but the curve."""
+        is_pending = self._request or self._call or self.cooldown or self._is_stale or self._is_epoch_start
+        is_usual = self.position.is_usual and self.trainer.accumulate_grad_batches == 1
+        return is_usual and not is_pending and self.driver.rate.plateau.scale == 1 and self.driver.rates.are_untouched()
 
     def after_validation(self) -> None:
         """Read a validation metric."""

@@ -1,6 +1,6 @@
 """What the callbacks ask of a Trainer through its public API."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch.optim import Optimizer
@@ -112,12 +112,17 @@ def initial_hparams(module: LightningModule) -> Any:
     return getattr(module, "_hparams_initial", {})
 
 
-def skip_idle_hooks(patches: Patches, trainer: Trainer, callback: Callback) -> None:
-    """Lightning skips a hook that is None. Calling an empty one costs as much as a quarter of a tick."""
+def skip_hooks(patches: Patches, trainer: Trainer, callback: Callback, hooks: Iterable[str], owner: type) -> None:
+    """Those that are still `owner`'s. Lightning skips a hook that is None, and an empty one costs half a tick."""
     if any(callback is other for other in vars(trainer)["callbacks"]):  # or else someone else calls its hooks
-        for hook in ("on_before_zero_grad", "on_after_backward"):
-            if hook not in vars(callback) and getattr(type(callback), hook) is getattr(CallbackOfBoth, hook):
+        for hook in hooks:
+            if hook not in vars(callback) and getattr(type(callback), hook) is getattr(owner, hook):
                 patches.set(vars(callback), hook, None)
+
+
+def skip_idle_hooks(patches: Patches, trainer: Trainer, callback: Callback) -> None:
+    """Those of each batch that none of our callbacks has a use for."""
+    skip_hooks(patches, trainer, callback, ("on_before_zero_grad", "on_after_backward"), CallbackOfBoth)
 
 
 def let_go_of_the_module(attributes: dict[str, Any]) -> None:

@@ -20,11 +20,15 @@ def lightning_steps(trainer: Trainer, optimizer: Optimizer) -> bool:
 
 
 class UpdateCounter:
-    """Unlike `global_step`, this leaves out other optimizers, steps that a scaler skips and steps with no gradient."""
+    """Unlike `global_step`, this leaves out other optimizers, steps that a scaler skips and steps with no gradient.
+
+    Attributes:
+        counted: `count`, but for an update of this batch that has gone around `step`.
+    """
 
     def __init__(self, trainer: Trainer, optimizer: Optimizer, count: int = 0) -> None:
         self.optimizer, self._rates = optimizer, Rates(optimizer)
-        self._count = self._count_before_batch = count
+        self.counted = self._count_before_batch = count
         self._in_step = self._has_material = self._shows_gradients = self._ran_backward = False
         self._steps, self._last_attempt = step_tracker(trainer), -1
         self._hooks = Patches()
@@ -42,19 +46,19 @@ class UpdateCounter:
     @property
     def count(self) -> int:
         """The updates so far."""
-        return self._count + 1 if self._detours is not None and self.took_a_detour else self._count
+        return self.counted + 1 if self._detours is not None and self.took_a_detour else self.counted
 
     @property
     def took_a_detour(self) -> bool:
         """Whether this batch has made an update without the optimizer's `step`."""
-        return self._detours is not None and self._count == self._count_before_batch and self._detours.made_an_update()
+        return self._detours is not None and self.counted == self._count_before_batch and self._detours.made_an_update()
 
     def note_backward(self) -> bool:
         """Call from `on_before_backward`. Returns whether that has shown an update of the last batch."""
         self._ran_backward = True
         if self._detours is None or not self._detours.note_backward():
             return False
-        self._count, self._count_before_batch = self._count + 1, self._count_before_batch + 1
+        self.counted, self._count_before_batch = self.counted + 1, self._count_before_batch + 1
         return True
 
     def note_attempt(self, optimizer: Optimizer) -> None:
@@ -62,15 +66,27 @@ class UpdateCounter:
         if optimizer is self.optimizer:
             self._has_material, global_step = self._look_for_material(), self._steps.completed
             if self._has_material and not self._is_hooked and global_step != self._last_attempt:
-                self._count, self._last_attempt = self._count + 1, global_step
+                self.counted, self._last_attempt = self.counted + 1, global_step
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether a gradient at `on_before_optimizer_step` is all that it needs to know."""
+        return self._shows_gradients and not self._is_hooked and self._detours is None
+
+    def note_usual_attempt(self, rates: Rates) -> bool:
+        """`note_attempt` for such a one, in fewer calls. False if it has not counted an update."""
+        if (global_step := self._steps.completed) == self._last_attempt or not rates.is_usual_update():
+            return False
+        self.counted, self._last_attempt = self.counted + 1, global_step
+        return True
 
     def end_batch(self) -> int:
         """Call after each batch. Returns the count."""
         if self._detours is not None:
-            has_stepped, self._count = self._count > self._count_before_batch, self.count
-            self._count_before_batch = self._count
+            has_stepped, self.counted = self.counted > self._count_before_batch, self.count
+            self._count_before_batch = self.counted
             self._detours.end_batch(has_stepped)
-        return self._count
+        return self.counted
 
     def close(self) -> None:
         """Stop counting."""
@@ -97,7 +113,7 @@ class UpdateCounter:
     def _leave(self, optimizer: Optimizer, *_: Any) -> None:
         # A subclass that calls `super().step()` runs the hooks twice.
         if self._in_step and (self._has_material or self._look_for_material()) and not was_skipped(optimizer):
-            self._count += 1
+            self.counted += 1
         self._in_step = self._has_material = False
 
 

@@ -22,6 +22,7 @@ from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,
     let_go_of_the_module,
     require_lightning_trainer,
+    skip_hooks,
     skip_idle_hooks,
 )
 from lightning_lrsched._reporting.loggers import log_scalars
@@ -32,6 +33,7 @@ Optimizers = Count | Sequence[Count] | str
 TokenCounter = Callable[[Any], int]
 
 F = TypeVar("F", bound=Fit)
+_IDLE_IN_A_CRUISE = ("on_train_batch_start", "on_before_backward")
 
 
 def read_counter(value: TokenCounter | str | None) -> TokenCounter | None:
@@ -159,8 +161,11 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._fit and (stepping := self._fit.before_update(optimizer)) is not None and report.is_due(trainer):
-            self._to_log = {**self._to_log, **self._fit.values_in_use(stepping)}
+        if not (fit := self._fit):
+            return
+        stepping = optimizer if fit.cruise and fit.cruise.before_update(optimizer) else fit.before_update(optimizer)
+        if stepping is not None and trainer.loggers and report.is_due(trainer):
+            self._to_log = {**self._to_log, **fit.values_in_use(stepping)}
 
     @override
     def on_train_batch_end(
@@ -171,13 +176,18 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
         if not self._has_announced:  # only now, because a range test in the first batch may have moved the peak
             self._has_announced = True
             fit.announce(fit.position.consumption.of_the_first(batch))
-        if fit.position.updates.took_a_detour and report.is_due(trainer):  # which no hook has announced
+        if (
+            not fit.cruise and fit.position.updates.took_a_detour and report.is_due(trainer)
+        ):  # which no hook has announced
             self._to_log = fit.values_in_use(None)
         if self._to_log:
             for logger in trainer.loggers:
                 log_scalars(logger, self._to_log, logging_step(trainer))
             self._to_log = {}
-        fit.after_batch(batch)
+        if not (fit.cruise and fit.cruise.after_batch()):
+            fit.after_batch(batch)
+            if fit.cruise:
+                skip_hooks(fit.cruise.patches, trainer, self, _IDLE_IN_A_CRUISE, SchedulingCallback)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

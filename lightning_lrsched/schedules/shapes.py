@@ -77,7 +77,8 @@ class Cosine(_Between):
     """
 
     def value(self, tick: float, span: Span) -> float:
-        return mix(self.end, self.start, FALLS["cosine"](span.progress(tick)))
+        left = (1 + math.cos(math.pi * span.progress(tick))) / 2  # written out, as most runs come here at each update
+        return self.start if left == 1 else self.end + (self.start - self.end) * left
 
 
 @dataclass(frozen=True)

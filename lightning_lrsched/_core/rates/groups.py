@@ -198,6 +198,23 @@ class Groups:
                 return found
         return None
 
+    def are_untouched(self) -> bool:
+        """A quick sign that there is no new group and no other writer, for a schedule that claims the rate alone."""
+        groups, written = self.optimizer.param_groups, RATE.written
+        for group in groups:
+            if group.get(written) is not group["lr"]:
+                return False
+        return groups is self._seen and len(groups) == self._seen_count
+
+    def is_usual_update(self) -> bool:
+        """Whether the groups are the same as at the last `have_changed`, and a parameter has a gradient."""
+        groups = self.optimizer.param_groups
+        for group in groups if groups is self._seen and len(groups) == self._seen_count else ():
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    return True
+        return False
+
     def differs(self, expected: Iterable[float | None], knob: Knob = RATE) -> ForeignWrite | None:
         """The first group whose value is not the expected one. None expects nothing."""
         for place, (group, value) in enumerate(zip(self._groups, expected, strict=False)):
