@@ -103,7 +103,7 @@ def _is_from_a_library(factory: Any) -> bool:
 
 def is_due(trainer: Trainer) -> bool:
     """Whether this batch's values are to be logged."""
-    return bool(trainer.loggers) and (logs_this_batch(trainer) or is_dry_run(trainer))
+    return logs_this_batch(trainer) or is_dry_run(trainer)
 
 
 def values_in_use(driver: Driver, prefix: str) -> dict[str, float]:

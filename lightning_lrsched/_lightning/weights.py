@@ -54,9 +54,13 @@ class TrainedWeights:
 
     def are_finite(self) -> Tensor:
         """Without waiting for the device. Weights whose squares overflow are not, since the next layer's would too."""
-        values = list(self._values().values())
-        halves = [
-            each.abs().amax().float() for each in values if each.dtype == torch.float16
-        ]  # its norm overflows soon
-        norm: Tensor = nn.utils.get_total_norm([*halves, *(each for each in values if each.dtype != torch.float16)])
+        sizes = []
+        for each in self._values().values():
+            if each.dtype == torch.float16:  # its norm overflows soon
+                sizes.append(each.abs().amax().float())
+            elif each.is_cpu and each.dtype == torch.float32 and each.is_contiguous():  # in half the time of a norm
+                sizes.append(each.view(-1).dot(each.view(-1)).sqrt())
+            else:
+                sizes.append(each)
+        norm: Tensor = nn.utils.get_total_norm(sizes)
         return norm.isfinite()

@@ -40,7 +40,8 @@ class Picture:
 
         canvas: Any = FigureCanvasAgg(figure)
         canvas.draw()
-        self.pixels = np.array(canvas.buffer_rgba())[..., :3]
+        self._rgba = np.array(canvas.buffer_rgba())
+        self.pixels = self._rgba[..., :3]
 
     @cached_property
     def png(self) -> bytes:
@@ -48,5 +49,5 @@ class Picture:
         from matplotlib.image import imsave
 
         file = io.BytesIO()
-        imsave(file, self.pixels, format="png", dpi=150, pil_kwargs={"compress_level": 3})
+        imsave(file, self._rgba, format="png", dpi=150, pil_kwargs={"compress_level": 1})
         return file.getvalue()

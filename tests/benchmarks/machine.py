@@ -24,7 +24,7 @@ def passes(*arguments):
 
 
 def main():
-    names = choose(argparse.ArgumentParser(description=__doc__), [name for name in BENCHMARKS if name != "long_sweep"])
+    names = choose(argparse.ArgumentParser(description=__doc__), BENCHMARKS)
     print(f"Device: {devices() or 'no CUDA device'}")
     print(f"Host: {platform.system()} on {platform.machine()}, {os.cpu_count()} cores")
     print(

@@ -1,77 +1,27 @@
 """Speed and memory beside Lightning's own tools: python -m tests.benchmarks.performance [name ...]
 
-Machines drift, so each figure is the median of ratios over short interleaved rounds.
+Machines drift, so each figure is the median of ratios over short interleaved rounds, with its standard error.
 """
 
 import argparse
-import logging
 import math
-import multiprocessing
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from itertools import pairwise
-from pathlib import Path
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning.pytorch.callbacks import LearningRateFinder
-from torch import nn
-from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
 from lightning_lrsched._guard import states
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.suggest.reading import read_curve
-
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-SWEEP = {"min_lr": 1e-7, "max_lr": 1e-4, "early_stop_threshold": None}
-
-
-class Stack(pl.LightningModule):
-    def __init__(self, width, depth, with_scheduler=False, spare_groups=0):
-        super().__init__()
-        self.net = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
-        self.width, self.with_scheduler, self.spare_groups, self.lr = width, with_scheduler, spare_groups, 1e-5
-
-    def training_step(self, batch, batch_idx):
-        return self.net(batch).square().mean()
-
-    def configure_optimizers(self):
-        spare = [{"params": [nn.Parameter(torch.zeros(1))]} for _ in range(self.spare_groups)]
-        optimizer = torch.optim.AdamW([{"params": self.parameters()}, *spare], self.lr)
-        if not self.with_scheduler:
-            return optimizer
-        return [optimizer], [
-            {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000), "interval": "step"}
-        ]
-
-
-def fit(model, callbacks, steps, batch_size=8):
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = pl.Trainer(max_steps=steps, callbacks=callbacks, default_root_dir=folder, devices=1, **QUIET)
-        data = DataLoader([torch.randn(batch_size, model.width)] * 1000, batch_size=None)
-        start = time.perf_counter()
-        trainer.fit(model, data)  # it ends by moving the model to the host, and so waits for the device
-        return time.perf_counter() - start
-
-
-def ratios(rounds, bare, **others):
-    """The median of each contender's time over that of the bare run in the same round."""
-    runs, found = {"bare": bare, **others}, {name: [] for name in others}
-    for index in range(rounds):
-        names = list(runs)
-        times = {name: runs[name]() for name in names[index % len(names) :] + names[: index % len(names)]}
-        for name in others:
-            found[name].append(times[name] / times["bare"])
-    return ", ".join(f"{name} {statistics.median(values):.3f}" for name, values in found.items())
+from tests.benchmarks.growth import growth
+from tests.benchmarks.runs import SWEEP, Stack, fit, in_fresh_processes, peak, ratios, with_its_error
 
 
 def batch_time(callbacks, steps=100, **model):
@@ -89,7 +39,7 @@ class TimesItsTicks(LRScheduleCallback):
     def on_train_end(self, trainer, module):
         start = time.perf_counter()
         for _ in range(200):
-            self._fit.after_batch(None)
+            self._fit._advance()
         microseconds = (time.perf_counter() - start) / 200 * 1e6
         print(f"A tick with {len(self.last_lr)} groups: {microseconds:.0f} microseconds")
         super().on_train_end(trainer, module)
@@ -99,12 +49,11 @@ def schedule():
     print(
         "A batch over a bare batch:",
         ratios(
-            40,
+            200,
             lambda: batch_time([]),
             ours=lambda: batch_time([LRScheduleCallback()]),
             ours_over_1e9_updates=lambda: batch_time([LRScheduleCallback(total=10**9)]),
             torch_scheduler=lambda: batch_time([], with_scheduler=True),
-            an_empty_callback=lambda: batch_time([pl.Callback()]),
         ),
     )
     for groups in (10, 100, 1000):
@@ -119,29 +68,57 @@ def units():
     print("A batch over one with a step clock:", ratios(80, with_total(10**9), the_same=with_total(10**9), **others))
 
 
-def long_sweep():
-    sweep([(100, 3)])
+class TimesItsUpdates(Stack):
+    """Two whole runs differ by more than a finder costs, so its updates are timed inside the same run."""
+
+    def optimizer_step(self, *args, **kwargs):
+        start = now()
+        super().optimizer_step(*args, **kwargs)
+        UPDATES.append(now() - start)
 
 
-def sweep(sizes=((10, 7),)):
-    """A finder's cost is what it adds to a fit of one update, which allocates the optimizer's state too."""
-    model = Stack(2048, 8)
-    for points, rounds in sizes:
+UPDATES = []  # a global, which no restore reaches
 
-        def added(callbacks, steps=1):
-            return fit(model, callbacks, steps, 32) - fit(model, [], 1, 32)
 
-        print(
-            f"{points} points at 34M parameters, over the same bare updates:",
-            ratios(
-                rounds,
-                lambda n=points: added([], n + 1),
-                ours=lambda n=points: added([LRRangeTestCallback(num_steps=n, trials=0, **SWEEP)]),
-                lightning=lambda n=points: added(
-                    [LearningRateFinder(num_training_steps=n, update_attr=False, **SWEEP)]
-                ),
-            ),
-        )
+def now():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def over_its_updates(model, finder, steps):
+    """The time of the one hook in which a finder does all its work, over that of the updates that it makes."""
+    hook = "on_fit_start" if isinstance(finder, LearningRateFinder) else "on_train_batch_start"
+    work, found = getattr(finder, hook), []
+
+    def timed(*args):
+        UPDATES.clear()
+        start = now()
+        try:
+            work(*args)
+        finally:
+            found.append((now() - start) / sum(UPDATES))
+
+    setattr(finder, hook, timed)
+    fit(model, [finder], steps, 32)
+    return found[0]
+
+
+def sweep():
+    model, found = TimesItsUpdates(2048, 8), {"ours": [], "lightning": []}
+    for _ in range(40):
+        found["ours"].append(over_its_updates(model, LRRangeTestCallback(num_steps=10, trials=0, **SWEEP), 1))
+        theirs = LearningRateFinder(num_training_steps=10, update_attr=False, **SWEEP)
+        found["lightning"].append(over_its_updates(model, theirs, 1))
+    figures = ", ".join(f"{name} {with_its_error(values)}" for name, values in found.items())
+    print(f"10 points at 34M parameters, over the same bare updates: {figures}")
+
+
+def default_test():
+    model, tests = TimesItsUpdates(2048, 8), [LRRangeTestCallback(stop_after=True) for _ in range(3)]
+    found = with_its_error([over_its_updates(model, test, 10_000) for test in tests])
+    result = tests[0].result
+    print(f"A default test there, of {result.updates} updates with {len(result.trials)} trials: {found}")
 
 
 def peak_memory(kind):
@@ -157,15 +134,9 @@ def peak_memory(kind):
     return peak()
 
 
-def peak():
-    # Not `ru_maxrss`, which a spawned process inherits from the benchmarks that ran before it.
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def memory():
     kinds, weights = ["plain", "ours", "ours with a folder", "lightning"], 6 * 4097 * 4096 * 4
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        plain, *peaks = pool.map(peak_memory, kinds, 1)
+    plain, *peaks = in_fresh_processes(peak_memory, kinds)
     extra = ", ".join(f"{kind} {(peak - plain) / weights:.2f}" for kind, peak in zip(kinds[1:], peaks, strict=True))
     print(f"Extra peak memory at 100M parameters, in copies of the weights: {extra}")
 
@@ -183,9 +154,7 @@ class TimesItsHooks(LRGuardCallback):
 
     def timed(self, hook):
         def call(*args):
-            if torch.cuda.is_initialized():  # or a read would be charged for the updates that it waits for
-                torch.cuda.synchronize()
-            start = time.perf_counter()
+            start = now()  # or a read would be charged for the updates that it waits for
             hook(*args)
             self.spent += time.perf_counter() - start
 
@@ -215,8 +184,7 @@ def peak_of_the_guard(kind):
 
 def guard_memory():
     kinds, state = ["plain", "host", "folder"], 3 * 2 * 4097 * 4096 * 4
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        plain, *peaks = pool.map(peak_of_the_guard, kinds, 1)
+    plain, *peaks = in_fresh_processes(peak_of_the_guard, kinds)
     extra = ", ".join(f"{kind} {(peak - plain) / state:.2f}" for kind, peak in zip(kinds[1:], peaks, strict=True))
     print(f"The guard's extra peak memory at 34M parameters, in copies of the weights and AdamW's state: {extra}")
 
@@ -245,7 +213,7 @@ def importing():
 
 BENCHMARKS = {
     function.__name__: function
-    for function in (schedule, units, sweep, long_sweep, memory, guard, guard_memory, rules, importing)
+    for function in (schedule, units, sweep, default_test, memory, guard, guard_memory, growth, rules, importing)
 }
 
 
