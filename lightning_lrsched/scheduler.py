@@ -88,7 +88,7 @@ def make_scheduler(
             timeline.check()
     except UnknownLengthError as error:  # whose text speaks of a Trainer
         missing = [name for name, size in (("total", total), ("steps_per_epoch", per_epoch)) if size is None]
-        other = ", or write `CosineRestarts(cycles=3)`" if "`cosine_restarts`" in str(error) else ""
+        other = f", or write {error.other_curve}" if error.other_curve else ""
         raise ValueError(
             f"This schedule depends on the length of the run or of an epoch. Pass `{'=` or `'.join(missing)}=`{other}."
         ) from error
@@ -179,7 +179,8 @@ class _Scheduler(LRScheduler):
 
     @property
     def _plan(self) -> dict[str, Any]:
-        return Plan(self._settings, self._run, START).data
+        assert self._driver is not None
+        return self._driver.plan.data
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -1,12 +1,20 @@
 """The samples and tokens in a batch. They are read off its shapes, so nothing waits for a device."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from lightning_lrsched.schedules.clocks import SAMPLE, TOKEN, Clock, Measure
+
 _DEEPEST, _WIDEST = 6, 32  # a batch may hold long lists of text, or objects that refer to each other
+
+
+def counter_of(clock: Clock, count_tokens: Callable[[Any], int]) -> Callable[[Any], int]:
+    """The function from a batch to its ticks on a measured clock."""
+    assert isinstance(clock, Measure)
+    return samples_in if clock is SAMPLE else count_tokens if clock is TOKEN else clock.amount_in
 
 
 def tokens_in(batch: Any) -> int:

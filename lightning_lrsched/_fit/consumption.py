@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_lrsched._core.batches import samples_in
+from lightning_lrsched._core.batches import counter_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import Counter, Gauge, Odometer
 from lightning_lrsched._lightning.run_length import time_limit
-from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, SAMPLE, SECOND, TIME, TIMER, Clock
+from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, SECOND, TIME, TIMER, Clock
 
 
 class Consumption:
@@ -50,9 +50,7 @@ class Consumption:
         if clock is TIME:
             odometer.start_timing(at_once)
             self._gauges[TIMER.name] = odometer.timer, 0
-        gauge = (
-            odometer.time if clock is TIME else odometer.gauge_of(samples_in if clock is SAMPLE else self._count_tokens)
-        )
+        gauge = odometer.time if clock is TIME else odometer.gauge_of(counter_of(clock, self._count_tokens))
         self._gauges[clock.name] = gauge, self._counts[clock.name] + self._unfinished.get(clock.name, 0) - gauge.total
 
     def after_update(self) -> None:

@@ -13,11 +13,10 @@ from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._fit import summary
 from lightning_lrsched._fit.post import Post
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.logged import logging_step, logs_this_batch
+from lightning_lrsched._lightning.logged import logs_this_batch
 from lightning_lrsched._lightning.trainer import is_dry_run
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.console import say
-from lightning_lrsched._reporting.figures import Picture
 from lightning_lrsched._reporting.preview import PerBatch, Preview, Rehearsal, ValuePreview, planned_updates
 from lightning_lrsched.schedules.clocks import SECOND, TIME
 
@@ -50,9 +49,8 @@ def announce_cooldown(posts: Sequence[Post], reach: Reach) -> None:
 def _plot(
     trainer: Trainer, plan: Plan, per_batch: PerBatch, name: str, show: Callable[[Rehearsal], Preview | ValuePreview]
 ) -> None:
-    viewers = [logger for logger in trainer.loggers if loggers.shows_figures(logger)]
     # A stand-in would draw the plan as it was laid out, and not as it has been fitted to the run since.
-    if not viewers or not trainer.is_global_zero or plan.rate.pace:
+    if not loggers.viewers(trainer) or plan.rate.pace:
         return
     if not all(per_batch.get(clock) for clock in plan.measures - {TIME}):
         return
@@ -64,10 +62,7 @@ def _plot(
         return
     with suppress(ValueError):  # the stand-in run has no plot for a length that only the real one knows
         preview = show(Rehearsal.of(plan, per_batch, updates, _PLOTTED_POINTS))
-        with loggers.warn_on_failure("the plot of the schedule"):
-            picture = Picture(preview.plot())
-            for logger in viewers:
-                loggers.log_figure(logger, name, picture, logging_step(trainer))
+        loggers.show(trainer, name, "the plot of the schedule", preview.plot)
 
 
 def _nominal_pace(plan: Plan) -> PerBatch:

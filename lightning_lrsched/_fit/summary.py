@@ -11,7 +11,7 @@ from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import schedulers_of, unscheduled_groups
 from lightning_lrsched._reporting.preview import PerBatch
-from lightning_lrsched.schedules.clocks import CLOCKS, SAMPLE, TOKEN
+from lightning_lrsched.schedules.clocks import CLOCKS, OF_BATCHES
 from lightning_lrsched.schedules.description import in_words
 
 _UNSPOKEN = ("lr", "scheduler settings", "curve values")
@@ -65,7 +65,7 @@ def _line(plan: Plan, words: dict[str, str], level: str, per_batch: PerBatch) ->
     parts = [words.pop("curve"), level, *(f"{name} {value}" for name, value in words.items())]
     if any(timeline.follows_progress for timeline in plan.timelines.values()):
         parts.append("follows the run's progress, because optimization is manual")
-    if counted := [clock.in_words(round(per_batch[clock])) for clock in (SAMPLE, TOKEN) if clock in plan.measures]:
+    if counted := [clock.in_words(round(per_batch[clock])) for clock in OF_BATCHES if clock in plan.measures]:
         parts.append(f"{' and '.join(counted)} in the first batch")
     return ", ".join(parts)
 

@@ -11,7 +11,7 @@ from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.reach import Reach
 from lightning_lrsched._core.settings import Settings
-from lightning_lrsched._core.values import GroupValue, ModuleValue, key_in_groups
+from lightning_lrsched._core.values import key_in_groups, kind_of
 from lightning_lrsched._fit import agreement, report
 from lightning_lrsched._fit.checks import Checks
 from lightning_lrsched._fit.fit import Fit
@@ -60,12 +60,8 @@ class ValueFit(Fit):
         self._move()
 
     def _find_target(self) -> None:
-        self.target: ModuleValue | GroupValue
-        self._written_to = list(map(Rates, self._optimizers.values())) if key_in_groups(self._path) else []
-        if self._written_to:
-            self.target = GroupValue(self._path, self._written_to)
-        else:
-            self.target = ModuleValue(self._path, self.trainer.lightning_module)
+        optimizers = list(map(Rates, self._optimizers.values()))
+        self.target = kind_of(self._path)(self._path, self.trainer.lightning_module, optimizers)
 
     @override
     def _move(self) -> None:
@@ -90,10 +86,9 @@ class ValueFit(Fit):
 
     @override
     def _groups_have_changed(self) -> bool:
-        changed = [rates.have_changed() for rates in self._written_to]
-        if any(changed):  # new groups come with values of their own, which are no other writer's
+        if have_changed := self.target.has_new_places():  # their values are their own, and no other writer's
             self.target.last = None
-        return any(changed)
+        return have_changed
 
     @override
     def after_training(self) -> None:

@@ -8,8 +8,9 @@ from lightning_lrsched._guard.detector import Failure
 from lightning_lrsched._guard.record import Record
 from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._lightning.engines import optimizers_of
-from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
+from lightning_lrsched._reporting.console import Once
 from lightning_lrsched.range_test.peaks import look_ahead
 
 _MARGIN = 0.5  # a warmup passes rates that a whole run would not bear
@@ -26,7 +27,7 @@ class Cuts:
 
     def __init__(self, trainer: Trainer, settings: Settings, record: Record) -> None:
         self._trainer, self._settings, self._record = trainer, settings, record
-        self._ceiling, self._has_told = math.inf, False
+        self._ceiling, self._once = math.inf, Once()
         self._rates: dict[int, Rates] = {}
         self.meet_the_optimizers()
 
@@ -68,10 +69,10 @@ class Cuts:
 
     def check(self, highest: float) -> None:
         """Warn once if the rates in use show that a cut has not held."""
-        if highest > _OVERSHOOT * self._ceiling and not self._has_told:
-            self._has_told = True
-            rank_zero_warn(
+        if highest > _OVERSHOOT * self._ceiling:
+            self._once.warn(
                 f"Something else has set the rate to {highest:.3g}, after the guard had lowered its peak to"
                 f" {self._ceiling:.3g}. Code that computes the rate from a value of its own undoes each cut: use"
-                " `LRScheduleCallback` or one of torch's schedulers in its place."
+                " `LRScheduleCallback` or one of torch's schedulers in its place.",
+                "undone",
             )

@@ -106,12 +106,8 @@ class Trace:
 
     def log(self, trainer: Trainer, rollbacks: Sequence[Rollback]) -> None:
         """To the loggers that show figures."""
-        viewers = list(filter(loggers.shows_figures, trainer.loggers))
-        if viewers and rollbacks and trainer.is_global_zero:
-            with loggers.warn_on_failure("the figure of the rollbacks"):
-                picture = figures.Picture(self.draw(rollbacks))
-                for logger in viewers:
-                    loggers.log_figure(logger, f"{PREFIX}/run", picture, logging_step(trainer))
+        if rollbacks:
+            loggers.show(trainer, f"{PREFIX}/run", "the figure of the rollbacks", lambda: self.draw(rollbacks))
 
 
 def _highest(rows: Values, stride: int) -> Values:

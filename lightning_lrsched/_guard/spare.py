@@ -11,6 +11,7 @@ from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.learnt import load_in_place
 from lightning_lrsched._lightning.ranks import Ranks
 from lightning_lrsched._lightning.run_length import batches_done
+from lightning_lrsched._reporting.console import Once
 
 _NAME = "lr_guard_good.ckpt"
 
@@ -32,7 +33,7 @@ class Spare:
     def __init__(self, trainer: Trainer, ranks: Ranks, record: Record) -> None:
         self._trainer, self._ranks, self._record, self.save = trainer, ranks, record, trainer.save_checkpoint
         self._path, self._saved_at = record.spare, batches_done(trainer)
-        self.is_wanted = self._has_told = False
+        self.is_wanted, self._once = False, Once()
 
     def note_a_save(self, filepath: Path) -> None:
         """The latest folder is the place for the file, until there is one."""
@@ -81,9 +82,9 @@ class Spare:
             self._record.spare = earlier
         if (problem := self._ranks.first(problem)) is None:
             self._record.spare, self._record.spare_step = self._path, good.step
-        elif not self._has_told:
-            self._has_told = True
-            rank_zero_warn(f"The guard could not save a good state as {self._path!r}: {problem}. Training goes on.")
+        else:
+            text = f"The guard could not save a good state as {self._path!r}: {problem}. Training goes on."
+            self._once.warn(text, "unsaved")
 
     def remove(self) -> None:
         """The file, if there is one."""

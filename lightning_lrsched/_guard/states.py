@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from lightning_lrsched._guard.detector import YOUNG
 from lightning_lrsched._guard.history import History
 from lightning_lrsched._guard.record import Record
-from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.learnt import LearntState
 from lightning_lrsched._lightning.ranks import Ranks
 from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._lightning.weights import size_of
+from lightning_lrsched._reporting.console import Once
 from lightning_lrsched._restore.storage import FolderStore
 
 _SMALL = 2**21  # bytes of weights. So few are copied by count and not by the clock, which keeps such runs repeatable
@@ -55,7 +56,7 @@ class States:
         self._trainer, self._ranks, self._record, self._folder = trainer, ranks, record, folder
         self.good: list[Kept] = []
         self.on_trial: Kept | None = None
-        self._next_at, self._last_age, self._has_told = 0.0, 0, False
+        self._next_at, self._last_age, self._once = 0.0, 0, Once()
 
     def is_due(self, age: int) -> bool:
         """Whether this rank can afford another. A run can spare a tenth of its age, up to a point."""
@@ -72,9 +73,7 @@ class States:
             return state
         if state is not None:
             state.close()
-        if not self._has_told:
-            self._has_told = True
-            rank_zero_warn(f"{problem}. Training goes on, and the guard keeps the states that it has, if any.")
+        self._once.warn(f"{problem}. Training goes on, and the guard keeps the states that it has, if any.", "full")
         return None
 
     def take(self, norm: float, began: float | None = None) -> None:

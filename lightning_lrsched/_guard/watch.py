@@ -22,11 +22,11 @@ from lightning_lrsched._guard.states import States
 from lightning_lrsched._lightning.asserts import let_nan_through_bce
 from lightning_lrsched._lightning.detours import runs_step_hooks
 from lightning_lrsched._lightning.engines import engine_of
-from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.loops import around_training_step, takes_iterator
 from lightning_lrsched._lightning.ranks import Ranks, gather
 from lightning_lrsched._lightning.run_length import batches_done
-from lightning_lrsched._reporting.console import say
+from lightning_lrsched._reporting.console import Once, say
 from lightning_lrsched._restore.kinds import Machinery
 from lightning_lrsched._restore.patches import Patches
 
@@ -63,7 +63,7 @@ class Watch:
         self._recovery = Recovery(trainer, settings, record, self.states, self.spare)
         self._layout: Layout | None = None
         self._probe: Probe | None = None
-        self._told: set[str] = set()
+        self._once, self._has_told_of_a_game = Once(), False
         self._earlier_rollbacks, self._read_at = len(record.rollbacks), trainer.global_step
         self._updates = self._calm_updates = self._updates_on_trial = 0
         self._unfrozen, self._norm = -1, math.nan
@@ -228,17 +228,12 @@ class Watch:
         if not health.has_finite_buffers and (kept := self.states.latest) is not None:
             kept.state.mend_buffers()
         if (self._record.sieves or not health.has_finite_buffers) and self._record.history.not_finite < WINDOW:
-            self._tell(
+            self._once.warn(
                 "A batch has given a loss or a gradient that is not finite, between batches that were well. No lower"
                 " rate cures that, so the guard keeps such batches from the model and leaves the rate alone. Look for"
                 " NaN in the data, and for a loss that divides by 0 or takes its logarithm."
             )
         return True
-
-    def _tell(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
-            rank_zero_warn(text)
 
     @property
     def _judges(self) -> bool:
@@ -249,8 +244,8 @@ class Watch:
         history = self._record.history
         if history.not_finite >= WINDOW or self._engine.scaler_is_spent:
             return detector.as_not_finite(history, batches_done(self._trainer))
-        if self._settings.detect_jumps and not self._judges and "game" not in self._told:
-            self._told.add("game")
+        if self._settings.detect_jumps and not self._judges and not self._has_told_of_a_game:
+            self._has_told_of_a_game = True
             say(f"{report.PREFIX}: the optimizers have losses of their own, as in a GAN, so only NaN and inf count.")
         return detector.judge(history, is_final) if self._judges else None
 
@@ -285,7 +280,7 @@ class Watch:
                 f"{report.in_words(failure, self._trainer.global_step)}, with no room for a state to go back to."
             )
         else:
-            self._tell("The loss has risen and stayed up, but the guard had no room for a state to go back to.")
+            self._once.warn("The loss has risen and stayed up, but the guard had no room for a state to go back to.")
             self._start_afresh(failure.rise)
 
     def _try_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -326,7 +321,7 @@ class Watch:
         """The last look, which no later one can put right."""
         self.look(is_thorough=True, is_final=True)
         if self._judges and (failure := detector.bad_end(self._record.history)) is not None:
-            self._tell(
+            self._once.warn(
                 f"The loss has risen from {failure.best:.3g} to {failure.level:.3g} in the last updates, too late for"
                 " the guard to tell why. The model may be broken."
             )

@@ -22,6 +22,11 @@ def weights_of(trainer: Trainer, modules: list[nn.Module]) -> list[Tensor]:
     return list({id(weight): weight for weight in found}.values())
 
 
+def trainable_ids(module: nn.Module) -> set[int]:
+    """Of the parameters that need a gradient."""
+    return {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+
+
 def size_of(trainer: Trainer) -> int:
     """The bytes of the module's weights and buffers."""
     module = trainer.lightning_module

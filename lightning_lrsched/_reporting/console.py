@@ -2,10 +2,23 @@
 
 from tqdm import tqdm
 
-from lightning_lrsched._lightning.flavour import rank_zero_info
+from lightning_lrsched._lightning.flavour import rank_zero_info, rank_zero_warn
 
 
 def say(line: str) -> None:
     """Print on rank zero, clear of the progress bar."""
     with tqdm.external_write_mode():
         rank_zero_info(line)
+
+
+class Once:
+    """Warnings that are given once for each cause."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def warn(self, text: str, cause: str | None = None) -> None:
+        """Without a `cause`, the text is its own."""
+        if (cause or text) not in self._told:
+            self._told.add(cause or text)
+            rank_zero_warn(text)

@@ -4,27 +4,43 @@ import io
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from lightning_lrsched._lightning.flavour import (
     CometLogger,
     Logger,
     MLFlowLogger,
     TensorBoardLogger,
+    Trainer,
     WandbLogger,
     rank_zero_warn,
 )
+from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._reporting.figures import Picture
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _LONGEST_FOR_MLFLOW = 150  # of its 250 characters, which the logger's own prefix needs some of
 
 
-def shows_figures(logger: Logger) -> bool:
-    """Whether `log_figure` does anything for this logger."""
-    return isinstance(logger, (TensorBoardLogger, WandbLogger, MLFlowLogger, CometLogger))
+def viewers(trainer: Trainer) -> list[Logger]:
+    """The loggers for which `log_figure` does anything on this rank."""
+    kinds = TensorBoardLogger, WandbLogger, MLFlowLogger, CometLogger
+    return [logger for logger in trainer.loggers if isinstance(logger, kinds) and trainer.is_global_zero]
+
+
+def show(trainer: Trainer, name: str, what: str, draw: Callable[[], "Figure"]) -> None:
+    """Draw a figure once for all of those, if there are any."""
+    if found := viewers(trainer):
+        with warn_on_failure(what):
+            picture = Picture(draw())
+            for logger in found:
+                log_figure(logger, name, picture, logging_step(trainer))
 
 
 def log_scalars(logger: Logger, values: Mapping[str, float], step: int) -> None:

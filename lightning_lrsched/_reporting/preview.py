@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -114,6 +114,23 @@ def _spread(count: int, most: int) -> list[int]:
     return [index * (count - 1) // max(most - 1, 1) for index in range(most)]
 
 
+class Size(NamedTuple):
+    """The arguments of `preview` that describe the run, as the user has typed them."""
+
+    steps: Any
+    epochs: Any
+    batches_per_epoch: Any
+    accumulate_grad_batches: Any
+    max_time: Any
+
+    def as_run(self) -> Run:
+        """Checked."""
+        steps, epochs, per_epoch = (optional(whole)(name, getattr(self, name)) for name in self._fields[:3])
+        window = whole("accumulate_grad_batches", self.accumulate_grad_batches)
+        max_time = None if self.max_time is None or steps or epochs else _read_time(self.max_time)
+        return Run(per_epoch, epochs, steps, ((0, window),), max_time=max_time)
+
+
 @dataclass(frozen=True)
 class Rehearsal:
     """A plan in a run that is only imagined, in which each batch uses the same."""
@@ -131,18 +148,14 @@ class Rehearsal:
         return cls(own, {clock: per_batch[clock] for clock in own.measures}, steps)
 
     @classmethod
-    def from_arguments(cls, settings: Settings, **given: Any) -> "Rehearsal":
-        """From those of `preview`, with the warnings that go with them."""
-        per_epoch, epochs, steps = (
-            optional(whole)(name, given[name]) for name in ("batches_per_epoch", "epochs", "steps")
-        )
-        window, points = (whole(name, given[name]) for name in ("accumulate_grad_batches", "points"))
-        max_time = None if given["max_time"] is None or steps or epochs else _read_time(given["max_time"])
-        run = Run(per_epoch, epochs, steps, ((0, window),), max_time=max_time)
+    def from_arguments(cls, settings: Settings, size: Size, points: Any, *in_a_batch: Any) -> "Rehearsal":
+        """From those of `preview`, with the warnings that go with them. A batch has samples, tokens and seconds."""
+        run, points = size.as_run(), whole("points", points)
+        per_epoch, max_time = run.batches_per_epoch, run.max_time
         per_batch = {
-            clock: positive(name, given[name]) * (SECOND if clock is TIME else 1)
-            for clock, name in _ARGUMENTS.items()
-            if given[name] is not None
+            clock: positive(name, amount) * (SECOND if clock is TIME else 1)
+            for (clock, name), amount in zip(_ARGUMENTS.items(), in_a_batch, strict=True)
+            if amount is not None
         }
         has_a_size = STEP.length(run) is not None or max_time or parse_duration(settings.timing.total or 0).measured_on
         if not has_a_size or (settings.timing.clock.is_coarse and per_epoch is None):
@@ -151,7 +164,7 @@ class Rehearsal:
             )
         plan = Plan(settings, run, START)
         if missing := (plan.measures | ({TIME} if max_time else set())) - per_batch.keys():
-            names = " and ".join(sorted(f"`{_ARGUMENTS[clock]}`" for clock in missing))
+            names = " and ".join(sorted(f"`{_ARGUMENTS.get(clock, clock.plural)}`" for clock in missing))
             raise ValueError(f"To count this schedule, `preview` needs {names}, for the batches of all ranks together.")
         updates = (None if settings.stop_at_total else STEP.length(run)) or planned_updates(plan, per_batch) or 1
         if updates > points == USUAL_POINTS:
@@ -165,7 +178,7 @@ class Rehearsal:
         counts = [self.plan.foresee(step, self.per_batch) for step in self.steps] if self.per_batch else []
         return {
             _COLUMNS[clock]: [each[clock.name] / SECOND if clock is TIME else each[clock.name] for each in counts]
-            for clock in self.per_batch
+            for clock in self.per_batch.keys() & _COLUMNS.keys()
         }
 
     def rates(self, base: float) -> Preview:

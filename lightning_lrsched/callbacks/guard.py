@@ -26,6 +26,7 @@ from lightning_lrsched._lightning.trainer import (
     require_lightning_trainer,
     skip_idle_hooks,
 )
+from lightning_lrsched._lightning.weights import trainable_ids
 from lightning_lrsched.callbacks._scheduling import Optimizers
 
 
@@ -137,7 +138,7 @@ class LRGuardCallback(CallbackOfBoth):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trainable = {id(parameter) for parameter in pl_module.parameters() if parameter.requires_grad}
+        self._trainable = trainable_ids(pl_module)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -23,6 +23,7 @@ from lightning_lrsched._lightning.trainer import (
     remind_the_schedulers,
     require_lightning_trainer,
 )
+from lightning_lrsched._lightning.weights import trainable_ids
 from lightning_lrsched._reporting.console import say
 from lightning_lrsched.range_test import report
 from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first_open_epoch, tell_of_a_miss
@@ -192,7 +193,7 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trainable = {id(parameter) for parameter in pl_module.parameters() if parameter.requires_grad}
+        self._trainable = trainable_ids(pl_module)
         if self._settings.stop_after:
             catch_in_fit_loop(trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
         # Now, and not when training starts: a fit with nothing to do builds an optimizer too, which may be saved.

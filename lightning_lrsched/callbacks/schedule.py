@@ -20,7 +20,7 @@ from lightning_lrsched._fit.state import Remains, check_state
 from lightning_lrsched._lightning.engines import optimizers_of, require_restorable
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import callbacks_of, token_counter
-from lightning_lrsched._reporting.preview import USUAL_POINTS, PerBatch, Preview, Rehearsal
+from lightning_lrsched._reporting.preview import USUAL_POINTS, PerBatch, Preview, Rehearsal, Size
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched.callbacks._scheduling import Interval, Optimizers, SchedulingCallback, read_counter
 from lightning_lrsched.schedules import Schedule
@@ -211,17 +211,9 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
             tokens_per_batch: The same for one in tokens.
             seconds_per_batch: The pace, for one in time.
         """
+        run = Size(steps, epochs, batches_per_epoch, accumulate_grad_batches, max_time)
         rehearsal = Rehearsal.from_arguments(
-            self._settings,
-            steps=steps,
-            epochs=epochs,
-            batches_per_epoch=batches_per_epoch,
-            accumulate_grad_batches=accumulate_grad_batches,
-            points=points,
-            max_time=max_time,
-            batch_size=batch_size,
-            tokens_per_batch=tokens_per_batch,
-            seconds_per_batch=seconds_per_batch,
+            self._settings, run, points, batch_size, tokens_per_batch, seconds_per_batch
         )
         base = self._settings.lr or 1.0
         rehearsal.warn_of_doubts(base)

@@ -18,7 +18,7 @@ from lightning_lrsched._fit.value_fit import ValueFit
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of, scheduled_stop, token_counter
-from lightning_lrsched._reporting.preview import USUAL_POINTS, Rehearsal, ValuePreview
+from lightning_lrsched._reporting.preview import USUAL_POINTS, Rehearsal, Size, ValuePreview
 from lightning_lrsched.callbacks._scheduling import Interval, Optimizers, SchedulingCallback, read_counter
 from lightning_lrsched.callbacks.schedule import LRScheduleCallback
 from lightning_lrsched.schedules import Constant, Function, Schedule
@@ -95,17 +95,9 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
             1       32     0.5
             2       64       1
         """
+        run = Size(steps, epochs, batches_per_epoch, accumulate_grad_batches, max_time)
         rehearsal = Rehearsal.from_arguments(
-            self._settings,
-            steps=steps,
-            epochs=epochs,
-            batches_per_epoch=batches_per_epoch,
-            accumulate_grad_batches=accumulate_grad_batches,
-            points=points,
-            max_time=max_time,
-            batch_size=batch_size,
-            tokens_per_batch=tokens_per_batch,
-            seconds_per_batch=seconds_per_batch,
+            self._settings, run, points, batch_size, tokens_per_batch, seconds_per_batch
         )
         rehearsal.warn_of_doubts(None)
         return rehearsal.values()

@@ -31,6 +31,7 @@ from lightning_lrsched.range_test.kept_callbacks import read_entries
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.sizes import Sizes
 from lightning_lrsched.range_test.suggest.curve import Smoother
+from lightning_lrsched.range_test.suggest.policies import POLICIES
 from lightning_lrsched.schedules import Span
 from lightning_lrsched.schedules.clocks import STEP, TIME
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration, positive_duration
@@ -48,7 +49,9 @@ def _one_of(*choices: str, **aliases: str) -> Callable[[str, Any], str]:
 
 def _method(name: str, value: Any) -> Any:
     value = imported(name, value) if is_path(value) else value
-    return value if callable(value) else choice(name, value, ["auto", *RULES], {"steepest": "steep", "min": "minimum"})
+    return (
+        value if callable(value) else choice(name, value, [*POLICIES, *RULES], {"steepest": "steep", "min": "minimum"})
+    )
 
 
 def _threshold(name: str, value: Any) -> float | str | None:
@@ -160,9 +163,14 @@ class Settings:
         return bool(getattr(self, name) == getattr(Settings, name))
 
     @property
+    def policy(self) -> str:
+        """The name of the search. Beside a rule, that of `auto` reads the sweep."""
+        return self.method if isinstance(self.method, str) and self.method in POLICIES else "auto"
+
+    @property
     def searches(self) -> bool:
         """Whether trials follow the sweep."""
-        return self.method == "auto" and self.trials > 0
+        return self.method == self.policy and self.trials > 0
 
     @property
     def validates(self) -> bool:

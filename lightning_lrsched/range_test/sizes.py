@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lightning_lrsched._core.batches import samples_in
+from lightning_lrsched._core.batches import counter_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import replicas
 from lightning_lrsched._lightning.run_length import measure_run
 from lightning_lrsched._lightning.trainer import scheduled_stop, token_counter
 from lightning_lrsched.schedules.base import Span
-from lightning_lrsched.schedules.clocks import SAMPLE, STEP, TIME, TOKEN, Clock
+from lightning_lrsched.schedules.clocks import OF_BATCHES, STEP, TIME, Clock
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
 
 
@@ -23,7 +23,7 @@ class Sizes:
 
     def of(self, batch: Any, clock: Clock) -> int:
         """On all ranks together."""
-        return int(samples_in(batch) if clock is SAMPLE else self._count_tokens(batch)) * replicas(self._trainer)
+        return int(counter_of(clock, self._count_tokens)(batch)) * replicas(self._trainer)
 
     def first(self, clock: Clock) -> int:
         """That of the run's batch that is in hand."""
@@ -32,7 +32,7 @@ class Sizes:
     def as_far_as_known(self) -> dict[Clock, float]:
         """The same in each unit that the batch can be counted in."""
         known: dict[Clock, float] = {}
-        for clock in (SAMPLE, TOKEN):
+        for clock in OF_BATCHES:
             with suppress(ValueError):
                 known[clock] = self.first(clock)
         return known

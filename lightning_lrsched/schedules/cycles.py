@@ -206,14 +206,18 @@ class CosineRestarts(Schedule):
             raise ValueError(f"`growth={self.growth}` leaves the first cycles no length. Write fewer `cycles`.")
 
 
+class _UnknownCyclesError(UnknownLengthError):
+    other_curve = "`CosineRestarts(cycles=3)`"
+
+
 @lru_cache(maxsize=256)
 def _automatic_cycles(span: Span) -> int:
     first = EPOCH.convert(Fraction(span.lead), CLOCKS[span.clock], span.run)
     last = EPOCH.convert(Fraction(span.lead + span.ticks), CLOCKS[span.clock], span.run)
     is_still_open = span.lead + span.ticks >= LONGEST  # a total that only the run's pace will tell
     if first is None or last is None or is_still_open:
-        raise UnknownLengthError(
+        raise _UnknownCyclesError(
             "`cosine_restarts` picks its cycles from the number of epochs, which is unknown in this run."
-            " Write `CosineRestarts(cycles=3)`, or another number."
+            f" Write {_UnknownCyclesError.other_curve}, or another number."
         )
     return math.isqrt(max(math.ceil(last - first), 1) - 1) + 1

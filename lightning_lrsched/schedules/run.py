@@ -6,7 +6,13 @@ from itertools import pairwise
 
 
 class UnknownLengthError(ValueError):
-    """A curve or a duration needs a length that the run does not give."""
+    """A curve or a duration needs a length that the run does not give.
+
+    Attributes:
+        other_curve: One that would do without it.
+    """
+
+    other_curve: str | None = None
 
 
 @dataclass(frozen=True)

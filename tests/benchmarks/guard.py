@@ -14,7 +14,7 @@ from statistics import median
 import lightning.pytorch as pl
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback
-from tests.benchmarks.performance import QUIET
+from tests.benchmarks.runs import QUIET
 from tests.benchmarks.suggestion import records
 from tests.benchmarks.suggestion.grid import SEEDS, Truth
 from tests.benchmarks.suggestion.score import PARTS, prepare_worker

@@ -120,7 +120,7 @@ class _Test:
         settings, answer, meter, sign = self.settings, self.trials.answer, self.runner.meter, sweep.judge.sign
         smoothed = list(map(settings.smoother().add, sweep.losses))
         curve = sweep.lrs[sweep.kept], smoothed[sweep.kept]
-        rules = {"auto": answer and answer.suggestion, **{name: rule(*curve) for name, rule in RULES.items()}}
+        rules = {settings.policy: answer and answer.suggestion, **{name: rule(*curve) for name, rule in RULES.items()}}
         name = settings.method if isinstance(settings.method, str) else describe(settings.method)
         if callable(settings.method):
             rules[name] = _ask(settings.method, *curve)

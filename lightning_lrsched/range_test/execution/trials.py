@@ -15,8 +15,9 @@ from lightning_lrsched.range_test.execution.sweep import Sweep
 from lightning_lrsched.range_test.outline import Outline
 from lightning_lrsched.range_test.suggest.answer import Answer, Scope
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
+from lightning_lrsched.range_test.suggest.policies import POLICIES, Policy
 from lightning_lrsched.range_test.suggest.rehearsals import Rehearsals, leaves_room_for_quick_trials
-from lightning_lrsched.range_test.suggest.search import SHORTEST_TRIAL, Bracketing, Policy
+from lightning_lrsched.range_test.suggest.search import SHORTEST_TRIAL
 from lightning_lrsched.range_test.suggest.trials import Stage, Tried, late, trial_shape
 
 _MOST_POINTS = 100  # in a trial: each one waits for the device
@@ -46,9 +47,9 @@ class Trials:
             # Where the sweep has no answer, a short run needs its trials as much as a long one.
             run_length = scope.run_length if scope.run_length and self.answer else math.inf
             allowed = without_a_budget(settings, sweep.outcome.updates, sweep.extra_updates, run_length)
-            policy = Bracketing(scope, allowed)
+            policy = POLICIES[settings.policy](scope, allowed)
             if tried := self._follow(policy, judges.quick, _held, most=allowed.trials):
-                quick = policy.stage(tried), self.answer
+                quick = Stage(tried, scope.reading, scope.reading.start), self.answer
         if outline is not None:
             self._rehearse(scope, outline, quick)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from lightning_lrsched.range_test.suggest.answer import Answer, Scope, from_idle_trials, from_stage, random_walk_drift
 from lightning_lrsched.range_test.suggest.trials import Stage, Tried
@@ -15,16 +15,6 @@ _HOLD_MARGIN = 0.04  # above the trials' floor: their long hold is harsher than 
 _MOMENTUM_MARGIN = 0.45  # for each decade by which momentum enlarges the step, and by which the run is longer
 _RUSHED = 0.3  # the travel from which that margin counts in full
 _CLEAN_SWEEP = 10  # a fall of this many times the noise shows reliably where the loss turns up
-
-
-class Policy(Protocol):
-    """Decides from its trials so far, and never runs one."""
-
-    def next_trial(self, tried: Sequence[Tried], left: float) -> tuple[float, int] | None:
-        """(peak rate, updates) of the trial to run now, or None when it is done. `left` is the budget in updates."""
-
-    def answer(self, tried: Sequence[Tried]) -> Answer | None:
-        """None if no trial got anywhere."""
 
 
 class Allowed(NamedTuple):
