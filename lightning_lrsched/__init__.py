@@ -10,6 +10,8 @@ from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.scheduler import make_scheduler
 from lightning_lrsched.schedules.plateau import Plateau
 
+__version__ = "0.2.0"
+
 __all__ = [
     "LRGuardCallback",
     "LRRangeTestCallback",

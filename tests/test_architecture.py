@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from graphlib import TopologicalSorter
+from importlib.metadata import requires
 
 import pytest
 
@@ -56,6 +57,12 @@ def test_other_libraries_stay_in_their_places(name):
             assert allowed is None or top in allowed, imported
             if top in ("lightning", "pytorch_lightning") or any(piece.startswith("_") for piece in rest):
                 assert name.startswith("_lightning.") or (name, top) == ("_restore.torch_private", "torch"), imported
+
+
+def test_every_library_that_is_imported_is_declared():
+    declared = {re.match(r"[\w-]+", line)[0] for line in requires("lightning-lrsched") if "extra ==" not in line}
+    imported = {path.partition(".")[0] for name in SOURCES for path in imports(name)} - set(sys.stdlib_module_names)
+    assert {name.replace("_", "-") for name in imported} - declared == {"lightning-lrsched"}
 
 
 def test_there_is_no_import_circle():

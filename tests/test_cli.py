@@ -165,9 +165,9 @@ def test_two_schedule_callbacks():
 
 
 def test_short_flags_are_off_until_used():
-    assert run(short=True) == [1] * 10
+    assert run(short=True) == run("--lr_schedule.warmup=2", "--lr_schedule=false", short=True) == [1] * 10
     assert run("--lr_schedule.schedule=linear", "--lr_schedule.warmup=50%", short=True) == pytest.approx(HALF_WARMUP)
-    assert run("--config=lightning_logs/version_1/config.yaml", short=True) == pytest.approx(HALF_WARMUP)
+    assert run("--config=lightning_logs/version_2/config.yaml", short=True) == pytest.approx(HALF_WARMUP)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_a_value_and_a_test_of_all_optimizers_from_flags_and_then_from_the_saved
 
 
 @pytest.mark.parametrize(
-    "flag", ["--lr_guard=LRGuardCallback", "--lr_guard.factor=25%", "--lr_guard.max_rollbacks=1e1"]
+    "flag", ["--lr_guard=true", "--lr_guard=LRGuardCallback", "--lr_guard.factor=25%", "--lr_guard.max_rollbacks=1e1"]
 )
 def test_the_guard_from_a_flag_and_then_from_the_saved_config(flag):
     for arguments in ([flag], ["--config=lightning_logs/version_0/config.yaml"]):

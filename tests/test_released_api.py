@@ -3,11 +3,13 @@
 import inspect
 import json
 import pkgutil
+import re
+from importlib.metadata import version
 
 import pytest
 
-from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
-from tests.helpers import FIXTURES
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, __version__
+from tests.helpers import FIXTURES, ROOT
 
 RELEASED = json.loads((FIXTURES / "v1/api.json").read_text())
 
@@ -33,3 +35,8 @@ def test_the_released_members_and_state_keys():
     assert (test.result, test.results, test.optimizer_idx) == (None, [], 0)
     assert schedule.state_key == "LRScheduleCallback{'optimizer_idx': 1}"
     assert test.state_key == "LRRangeTestCallback{'optimizer_idx': 0}"
+
+
+def test_the_version_is_the_installed_one_and_heads_the_changes():
+    newest = re.search(r"^## (.+)", (ROOT / "docs/changes.md").read_text(encoding="utf-8"), re.M)[1]
+    assert __version__ == version("lightning-lrsched") == newest
