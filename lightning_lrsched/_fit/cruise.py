@@ -1,5 +1,7 @@
 """The usual batch, with few hooks and calls. On a tiny model those are all that a schedule costs."""
 
+from typing import Any
+
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.driver import Driver
@@ -16,6 +18,7 @@ class Cruise:
     Whenever it meets anything else it says so, and the fit takes over in the same hook.
 
     Attributes:
+        idle_hooks: Those of the callback that it can do without.
         patches: Undone when it ends.
     """
 
@@ -23,6 +26,8 @@ class Cruise:
         assert isinstance(position.updates, UpdateCounter)
         self.patches, self._strategy, self._loop = Patches(), trainer.strategy, trainer.fit_loop.epoch_loop
         self._position, self._updates, self._checks = position, position.updates, checks
+        self._odometer = position.consumption.odometer
+        self.idle_hooks = ["on_before_backward", *([] if self._odometer else ["on_train_batch_start"])]
         self._rate, self._rates, self._timeline = driver.rate, driver.rates, driver.plan.rate
         self._optimizers, self._max_steps = list(self._strategy.optimizers), self._loop.max_steps
 
@@ -31,7 +36,12 @@ class Cruise:
         """Whether the plan allows one at all."""
         rate, settings = driver.plan.rate, driver.settings
         is_plain = driver.wrapped is None and len(driver.tracks) == 1 and not rate.schedule._depends_on_base
-        return is_plain and not (driver.plan.measures or settings.stop_at_total or rate.timing.clock.is_coarse)
+        return is_plain and not (settings.stop_at_total or rate.timing.clock.is_coarse)
+
+    def before_batch(self, batch: Any) -> None:
+        """Count it. Any change can wait for the update."""
+        if self._odometer is not None:
+            self._odometer.before_batch(batch)
 
     def before_update(self, optimizer: Optimizer) -> bool:
         """Count it. False if the optimizer, its groups or the run's limit are not the same, or there is no gradient."""
@@ -39,10 +49,13 @@ class Cruise:
             return False
         return optimizer is self._updates.optimizer and self._updates.note_usual_attempt(self._rates)
 
-    def after_batch(self) -> bool:
+    def after_batch(self, batch: Any) -> bool:
         """Tick. False if there was no update, something else has written to the groups, or the rate comes to 0."""
         if not (self._rates.are_untouched() and self._position.after_usual_batch(self._updates)):
             return False
+        if self._odometer is not None:
+            self._odometer.after_batch(batch)
+            self._position.consumption.after_update()
         counts = self._position.counts
         self._timeline.move_to(counts)
         if not (factor := self._timeline.factor()):

@@ -47,11 +47,11 @@ class Position:
 
     @property
     def is_usual(self) -> bool:
-        """Whether nothing is measured, and the updates are plain to count."""
-        return self.consumption.odometer is None and isinstance(self.updates, UpdateCounter) and self.updates.is_usual
+        """Whether the updates are plain to count."""
+        return isinstance(self.updates, UpdateCounter) and self.updates.is_usual
 
     def after_usual_batch(self, updates: UpdateCounter) -> bool:
-        """`after_batch` for such a run. False, and nothing done, unless the batch has ended a window."""
+        """`after_batch` for such a run, without what is measured. False, and nothing done, unless the batch has ended a window."""
         counts, global_step = self.counts, self._steps.completed
         if global_step == counts["global_step"]:
             return False

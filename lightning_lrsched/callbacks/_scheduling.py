@@ -33,7 +33,6 @@ Optimizers = Count | Sequence[Count] | str
 TokenCounter = Callable[[Any], int]
 
 F = TypeVar("F", bound=Fit)
-_IDLE_IN_A_CRUISE = ("on_train_batch_start", "on_before_backward")
 
 
 def read_counter(value: TokenCounter | str | None) -> TokenCounter | None:
@@ -151,8 +150,8 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._fit:
-            self._fit.before_batch(batch)
+        if fit := self._fit:
+            (fit.cruise or fit).before_batch(batch)
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -184,10 +183,10 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
             for logger in trainer.loggers:
                 log_scalars(logger, self._to_log, logging_step(trainer))
             self._to_log = {}
-        if not (fit.cruise and fit.cruise.after_batch()):
+        if not (fit.cruise and fit.cruise.after_batch(batch)):
             fit.after_batch(batch)
             if fit.cruise:
-                skip_hooks(fit.cruise.patches, trainer, self, _IDLE_IN_A_CRUISE, SchedulingCallback)
+                skip_hooks(fit.cruise.patches, trainer, self, fit.cruise.idle_hooks, SchedulingCallback)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
