@@ -51,7 +51,7 @@ class Position:
         return isinstance(self.updates, UpdateCounter) and self.updates.is_usual
 
     def after_usual_batch(self, updates: UpdateCounter) -> bool:
-        """`after_batch` for such a run, without what is measured. False, and nothing done, unless the batch has ended a window."""
+        """`after_batch` for such a run, without what is measured. False, and nothing done, inside a window."""
         counts, global_step = self.counts, self._steps.completed
         if global_step == counts["global_step"]:
             return False
