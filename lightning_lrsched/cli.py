@@ -39,13 +39,12 @@ class LRSchedCLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_core_arguments_to_parser(parser)
         for key, callback in _CALLBACKS.items():
-            summary = f"`true` for its defaults, or its arguments, which `--{key}.help` lists."
-            parser.add_argument(f"--{key}", type=callback | bool | None, help=f"An `{callback.__name__}`: {summary}")
+            parser.add_subclass_arguments(callback, key, required=False)
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init.get(str(self.subcommand), self.config_init)
         given = kwargs.get("callbacks", config.get("trainer.callbacks")) or []
-        ours = [kind() if config[key] is True else config[key] for key, kind in _CALLBACKS.items() if config.get(key)]
+        ours = [config[key] for key in _CALLBACKS if config.get(key) is not None]
         callbacks = [*(given if isinstance(given, list) else [given]), *ours]
         return super().instantiate_trainer(**{**kwargs, "callbacks": callbacks})

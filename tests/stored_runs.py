@@ -3,7 +3,10 @@
 A release that changes a format writes its samples once: python -m tests.stored_runs tests/fixtures/v<N>
 """
 
+import inspect
+import json
 import os
+import shutil
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -13,11 +16,22 @@ from pathlib import Path
 import torch
 from torch.optim import lr_scheduler as sched
 
-from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback
+import lightning_lrsched
+from lightning_lrsched import (
+    LRGuardCallback,
+    LRRangeTestCallback,
+    LRScheduleCallback,
+    Plateau,
+    ValueScheduleCallback,
+    cli,
+)
+from lightning_lrsched.range_test import rules
 from lightning_lrsched.schedules import Chain, Cosine, Linear
+from tests import cli_app
 from tests.helpers import Model, cosine, every_step, fit, loader
 
 SAVED_AT, UPDATES = 10, 20
+METHODS = ("step", "preview", "cool_down", "reset_baseline", "plot", "to_json", "from_json", "load")
 
 
 class Stalls(Model):
@@ -113,6 +127,37 @@ RUNS = {
 }
 
 
+FLAGS = [
+    *(f"--lr_schedule.{flag}" for flag in ("schedule=linear", "warmup=320 samples", "total=5120 tokens", "groups=[0]")),
+    *(
+        f"--lr_schedule.{flag}"
+        for flag in ("stop_at_total=true", "plateau.monitor=val_loss", "plateau.restore_best=true")
+    ),
+    *("--lr_range_test.budget=80 steps", "--lr_range_test.optimizer_idx=all", "--lr_guard.factor=25%"),
+    "--trainer.callbacks+=lightning_lrsched.ValueScheduleCallback",
+    *("--trainer.callbacks.target=optimizer.eps", "--trainer.callbacks.schedule=0.001"),
+]
+
+
+def parameters_of(found):
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for each in inspect.signature(found).parameters.values()
+    ]
+
+
+def public_api():
+    """Each name and method, with its arguments and the path that pickles hold."""
+    api = {}
+    for module in (lightning_lrsched, lightning_lrsched.schedules, rules, cli):
+        for name in module.__all__:
+            found, path = getattr(module, name), f"{module.__name__}:{name}"
+            api[path] = {"defined_in": found.__module__, "parameters": parameters_of(found)}
+            for method in filter(partial(hasattr, found), METHODS):
+                api[f"{path}.{method}"] = {"parameters": parameters_of(getattr(found, method))}
+    return api
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     folder.mkdir(exist_ok=True)
@@ -125,3 +170,11 @@ if __name__ == "__main__":
             # Without the saver's own state, which holds absolute paths.
             checkpoint["callbacks"] = {k: v for k, v in checkpoint["callbacks"].items() if "Checkpoint" not in k}
             torch.save(checkpoint, folder / f"{name}.ckpt")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        del sys.argv[1:]
+        cli_app.main(["fit", *FLAGS], short=True)
+        shutil.copy("lightning_logs/version_0/config.yaml", folder)
+        shutil.copy("lightning_logs/version_0/lr_range_test/result.json", folder)
+    entries = (f"{json.dumps(path)}: {json.dumps(entry)}" for path, entry in public_api().items())
+    (folder / "api.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")

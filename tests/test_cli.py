@@ -165,9 +165,9 @@ def test_two_schedule_callbacks():
 
 
 def test_short_flags_are_off_until_used():
-    assert run(short=True) == run("--lr_schedule.warmup=2", "--lr_schedule=false", short=True) == [1] * 10
+    assert run(short=True) == [1] * 10
     assert run("--lr_schedule.schedule=linear", "--lr_schedule.warmup=50%", short=True) == pytest.approx(HALF_WARMUP)
-    assert run("--config=lightning_logs/version_2/config.yaml", short=True) == pytest.approx(HALF_WARMUP)
+    assert run("--config=lightning_logs/version_1/config.yaml", short=True) == pytest.approx(HALF_WARMUP)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +216,14 @@ def test_a_config_saved_by_the_first_release():
     assert with_short_flags == pytest.approx([1] * 6 + [1, 0.75] * 2)
 
 
+def test_a_config_of_0_2_0_with_all_four_callbacks():
+    if not {"enable_autolog_hparams", "model_registry"} <= inspect.signature(Trainer).parameters.keys():
+        pytest.skip("the config holds options of a newer Trainer")
+    model = cli_app.main(["fit", f"--config={FIXTURES / 'v3/config.yaml'}"], short=True).model
+    assert model.lrs == pytest.approx(HALF_WARMUP) and model.values("eps") == [1e-3] * 10
+    assert sum(type(each).__module__.startswith("lightning_lrsched") for each in model.trainer.callbacks) == 4
+
+
 def test_a_value_and_a_test_of_all_optimizers_from_flags_and_then_from_the_saved_config():
     value = ["+=lightning_lrsched.ValueScheduleCallback", ".target=optimizer.eps", ".schedule=Linear"]
     value += [".schedule.start=1e-3", ".schedule.end=0.5", ".total=320 samples"]
@@ -227,7 +235,7 @@ def test_a_value_and_a_test_of_all_optimizers_from_flags_and_then_from_the_saved
 
 
 @pytest.mark.parametrize(
-    "flag", ["--lr_guard=true", "--lr_guard=LRGuardCallback", "--lr_guard.factor=25%", "--lr_guard.max_rollbacks=1e1"]
+    "flag", ["--lr_guard=LRGuardCallback", "--lr_guard.factor=25%", "--lr_guard.max_rollbacks=1e1"]
 )
 def test_the_guard_from_a_flag_and_then_from_the_saved_config(flag):
     for arguments in ([flag], ["--config=lightning_logs/version_0/config.yaml"]):

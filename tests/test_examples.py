@@ -1,5 +1,6 @@
 """The examples in a small form, and the code in the docs."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -12,6 +13,7 @@ import torch
 import transformers
 import yaml
 
+import lightning_lrsched
 from tests.helpers import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -136,7 +138,36 @@ def test_the_configs_and_commands_in_the_docs_build_their_callbacks(snippet, exa
     assert any(type(callback).__module__.startswith("lightning_lrsched") for callback in callbacks)
 
 
+@pytest.mark.parametrize(
+    "text", "".join(blocks(ROOT / "docs/api.md", "text")).split(")\n")[:-1], ids=lambda text: text[:14]
+)
+def test_a_signature_in_the_api_is_the_real_one(text):
+    name, _, listed = text.strip().partition("(")
+    written = inspect.signature(eval(f"lambda {listed.removesuffix(', ...')}: 0")).parameters.values()
+    real = list(inspect.signature(getattr(lightning_lrsched, name)).parameters.values())
+    real = real[: len(written)] if listed.endswith("...") else real
+    assert [(each.name, each.kind, each.default) for each in written] == [
+        (each.name, each.kind, each.default) for each in real
+    ]
+
+
+BENCHMARKS = [line for page in PAGES for block in blocks(page, "bash") for line in block.splitlines() if " -m " in line]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [line for line in BENCHMARKS if line.startswith("python -m tests.benchmarks")])
+def test_a_benchmarks_command_starts(command):
+    """They take hours."""
+    assert "usage:" in python(*shlex.split(command)[1:], "--help")
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.+)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)

@@ -1,6 +1,5 @@
 """A program written against a release keeps working: its names, their paths, and their arguments."""
 
-import inspect
 import json
 import pkgutil
 import re
@@ -10,19 +9,21 @@ import pytest
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, __version__
 from tests.helpers import FIXTURES, ROOT
+from tests.stored_runs import parameters_of
 
-RELEASED = json.loads((FIXTURES / "v1/api.json").read_text())
+RELEASED = {
+    f"{file.parent.name} {path}": entry
+    for file in sorted(FIXTURES.glob("v*/api.json"))
+    for path, entry in json.loads(file.read_text()).items()
+}
 
 
 @pytest.mark.parametrize("path", RELEASED)
 def test_a_released_name_keeps_its_paths_and_arguments(path):
-    found, released = pkgutil.resolve_name(path), RELEASED[path]
+    found, released = pkgutil.resolve_name(path.split()[1]), RELEASED[path]
     if "defined_in" in released:  # the path that pickles and configs hold
         assert pkgutil.resolve_name(f"{released['defined_in']}:{found.__name__}") is found
-    now = [
-        [parameter.name, parameter.kind.name, None if parameter.default is parameter.empty else repr(parameter.default)]
-        for parameter in inspect.signature(found).parameters.values()
-    ]
+    now = parameters_of(found)
     positional = [parameter for parameter in released["parameters"] if parameter[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
     assert [parameter for parameter in released["parameters"] if parameter not in now] == []
