@@ -139,10 +139,10 @@ def test_the_configs_and_commands_in_the_docs_build_their_callbacks(snippet, exa
 
 
 @pytest.mark.parametrize(
-    "text", "".join(blocks(ROOT / "docs/api.md", "text")).split(")\n")[:-1], ids=lambda text: text[:14]
+    "text", "".join(blocks(ROOT / "docs/api.md", "text")).split(")\n")[:-1], ids=lambda text: text.strip()[:14]
 )
 def test_a_signature_in_the_api_is_the_real_one(text):
-    name, _, listed = text.strip().partition("(")
+    name, _, listed = " ".join(text.split()).partition("(")
     written = inspect.signature(eval(f"lambda {listed.removesuffix(', ...')}: 0")).parameters.values()
     real = list(inspect.signature(getattr(lightning_lrsched, name)).parameters.values())
     real = real[: len(written)] if listed.endswith("...") else real

@@ -29,7 +29,7 @@ _RATES_1 = {
 _RATES_2 = _RATES_1 | {"groups": list, "optimizer": str, "lr_is_in_force": bool}
 
 _COUNTS_3 = _COUNTS | dict.fromkeys(("sample", "token", "time", "timer"), int)
-_RUN_3 = _RUN | {"max_time": (int, _NOTHING)}
+_RUN_3 = _RUN | {"max_time": (int, _NOTHING), "carries_windows": bool}
 _POSITION_3 = _POSITION_1 | {"counts": _COUNTS_3, "unfinished": dict, "counted": list, "epoch_length": list}
 _PLAN_3 = _PLAN_2 | {"origin": _COUNTS_3, "layout": _RUN_3, "expected": _RUN_3, "held": dict}
 _POST_3 = {**_PLAN_3, **_RATES_2, "cooldown": (dict, _NOTHING), "index": int, "share": _NUMBER}
@@ -74,6 +74,6 @@ def check_value_state(state: Mapping[str, Any]) -> None:
 
 def upgrade_version_2(state: Mapping[str, Any], index: int) -> dict[str, Any]:
     """With the fields of version 3. It was of one optimizer, and measured nothing."""
-    runs = {name: {**state[name], "max_time": None} for name in ("layout", "expected")}
+    runs = {name: {**state[name], "max_time": None, "carries_windows": False} for name in ("layout", "expected")}
     added = {"cooldown": None, "request": None, "index": index, "share": 1.0}
     return {**state, **runs, **added, "unfinished": {}, "counted": [], "held": {}, "others": []}
