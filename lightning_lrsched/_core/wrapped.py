@@ -109,7 +109,11 @@ class WrappedSchedulers:
     def can_leap(self) -> bool:
         """Whether there is one, and it can be told its position."""
         (first, *others) = self.schedulers
-        return not others and type(first) in _WITH_A_FORMULA and "epoch" in inspect.signature(first.step).parameters
+        if others or type(first) not in _WITH_A_FORMULA:
+            return False
+        # Single steps pass by a place that is no whole number, and the formula does not.
+        places = [*getattr(first, "milestones", ()), getattr(first, "step_size", 0), getattr(first, "total_iters", 0)]
+        return all(place % 1 == 0 for place in places) and "epoch" in inspect.signature(first.step).parameters
 
     def leap_to(self, moves: int) -> None:
         """For a stand-in run alone: the last digits may differ from those of single steps, and torch warns of it."""

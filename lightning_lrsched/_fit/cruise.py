@@ -8,6 +8,7 @@ from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._fit.position import Position
 from lightning_lrsched._fit.rate_checks import RateChecks
 from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.trainer import user_acts_between_batches
 from lightning_lrsched._lightning.updates import UpdateCounter
 from lightning_lrsched._restore.patches import Patches
 
@@ -27,30 +28,26 @@ class Cruise:
         self.patches, self._strategy, self._loop = Patches(), trainer.strategy, trainer.fit_loop.epoch_loop
         self._position, self._updates, self._checks = position, position.updates, checks
         self._odometer = position.consumption.odometer
-        self.idle_hooks = ["on_before_backward", *([] if self._odometer else ["on_train_batch_start"])]
         self._rate, self._rates, self._timeline = driver.rate, driver.rates, driver.plan.rate
         self._optimizers, self._max_steps = list(self._strategy.optimizers), self._loop.max_steps
+        needs_the_start = self._odometer is not None or user_acts_between_batches(trainer)
+        self.idle_hooks = ["on_before_backward", *([] if needs_the_start else ["on_train_batch_start"])]
 
     @staticmethod
     def suits(driver: Driver) -> bool:
         """Whether the plan allows one at all."""
-        rate, settings = driver.plan.rate, driver.settings
+        rate = driver.plan.rate
         is_plain = driver.wrapped is None and len(driver.tracks) == 1 and not rate.schedule._depends_on_base
-        return is_plain and not (settings.stop_at_total or rate.timing.clock.is_coarse)
-
-    def before_batch(self, batch: Any) -> None:
-        """Count it. Any change can wait for the update."""
-        if self._odometer is not None:
-            self._odometer.before_batch(batch)
+        return is_plain and not (driver.settings.stop_at_total or rate.timing.clock.is_coarse)
 
     def before_update(self, optimizer: Optimizer) -> bool:
-        """Count it. False if the optimizer, its groups or the run's limit are not the same, or there is no gradient."""
-        if self._strategy.optimizers != self._optimizers or self._loop.max_steps != self._max_steps:
-            return False
+        """Count it. False for another optimizer or other groups, and without a gradient."""
         return optimizer is self._updates.optimizer and self._updates.note_usual_attempt(self._rates)
 
     def after_batch(self, batch: Any) -> bool:
-        """Tick. False if there was no update, something else has written to the groups, or the rate comes to 0."""
+        """Tick. False if the run has changed, there was no update, or the rate comes to 0."""
+        if self._strategy.optimizers != self._optimizers or self._loop.max_steps != self._max_steps:
+            return False
         if not (self._rates.are_untouched() and self._position.after_usual_batch(self._updates)):
             return False
         if self._odometer is not None:

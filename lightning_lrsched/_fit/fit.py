@@ -156,17 +156,13 @@ class Fit(ABC):
             self._advance()
 
     def before_batch(self, batch: Any) -> None:
-        """Count it, and take in what has changed."""
-        if (odometer := self.position.consumption.odometer) is not None:
-            odometer.before_batch(batch)
-        self._take_in_changes()
-
-    def _take_in_changes(self) -> None:
         """Write what is still unwritten, and take in a new optimizer, new groups and another size of the run."""
         position, present = self.position, self._engine.optimizers
         for index, optimizer in self._optimizers.items():
             if index >= len(present) or present[index] is not optimizer:
                 self._follow_new_optimizers()
+        if (odometer := position.consumption.odometer) is not None:
+            odometer.before_batch(batch)
         if self._is_epoch_start or self._loop.max_steps != self._max_steps:
             self._measure_the_run()
         if self._follows_epochs and self._length.epoch_is_overdue(self.plan.expected, position.counts):
@@ -198,9 +194,7 @@ class Fit(ABC):
 
     def before_update(self, announced: Optimizer) -> Optimizer | None:
         """Count the attempt. Returns the optimizer that makes it, if that is one of ours."""
-        if self.cruise is not None:  # it has met a change, which it did not look for at the batch's start
-            self.end_cruise()
-            self._take_in_changes()
+        self.end_cruise()
         if (optimizer := self._engine.about_to_step(announced)) is None:
             return None
         if optimizer not in self._optimizers.values():

@@ -290,12 +290,16 @@ class RateFit(Fit):
     @property
     def _is_calm(self) -> bool:
         """Whether the next batch can be expected to need nothing but the curve."""
-        is_pending = self._request or self._call or self.cooldown or self._is_stale or self._is_epoch_start
+        if self._request or self._call or self.cooldown or self._is_stale or self._is_epoch_start:
+            return False
+        (post,), optimizers = self.posts, self._engine.optimizers
+        is_as_known = optimizers[post.index :][:1] == [post.rates.whole] and self._loop.max_steps == self._max_steps
         is_usual = self.position.is_usual and self.trainer.accumulate_grad_batches == 1
-        return is_usual and not is_pending and self.driver.rate.plateau.scale == 1 and self.driver.rates.are_untouched()
+        return is_as_known and is_usual and post.driver.rate.plateau.scale == 1 and post.rates.are_untouched()
 
     def after_validation(self) -> None:
         """Read a validation metric."""
+        self.end_cruise()
         if self.watch is not None:
             self._take(self.watch.after_validation(self.trainer))
 

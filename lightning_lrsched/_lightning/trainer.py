@@ -11,13 +11,23 @@ from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.rates.schedulers import with_nested
 from lightning_lrsched._core.reach import Reach
 from lightning_lrsched._lightning.engines import optimizers_of
-from lightning_lrsched._lightning.flavour import OLDEST_VERSION, Callback, CallbackOfBoth, LightningModule, Trainer
+from lightning_lrsched._lightning.flavour import (
+    OLDEST_VERSION,
+    PACKAGES,
+    Callback,
+    CallbackOfBoth,
+    LightningModule,
+    Trainer,
+)
 from lightning_lrsched._lightning.set_aside import active_configs, configs_of
 from lightning_lrsched._restore.patches import Patches, do_nothing
 from lightning_lrsched.schedules.clocks import Clock
 from lightning_lrsched.schedules.durations import Duration
 
 T = TypeVar("T")
+NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
+_MODULES_HOOKS_BETWEEN = ("on_train_batch_end", "on_save_checkpoint")
+_CALLBACKS_HOOKS_BETWEEN = (*_MODULES_HOOKS_BETWEEN, "on_train_batch_start")
 
 
 @runtime_checkable
@@ -110,6 +120,13 @@ def remind_the_schedulers(trainer: Trainer) -> None:
 def initial_hparams(module: LightningModule) -> Any:
     """The copy of the hyperparameters that is handed to loggers."""
     return getattr(module, "_hparams_initial", {})
+
+
+def user_acts_between_batches(trainer: Trainer) -> bool:
+    """Whether code other than Lightning's and ours may run from one batch's last hook to the next one's first."""
+    hooks = [getattr(trainer.lightning_module, name) for name in _MODULES_HOOKS_BETWEEN]
+    hooks += [getattr(each, name) for each in vars(trainer)["callbacks"] for name in _CALLBACKS_HOOKS_BETWEEN]
+    return any(not str(getattr(hook, "__module__", "")).startswith(NOT_THE_USERS) for hook in filter(None, hooks))
 
 
 def skip_hooks(patches: Patches, trainer: Trainer, callback: Callback, hooks: Iterable[str], owner: type) -> None:

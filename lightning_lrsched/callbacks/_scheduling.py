@@ -150,8 +150,8 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if fit := self._fit:
-            (fit.cruise or fit).before_batch(batch)
+        if self._fit:
+            self._fit.before_batch(batch)
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:

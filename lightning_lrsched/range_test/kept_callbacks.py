@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_lrsched._arguments import imported, is_path, listed
-from lightning_lrsched._lightning.flavour import PACKAGES, Callback, CallbackOfBoth, Checkpoint, Trainer
-from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Checkpoint, Trainer
+from lightning_lrsched._lightning.trainer import NOT_THE_USERS, callbacks_of
 
 _GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", "on_validation_batch_start", "on_validation_batch_end")
 KEPT_HOOKS = (*_BATCH_HOOKS, *_GRADIENT_HOOKS)
-_NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
 
 
 def read_entries(name: str, value: Any) -> tuple[Any, ...]:
@@ -75,4 +74,4 @@ def left_out(trainer: Trainer, wanted: Sequence[Any]) -> list[str]:
 
 def _touches_gradients(callback: Callback) -> bool:
     hooks = filter(None, (getattr(callback, name, None) for name in _GRADIENT_HOOKS))
-    return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS) for hook in hooks)
+    return any(not str(getattr(hook, "__module__", "")).startswith(NOT_THE_USERS) for hook in hooks)

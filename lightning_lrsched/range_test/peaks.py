@@ -1,5 +1,6 @@
 """What the schedule is going to do with each group's rate, whoever schedules it."""
 
+import operator
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,22 +77,24 @@ def _undone(trainer: Trainer, rates: Rates, schedulers: list[Any]) -> Iterator[T
 
 def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> Outlook:
     """Step the schedulers and undo it: a `LambdaLR` does not have to peak at its base."""
-    bases, peaks, last_rise, area = rates.bases(), None, 0, 0.0
+    bases, peaks, last_rise = rates.bases(), None, 0
     try:
         with _undone(trainer, rates, schedulers) as thinning:
-            peaks = rates.read(RATE)
+            peaks, areas = rates.read(RATE), [0.0] * rates.count
             for step in range(1, length):
                 for scheduler in schedulers:
                     scheduler.step()
                 present = rates.read(RATE)
-                higher, area = list(map(max, peaks, present)), area + sum(present)
+                higher, areas = list(map(max, peaks, present)), list(map(operator.add, areas, present))
                 if higher != peaks:
                     peaks, last_rise = higher, step
                 if step > 2 * last_rise + _STEPS_PAST_A_PEAK:
                     break
     except Exception:  # it takes arguments that only the module knows
-        return Outlook(bases if peaks is None else list(map(max, thinning.for_all(peaks), bases)), area)
-    return Outlook(thinning.for_all(peaks), area)
+        if peaks is None:
+            return Outlook(bases)
+        peaks = list(map(max, peaks, thinning.of_the_chosen(bases)))
+    return Outlook(thinning.for_all(peaks), sum(thinning.for_all(areas)))
 
 
 def values_ahead(trainer: Trainer, rates: Rates, points: int) -> tuple[list[float], list[float] | None] | None:

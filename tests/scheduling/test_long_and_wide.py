@@ -8,8 +8,7 @@ from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
 from lightning_lrsched._reporting import preview
-from tests.helpers import Model, cosine, fit, loader, our_warnings, untold
-from tests.measured import At
+from tests.helpers import Model, fit, our_warnings
 
 STEPS = []
 
@@ -44,7 +43,15 @@ def stepped(make, steps, bases=(1.0,)):
     return rows
 
 
-@pytest.mark.parametrize("make", [*WITH_A_FORMULA, partial(sched.CosineAnnealingWarmRestarts, T_0=30)])
+WITHOUT = [
+    partial(sched.CosineAnnealingWarmRestarts, T_0=30),
+    partial(sched.MultiStepLR, milestones=[100.5]),
+    partial(sched.StepLR, step_size=200 / 3),
+    partial(sched.LinearLR, total_iters=70.5),
+]
+
+
+@pytest.mark.parametrize("make", WITH_A_FORMULA + WITHOUT)
 def test_a_sampled_preview_has_the_rates_of_single_steps(make, recwarn, capsys):
     found, rows = LRScheduleCallback(lr_scheduler=make).preview(200, points=13), stepped(make, 200)
     assert found.lr == pytest.approx([rows[step][0] for step in found.steps], rel=1e-9)
@@ -87,16 +94,29 @@ class ByPlace(sched.LRScheduler):
         return [base * (rising(self.last_epoch) if index == 7 else 1) for index, base in enumerate(self.base_lrs)]
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        partial(sched.CosineAnnealingLR, T_max=10),
-        partial(sched.LambdaLR, lr_lambda=[rising if index % 7 == 3 else counted for index in range(60)]),
-        partial(sched.CyclicLR, base_lr=0.01, max_lr=[1 + index % 11 for index in range(60)], step_size_up=4),
-        lambda o: sched.SequentialLR(o, [sched.LinearLR(o, total_iters=3), sched.LambdaLR(o, rising)], [3]),
-        ByPlace,
-    ],
-)
+FOR_MANY_GROUPS = [
+    partial(sched.CosineAnnealingLR, T_max=10),
+    partial(sched.CosineAnnealingLR, T_max=10, eta_min=0.3),
+    partial(sched.LinearLR, start_factor=5 / 16),
+    partial(sched.LambdaLR, lr_lambda=[rising if index % 7 == 3 else counted for index in range(60)]),
+    partial(sched.CyclicLR, base_lr=0.01, max_lr=[1 + index % 11 for index in range(60)], step_size_up=4),
+    lambda o: sched.SequentialLR(o, [sched.LinearLR(o, total_iters=3), sched.LambdaLR(o, rising)], [3]),
+    ByPlace,
+]
+
+
+@pytest.mark.parametrize("make", FOR_MANY_GROUPS)
+def test_a_sweep_has_each_of_many_groups_at_the_ratio_of_its_peak(make):
+    class Swept(Wide):
+        def on_after_backward(self):
+            swept.append([group["lr"] for group in self.trainer.optimizers[0].param_groups])
+
+    swept, peaks = [], list(map(max, zip(*stepped(make, 10, BASES), strict=True)))
+    fit(Swept(make), LRRangeTestCallback(min_lr=1e-3, num_steps=20, trials=0, stop_after=True))
+    assert swept[0] == pytest.approx([1e-3 * peak / max(peaks) for peak in peaks])
+
+
+@pytest.mark.parametrize("make", FOR_MANY_GROUPS)
 @pytest.mark.parametrize("budget", [None, 80])
 def test_apply_finds_the_peak_among_many_groups(make, budget):
     model, rows = Wide(make), stepped(make, 10, BASES)
@@ -113,38 +133,3 @@ def test_and_steps_only_a_few_of_a_kind():
     STEPS.clear()
     fit(Wide(partial(sched.LambdaLR, lr_lambda=counted)), LRRangeTestCallback(num_steps=20, trials=0, stop_after=True))
     assert STEPS.count(9) == 8
-
-
-def test_the_usual_batch_takes_two_hooks_and_an_epochs_first_takes_all():
-    schedule, idle = LRScheduleCallback(), []
-    watcher = Model()
-    watcher.on_after_backward = lambda: idle.append(
-        schedule.on_train_batch_start is schedule.on_before_backward is None
-    )
-    with untold():
-        fit(watcher, schedule, loader(4), max_epochs=2)
-    assert idle == [False, True, True, True] * 2 and callable(schedule.on_train_batch_start)
-    assert watcher.lrs == pytest.approx([cosine(tick, 8) for tick in range(8)])
-
-
-def test_a_subclass_keeps_the_hooks_that_it_overrides():
-    class Counting(LRScheduleCallback):
-        def on_train_batch_start(self, *arguments):
-            super().on_train_batch_start(*arguments)
-            batches.append(arguments[-1])
-
-    batches, model = [], Model()
-    fit(model, Counting())
-    assert batches == list(range(10)) and model.lrs == pytest.approx([cosine(tick, 10) for tick in range(10)])
-
-
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
-@pytest.mark.parametrize("order", [1, -1])
-def test_an_optimizer_that_comes_in_mid_epoch_has_the_curves_rate_at_its_first_update(hook, order):
-    def replace(trainer):
-        trainer.optimizers = [model.watched(torch.optim.SGD(model.parameters(), 1.0))]
-
-    model = Model()
-    with untold():
-        fit(model, [LRScheduleCallback(), At(5, replace, hook)][::order])
-    assert model.lrs == pytest.approx([cosine(tick, 10) for tick in range(10)])

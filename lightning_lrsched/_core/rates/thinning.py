@@ -36,7 +36,8 @@ class Thinning:
         base, held = self._bases[index], [vars(each) for each in self._nested]
         functions = [id(each["lr_lambdas"][index]) for each in held if "lr_lambdas" in each]
         rates = [rate, *(each[name][index] for each in held for name in ("base_lrs", "max_lrs") if name in each)]
-        return (*functions, *(f"{float(each) / base:.3g}" for each in rates))
+        is_below_a_floor = [base < each.get("eta_min", 0) for each in held]
+        return (*functions, *is_below_a_floor, *(f"{float(each) / base:.3g}" for each in rates))
 
     def _spread(self, indices: list[int]) -> list[int]:
         """In the order of their bases, with both ends."""
