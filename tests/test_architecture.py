@@ -92,7 +92,7 @@ def test_importing_loads_no_more_than_lightning_has():
         "import sys, lightning; before = set(sys.modules); import lightning_lrsched;"
         "print([name for name in set(sys.modules) - before if name.startswith(('matplotlib', 'jsonargparse'))])"
     )
-    assert python("-c", script).strip().endswith("[]")
+    assert "[]" in python("-c", script).splitlines()
 
 
 def test_every_argument_of_a_curve_is_described():

@@ -14,7 +14,7 @@ from lightning_lrsched._core.batches import has_one_length, samples_in
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loaders import batches_fetched
 from lightning_lrsched._lightning.loops import takes_iterator
-from lightning_lrsched._lightning.ranks import side_group
+from lightning_lrsched._lightning.ranks import retire, side_group
 from lightning_lrsched._lightning.run_length import batch_tracker, time_limit
 from lightning_lrsched._lightning.shelf import shelf
 from lightning_lrsched._restore.kinds import Machinery
@@ -174,8 +174,7 @@ class Odometer:
         self._last_times, self._started = self._times(), None
         if shelf(self._trainer).get("odometer") is self:
             del shelf(self._trainer)["odometer"]
-            if self._group is not None and dist.is_initialized():
-                dist.destroy_process_group(self._group)
+            retire(self._group)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class Status(IntEnum):
 # A peer may be waiting for us in a collective of the module's, and then never answers.
 _PATIENCE = {Status.DIVERGED: timedelta(seconds=60), Status.FAILED: timedelta(seconds=5)}
 _OUT_OF_STEP = "The other ranks had begun a collective that it never joined, so the test cannot go on."
+_RETIRED: list[Any] = []
 _SIGNING_POLLS = 30  # a rank's host may run ahead of its device
 
 
@@ -50,12 +51,24 @@ def side_group(trainer: Trainer) -> Any:
     if trainer.world_size == 1:
         return None
     try:
-        return dist.new_group(backend="gloo", timeout=_timeout_of(trainer))
+        group = dist.new_group(backend="gloo", timeout=_timeout_of(trainer))
     except RuntimeError as error:
         raise RuntimeError(
             f"lightning_lrsched could not connect the ranks over gloo: {error}\nIf no rank has failed, set"
             " `GLOO_SOCKET_IFNAME` on each node to a network interface on which the others can reach it over TCP."
         ) from error
+    _RETIRED.clear()
+    return group
+
+
+def retire(group: Any) -> None:
+    """Give a side group up. It is freed only once the next one has been made, when its threads are idle.
+
+    torch 2.6 joins them while it holds the GIL, which one that has just ended a collective needs to free its tensor.
+    """
+    if group is not None and dist.is_initialized():
+        dist.destroy_process_group(group)
+        _RETIRED.append(group)
 
 
 def _store() -> Any:
@@ -156,8 +169,7 @@ class Ranks:
 
     def close(self) -> None:
         """Give the group up."""
-        if self._group is not None:
-            dist.destroy_process_group(self._group)
+        retire(self._group)
 
 
 def all_reduce_max(tensor: torch.Tensor, group: Any, timeout: timedelta | None) -> None:

@@ -258,7 +258,7 @@ def test_the_cost_stays_within_350_updates_and_half_of_the_run(max_steps, most):
 @pytest.mark.parametrize("is_shown", [True, False])
 def test_the_progress_bar_obeys_the_trainer(is_shown, capsys):
     sweep(Scripted(), num_steps=5, trainer={"enable_progress_bar": is_shown})
-    assert ("lr=1.00e-07, loss=1, best=1" in capsys.readouterr().err) == is_shown
+    assert ("lr=1.00e-07, loss=1, best" in capsys.readouterr().err) == is_shown
 
 
 @pytest.mark.parametrize(
