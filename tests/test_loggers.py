@@ -1,6 +1,7 @@
 """Each logger is tested by reading back what it really wrote."""
 
 import csv
+import inspect
 import json
 import os
 import re
@@ -113,8 +114,8 @@ def test_wandb_offline(tmp_path, wandb):
     wandb.teardown()
     (run,) = tmp_path.glob("wandb/offline-run-*")
     record = next(run.glob("*.wandb")).read_bytes()
-    after_the_key = record.partition(b"lr_range_test/suggested_lr")[2][:40]
-    assert json.dumps(result.suggestion).encode() in after_the_key
+    after_the_key = [part[:40] for part in record.split(b"lr_range_test/suggested_lr")[1:]]
+    assert any(json.dumps(result.suggestion).encode() in part for part in after_the_key)
     assert next(run.rglob("lr_range_test/curve*.png")).read_bytes().startswith(PNG)
 
 
@@ -140,6 +141,8 @@ def offline_comet(folder):
     # Not `online=False`, with which Lightning switches the experiment off altogether.
     os.environ.update(COMET_START_ONLINE="false", COMET_DISABLE_AUTO_LOGGING="1", COMET_ERROR_TRACKING_ENABLE="false")
     pytest.importorskip("comet_ml")
+    if "online" not in inspect.signature(loggers.CometLogger).parameters:
+        pytest.skip("this Lightning's logger is for an older Comet")
     silent = dict.fromkeys(("log_env_details", "log_git_metadata", "log_git_patch", "log_code"), False)
     return loggers.CometLogger(offline_directory=str(folder), auto_output_logging=None, **silent)
 

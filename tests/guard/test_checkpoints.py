@@ -93,7 +93,7 @@ def test_an_explosion_in_the_last_updates_leaves_the_spare(step, rollbacks):
 
 def test_a_sound_checkpoint_elsewhere_does_not_take_the_spares_place():
     export = at(140, lambda trainer: trainer.save_checkpoint("export/weights.ckpt", weights_only=True))
-    guarded(at(98, explode), export, last_only(every=100), steps=150)
+    guarded(at(98, explode), export, last_only(every=100, save_on_train_epoch_end=False), steps=150)
     assert loss_of(SPARE) < 0.6
 
 
