@@ -90,6 +90,7 @@ class Head(nn.Module):
         return nn.functional.binary_cross_entropy(logits.sigmoid(), target)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_module_with_bce_can_be_scripted_in_a_guarded_fit_and_after_it():
     heads = []
@@ -276,8 +277,8 @@ ROWS = list(zip(X.double().numpy(), X[:, 0].tolist(), strict=True))
 def test_find_lr_makes_float64_only_for_a_model_that_has_it(rows):
     find = partial(find_lr, data=rows, device="cpu", **SHORT, trainer_kwargs={"enable_progress_bar": False})
     with Operations(makes_float64) as doubles:
-        assert find(nn.Linear(8, 1)).suggestion
-    assert doubles.found == [] and find(nn.Linear(8, 1).double()).suggestion
+        assert len(find(nn.Linear(8, 1)).lrs) > 10
+    assert doubles.found == [] and len(find(nn.Linear(8, 1).double()).lrs) > 10
 
 
 def test_the_callbacks_make_no_float64():

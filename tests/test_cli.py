@@ -87,7 +87,7 @@ CHAIN = """schedule:
     phases:
     - constant
     - class_path: Repeat
-      init_args: {schedule: {class_path: Linear, init_args: {end: 0.5}}, times: 2}
+      init_args: {schedule: {class_path: lightning_lrsched.schedules.Linear, init_args: {end: 0.5}}, times: 2}
     lengths: [60%]"""
 
 

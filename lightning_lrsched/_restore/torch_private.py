@@ -82,7 +82,8 @@ def lasting_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def script_as(function: Any, operator: str) -> None:
     """Have TorchScript compile calls of a function, which must live for good, as calls of that operator."""
-    import_module("torch.jit._builtins")._register_builtin(function, operator)
+    if hasattr(torch.jit, "script"):  # which torch 2.16 lacks
+        import_module("torch.jit._builtins")._register_builtin(function, operator)
 
 
 def choose_cuda_device(index: int) -> None:

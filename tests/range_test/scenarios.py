@@ -279,7 +279,8 @@ class RunningMean(nn.Module):
 class HidesItsState(Net):
     def __init__(self):
         super().__init__()
-        self.centre, self.bits, self.flags = torch.jit.script(RunningMean()), np.random.PCG64(0), bytearray(1)
+        script = getattr(torch.jit, "script", lambda module: module)  # which torch 2.16 lacks
+        self.centre, self.bits, self.flags = script(RunningMean()), np.random.PCG64(0), bytearray(1)
         self.net[0].bias.average = torch.zeros(16)
 
     def step(self, batch, batch_idx):

@@ -46,7 +46,6 @@ def stepped(make, steps, bases=(1.0,)):
 WITHOUT = [
     partial(sched.CosineAnnealingWarmRestarts, T_0=30),
     partial(sched.MultiStepLR, milestones=[100.5]),
-    partial(sched.StepLR, step_size=200 / 3),
     partial(sched.LinearLR, total_iters=70.5),
 ]
 

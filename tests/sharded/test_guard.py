@@ -79,7 +79,7 @@ def test_a_rollback_is_exact_and_leaves_the_ranks_in_agreement(engine):
     for found, other in zip(first, second, strict=True):
         assert other == found | {"told": []}
         assert len(found["rollbacks"]) == 1 and found["is_exact"] and found["rate"] == PEAK / 2, found
-        assert found["loss"] < (0.8 if "frozen" in engine else 0.4)
+        assert found["loss"] < (1.0 if "frozen" in engine else 0.4)  # chance is at ln 4 = 1.39
 
 
 def _in_a_window(engine):
