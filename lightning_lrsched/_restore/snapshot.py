@@ -105,7 +105,7 @@ class Snapshot:
         elif isinstance(obj, np.random.SeedSequence):  # it counts the generators that were spawned from it
             sequence: Any = obj
             yield partial(sequence.__setstate__, sequence.__reduce__()[2])
-        elif isinstance(obj, getattr(torch.jit, "ScriptModule", ())):  # its buffers are bound in C++, not in a dict
+        elif hasattr(torch.jit, "ScriptModule") and isinstance(obj, torch.jit.ScriptModule):  # its buffers are in C++
             for name, buffer in obj.named_buffers(recurse=False):
                 yield partial(setattr, obj, name, buffer)
         elif issubclass(type(obj), (np.random.RandomState, torch.Generator)):
