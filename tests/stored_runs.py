@@ -153,6 +153,8 @@ def public_api():
         for name in module.__all__:
             found, path = getattr(module, name), f"{module.__name__}:{name}"
             api[path] = {"defined_in": found.__module__, "parameters": parameters_of(found)}
+            if module is cli:  # its arguments are Lightning's
+                api[path]["parameters"] = []
             for method in filter(partial(hasattr, found), METHODS):
                 api[f"{path}.{method}"] = {"parameters": parameters_of(getattr(found, method))}
     return api

@@ -126,6 +126,7 @@ def test_wandb_watch_hears_nothing_of_the_test(tmp_path, wandb):
         logger.watch(model, log="all", log_freq=3, log_graph=False)
         trainer = fit(model, callbacks, loader(7), logger=logger, log_every_n_steps=1)
         wandb.finish()
+        wandb.teardown()  # only then is the record whole
         record = next(tmp_path.glob(f"{folder}/wandb/offline-run-*/*.wandb")).read_bytes()
         return trainer.global_step, len(re.findall(rb"gradients/\w*net.0.weight", record))
 
@@ -133,7 +134,6 @@ def test_wandb_watch_hears_nothing_of_the_test(tmp_path, wandb):
         (tmp_path / folder).mkdir()
     plain = histograms("plain", [])
     tested = histograms("tested", [LRRangeTestCallback(num_steps=10, trials=0)])
-    wandb.teardown()
     assert tested == plain and plain[1] > 0
 
 
