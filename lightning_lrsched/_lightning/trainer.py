@@ -25,7 +25,7 @@ from lightning_lrsched.schedules.clocks import Clock
 from lightning_lrsched.schedules.durations import Duration
 
 T = TypeVar("T")
-NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
+_NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
 _MODULES_HOOKS_BETWEEN = ("on_train_batch_end", "on_save_checkpoint")
 _CALLBACKS_HOOKS_BETWEEN = (*_MODULES_HOOKS_BETWEEN, "on_train_batch_start")
 
@@ -122,11 +122,16 @@ def initial_hparams(module: LightningModule) -> Any:
     return getattr(module, "_hparams_initial", {})
 
 
+def has_a_users_hook(holder: object, names: Iterable[str]) -> bool:
+    """Whether any of these hooks of a module or callback is neither Lightning's nor ours."""
+    hooks = filter(None, (getattr(holder, name, None) for name in names))
+    return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS) for hook in hooks)
+
+
 def user_acts_between_batches(trainer: Trainer) -> bool:
     """Whether code other than Lightning's and ours may run from one batch's last hook to the next one's first."""
-    hooks = [getattr(trainer.lightning_module, name) for name in _MODULES_HOOKS_BETWEEN]
-    hooks += [getattr(each, name) for each in vars(trainer)["callbacks"] for name in _CALLBACKS_HOOKS_BETWEEN]
-    return any(not str(getattr(hook, "__module__", "")).startswith(NOT_THE_USERS) for hook in filter(None, hooks))
+    in_a_callback = any(has_a_users_hook(each, _CALLBACKS_HOOKS_BETWEEN) for each in vars(trainer)["callbacks"])
+    return in_a_callback or has_a_users_hook(trainer.lightning_module, _MODULES_HOOKS_BETWEEN)
 
 
 def skip_hooks(patches: Patches, trainer: Trainer, callback: Callback, hooks: Iterable[str], owner: type) -> None:

@@ -175,9 +175,8 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
         if not self._has_announced:  # only now, because a range test in the first batch may have moved the peak
             self._has_announced = True
             fit.announce(fit.position.consumption.of_the_first(batch))
-        if (
-            not fit.cruise and fit.position.updates.took_a_detour and report.is_due(trainer)
-        ):  # which no hook has announced
+        is_unannounced = not fit.cruise and fit.position.updates.took_a_detour
+        if is_unannounced and trainer.loggers and report.is_due(trainer):
             self._to_log = fit.values_in_use(None)
         if self._to_log:
             for logger in trainer.loggers:

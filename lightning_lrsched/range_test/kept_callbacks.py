@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_lrsched._arguments import imported, is_path, listed
 from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Checkpoint, Trainer
-from lightning_lrsched._lightning.trainer import NOT_THE_USERS, callbacks_of
+from lightning_lrsched._lightning.trainer import callbacks_of, has_a_users_hook
 
 _GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", "on_validation_batch_start", "on_validation_batch_end")
@@ -69,9 +69,6 @@ def left_out(trainer: Trainer, wanted: Sequence[Any]) -> list[str]:
     """The names of the user's callbacks that work on gradients or the optimizer, and stay silent."""
     kept = set(map(id, taking_part(trainer, wanted)))
     silent = [callback for callback in callbacks_of(trainer, Callback) if id(callback) not in kept]
-    return list(dict.fromkeys(type(callback).__name__ for callback in silent if _touches_gradients(callback)))
-
-
-def _touches_gradients(callback: Callback) -> bool:
-    hooks = filter(None, (getattr(callback, name, None) for name in _GRADIENT_HOOKS))
-    return any(not str(getattr(hook, "__module__", "")).startswith(NOT_THE_USERS) for hook in hooks)
+    return list(
+        dict.fromkeys(type(callback).__name__ for callback in silent if has_a_users_hook(callback, _GRADIENT_HOOKS))
+    )

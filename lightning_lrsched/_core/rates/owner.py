@@ -104,7 +104,7 @@ class Rates(Groups):
         return rate if first_rate in (0, first_base) else rate / first_rate * first_base
 
     def bases_under(self, schedulers: Sequence[Any]) -> list[float]:
-        """The same, beside schedulers that may keep the bases in themselves alone, as DeepSpeed's do."""
+        """`bases`, beside schedulers that may keep the bases in themselves alone, as DeepSpeed's do."""
         held = (vars(each).get(name) for each in filter(is_deepspeeds, schedulers) for name in ("max_lrs", "org_lrs"))
         return list(next(filter(None, held), None) or self.bases())
 

@@ -47,7 +47,7 @@ class Thinning:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the optimizer and the schedulers have the chosen groups alone."""
-        lists = [self._groups, *(vars(each)[name] for each in self._nested for name in _BY_GROUP if name in vars(each))]
+        lists = [self._groups, *(items for each in self._nested for items in _lists_by_group(each))]
         whole = [(items, list(items)) for items in lists] if len(self._kept) < len(self._groups) else []
         try:
             for items, before in whole:
@@ -70,7 +70,11 @@ class Thinning:
         return [found[index] for index in range(len(self._bases))]
 
 
+def _lists_by_group(scheduler: Any) -> list[list[Any]]:
+    return [vars(scheduler)[name] for name in _BY_GROUP if name in vars(scheduler)]
+
+
 def _is_torchs(scheduler: Any, rates: Rates) -> bool:
-    lists = [vars(scheduler)[name] for name in _BY_GROUP if name in vars(scheduler)]
+    lists = _lists_by_group(scheduler)
     has_all = scheduler.optimizer is rates.optimizer and all(len(items) == rates.count for items in lists)
     return type(scheduler).__module__ == LRScheduler.__module__ and has_all

@@ -13,6 +13,10 @@ PRETRAINED = "google/bert_uncased_L-2_H-128_A-2"
 CHARACTERS = 96
 
 
+def _terrain():
+    return np.load(cbook.get_sample_data("jacksboro_fault_dem.npz", asfileobj=False))["elevation"]
+
+
 def _floats(values):
     return torch.tensor(np.asarray(values), dtype=torch.float32)
 
@@ -76,7 +80,7 @@ def affairs():
 
 def elevation():
     """Metres above the sea from map coordinates, not scaled."""
-    heights = _floats(np.load(cbook.get_sample_data("jacksboro_fault_dem.npz", asfileobj=False))["elevation"][::3, ::3])
+    heights = _floats(_terrain()[::3, ::3])
     places = torch.cartesian_prod(*(torch.linspace(-2, 2, size) for size in heights.shape))
     return places, heights.reshape(-1, 1)
 
@@ -158,7 +162,7 @@ def few_affairs():
 
 def map_cells():
     """A terrain's height from its row and column: a matrix to be factorized."""
-    heights = _floats(np.load(cbook.get_sample_data("jacksboro_fault_dem.npz", asfileobj=False))["elevation"][::2, ::2])
+    heights = _floats(_terrain()[::2, ::2])
     cells = torch.cartesian_prod(torch.arange(len(heights)), len(heights) + torch.arange(heights.shape[1]))
     return cells, _standardized(heights.reshape(-1, 1))
 
