@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import shutil
 from functools import partial
 
 import pytest
@@ -19,11 +20,13 @@ from lightning_lrsched import (
     find_lr,
 )
 from lightning_lrsched.schedules import Cosine, OneCycle
+from tests.guard.runs import guarded, held_out_loss
 from tests.helpers import FIXTURES, Model, cosine, fit, loader, our_warnings, rates
 from tests.scheduling.test_plateau import Stuck
+from tests.stored_objects import all_callbacks, all_curves, train
 from tests.stored_runs import RUNS, SAVED_AT, UPDATES
 
-V1 = FIXTURES / "v1"
+V1, V3 = FIXTURES / "v1", FIXTURES / "v3"
 RESULT = (V1 / "result.json").read_text()
 RESULT_2 = (FIXTURES / "v2" / "result.json").read_text()
 
@@ -199,3 +202,44 @@ def test_the_state_of_a_cooldown_a_value_or_the_guard_with_a_field_missing_or_of
             callback.load_state_dict(state | {nested: {k: v for k, v in state[nested].items() if k != key}})
     with pytest.raises(ValueError, match="newer"):
         callback.load_state_dict(state | {"version": 99})
+
+
+def unpickled(name):
+    return pickle.loads((V3 / f"{name}.pickle").read_bytes())
+
+
+def test_pickled_curves_and_results_of_release_0_2_open_whole():
+    assert unpickled("curves") == all_curves()
+    results = unpickled("results")
+    assert results["result"].to_json() == RangeTestResult.load(V3 / "result_of_the_pickles.json").to_json()
+    assert results["preview"].lr == [1, 0.75, 0.5, 0.25]
+    assert [(each.step, each.cause, each.factor) for each in results["rollbacks"]] == [(30, "not finite", 0.25)]
+
+
+@pytest.mark.parametrize(("name", "update"), [("running", 50), ("trained", 60)])
+def test_pickled_callbacks_of_release_0_2_keep_what_they_knew(name, update):
+    callbacks, results = unpickled(f"{name}_callbacks"), unpickled("results")
+    assert callbacks["test"].result.to_json() == results["result"].to_json()
+    assert callbacks["guard"].rollbacks == results["rollbacks"]
+    share = 0.1 + 0.9 * cosine(update - 4, 56)
+    assert callbacks["schedule"].last_lr == pytest.approx([0.25 * results["result"].suggestion * share])
+    assert callbacks["value"].last_value == pytest.approx(0.01 - 0.009 * update / 60)
+
+
+@pytest.mark.parametrize("name", ["unused", "running", "trained"])
+def test_pickled_callbacks_of_release_0_2_train_like_new_ones(name):
+    old, new = unpickled(f"{name}_callbacks"), all_callbacks()
+    with our_warnings():
+        assert train(old).used == train(new).used
+    assert old["guard"].rollbacks == new["guard"].rollbacks and old["guard"].rollbacks[0].factor == 0.25
+
+
+def test_a_checkpoint_of_release_0_2_from_a_blow_up_goes_back_to_the_good_file_beside_it():
+    shutil.copytree(V3 / "blow_up", "moved")
+    model, [event], _ = guarded(ckpt_path="moved/last.ckpt", steps=250)
+    assert 60 <= event.to_step <= 103 and model.lrs[-1] == 0.01 and held_out_loss(model) < 0.3
+
+
+def test_that_good_file_resumes_by_itself():
+    model, rollbacks, warnings = guarded(ckpt_path=V3 / "blow_up" / "lr_guard_good.ckpt", steps=250)
+    assert (rollbacks, warnings, model.lrs) == ([], [], [0.02] * 145) and held_out_loss(model) < 0.3

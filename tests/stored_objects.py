@@ -1,0 +1,96 @@
+"""The pickles in `tests/fixtures/v3`, and its checkpoint from the middle of a blow-up, in public names only.
+
+A release writes its samples once: python -m tests.stored_objects tests/fixtures/v<N>
+"""
+
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback
+from lightning_lrsched import schedules as curves
+from tests.guard.runs import Learner, Stream, at, explode, poison
+from tests.helpers import fit
+from tests.measured import At
+from tests.package import ModelCheckpoint
+
+
+def all_curves():
+    plain = "Constant Cosine HalfCosine Linear OneCycle Trapezoid Triangular"
+    return [
+        *(getattr(curves, name)() for name in plain.split()),
+        curves.Chain(["constant", curves.Linear(start=0.5)], lengths=["50%"]),
+        curves.CosineRestarts(cycles=2),
+        curves.Exponential(end=0.25),
+        curves.ExponentialGrowth(end_lr=1),
+        curves.Function(abs),
+        curves.InverseSqrt(timescale=1),
+        curves.Milestones(at=[1, "75%"], factor=0.5),
+        curves.Piecewise(at=[0, 2], levels=[1, 0.5], linear=True),
+        curves.Polynomial(power=2),
+        curves.Repeat("linear", every=2, decay=0.5),
+        curves.StepDecay(every=2, factor=0.5),
+        curves.WarmupStableDecay(cooldown="50%"),
+    ]
+
+
+def all_callbacks():
+    return {
+        "test": LRRangeTestCallback(1e-4, 1, 20, trials=2, trial_steps=10, apply=True),
+        "schedule": LRScheduleCallback("cosine", warmup=4, end=0.1, plateau=Plateau("val_loss")),
+        "value": ValueScheduleCallback("optimizer.weight_decay", curves.Linear(0.01, 0.001)),
+        "guard": LRGuardCallback(factor=0.25, max_rollbacks=3),
+    }
+
+
+def train(callbacks, *others):
+    """60 updates, with NaN weights after the 25th."""
+    model = Learner()
+    fit(model, [at(25, poison), *callbacks.values(), *others], Stream(60), Stream(1))
+    return model
+
+
+def write_pickles(folder):
+    def write(name, objects):
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(objects))
+
+    callbacks = all_callbacks()
+    write("unused_callbacks", callbacks)
+    train(callbacks, At(50, lambda _: write("running_callbacks", callbacks)))
+    write("trained_callbacks", callbacks)
+    result, preview = callbacks["test"].result, LRScheduleCallback("linear").preview(4)
+    write("results", {"result": result, "rollbacks": callbacks["guard"].rollbacks, "preview": preview})
+    (folder / "result_of_the_pickles.json").write_text(result.to_json())
+    write("curves", all_curves())
+
+
+def write_a_checkpoint_from_a_blow_up(folder):
+    """The weights explode after update 103, and the process dies after the checkpoint of update 105."""
+
+    def die(trainer):
+        raise InterruptedError
+
+    class Saver(ModelCheckpoint):
+        def state_dict(self):  # it would hold absolute paths
+            return {}
+
+    saver = Saver("ckpt", save_last=True, save_top_k=0, every_n_train_steps=5)
+    saver.dirpath = "ckpt"
+    with suppress(InterruptedError):
+        fit(Learner(), [at(103, explode), At(106, die), saver, LRGuardCallback()], Stream(250))
+    shutil.copytree("ckpt", folder / "blow_up")
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        torch.manual_seed(0)
+        write_pickles(target)
+        write_a_checkpoint_from_a_blow_up(target)
