@@ -1,66 +1,90 @@
-"""Seeing to it that the user is never left with broken checkpoints alone."""
+"""Seeing to it that a checkpoint is either good, or holds an earlier state that is."""
 
-import inspect
+import math
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from lightning_lrsched._guard import report
-from lightning_lrsched._guard.watch import Watch
-from lightning_lrsched._lightning.flavour import Checkpoint, Trainer, rank_zero_warn
+import torch
+
+from lightning_lrsched._guard.detector import ends_above_the_start
+from lightning_lrsched._guard.run import GuardRun
+from lightning_lrsched._guard.samples import LEAP
+from lightning_lrsched._guard.stored_point import export_point, file_of_this_rank
+from lightning_lrsched._lightning.engines import engine_of
+from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.loops import is_between_steps
-from lightning_lrsched._reporting.console import say
+from lightning_lrsched._lightning.ranks import gather
 from lightning_lrsched._restore.kinds import Machinery
+
+_GROWTH = 2.0  # of the weights' norm since the last good point, at which a checkpoint is in doubt
 
 
 @Machinery.register
-class Checkpoints:
-    """Stands in for the Trainer's `save_checkpoint`, since no hook gets the path or runs for the weights alone."""
+class CheckpointSaver:
+    """Wraps one Trainer's `save_checkpoint`, since no hook gets the path or runs when only the weights are saved.
 
-    def __init__(self, trainer: Trainer, watch: Watch) -> None:
-        self._trainer, self._watch, self._spare = trainer, watch, watch.spare
-        watch.patches.set(vars(trainer), "save_checkpoint", self._save)
+    A signal's handler, such as SLURM's, finds each rank at another place in the step. So with several ranks a save
+    starts no rollback, and only ranks that hold shards, which have to save together, exchange anything.
+    """
 
-    def _save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        trainer, watch, spare = self._trainer, self._watch, self._spare
-        # Any other caller may be a signal's handler, as SLURM's is, and finds each rank at another place.
-        caller = inspect.currentframe().f_back.f_locals.get("self")  # type: ignore[union-attr]
-        may_look = (trainer.world_size == 1 or isinstance(caller, Checkpoint)) and is_between_steps(trainer)
-        if not watch.is_on:
-            spare.save(filepath, *args, **kwargs)
-        elif watch.is_looking or not may_look:
-            good = watch.states.latest if watch.is_broken_in_a_save() else None
-            with nullcontext() if good is None else watch.states.in_force(good):
-                spare.save(filepath, *args, **kwargs)
+    def __init__(self, trainer: Trainer, run: GuardRun) -> None:
+        self._trainer, self._run, self._engine, self._save = trainer, run, engine_of(trainer), trainer.save_checkpoint
+        run.patches.set(vars(trainer), "save_checkpoint", self._save_checkpoint)
+
+    def _save_checkpoint(self, filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any) -> None:
+        trainer, run = self._trainer, self._run
+        if run.is_on() and trainer.world_size == 1 and is_between_steps(trainer) and not run.is_checking:
+            run.check(reads_the_weights=True)
+        is_broken, has_exploded, is_in_doubt = self._assess()
+        # A checkpoint of the weights alone has no room for a second state.
+        point = run.points.latest if is_broken or (weights_only and has_exploded) else None
+        has_two_states = is_in_doubt and not weights_only and point is None
+        tensors = self._add_the_good_state() if has_two_states else None
+        try:
+            with nullcontext() if point is None else run.points.temporarily(point):
+                self._save(filepath, weights_only, *args, **kwargs)
+        finally:
+            run.record.good = None if has_two_states else run.record.good
+        if tensors is not None:
+            torch.save(tensors, file_of_this_rank(trainer, trainer.strategy.broadcast(filepath)))
+
+    def _assess(self) -> list[bool]:
+        """Return whether the state is not finite, whether it has exploded, and whether a failure may have begun."""
+        run = self._run
+        if not run.is_on() or (good := run.points.latest) is None:
+            return [False] * 3
+        health = run.health.run()
+        is_broken = not (health.has_finite_weights and health.has_finite_buffers)
+        figures = [is_broken, health.norm, ends_above_the_start(run.current_record().history), run.ends_high()]
+        if self._engine.is_sharded:
+            broken, norms, above, high = gather(self._trainer, figures)
         else:
-            watch.look(is_thorough=True)
-            if is_in_doubt := watch.is_in_doubt():
-                spare.note_a_save(filepath)
-                self._write_the_spare()
-            with nullcontext() if is_in_doubt else spare.beside_a_sound_save(filepath):
-                spare.save(filepath, *args, **kwargs)
+            broken, norms, above, high = ([figure] * self._trainer.world_size for figure in figures)
+        norm = math.hypot(*norms)
+        has_changed = norm > _GROWTH * good.weight_norm or good.weight_norm > _GROWTH * norm
+        return [any(broken), any(above) and norm > LEAP * good.weight_norm, any(high) or has_changed]
 
-    def _write_the_spare(self) -> None:
-        states = self._watch.states
-        if (good := states.latest) is not None and self._spare.lacks(good):
-            states.drop_the_one_on_trial()
-            with states.in_force(good):
-                self._spare.write(good)
+    def _add_the_good_state(self) -> dict[str, Any] | None:
+        """Put the latest good point into the guard's state. Return this rank's tensors if they need a file."""
+        run, engine = self._run, self._engine
+        if run.points.latest is None or not (engine.is_sharded or self._trainer.is_global_zero):
+            return None
+        run.record.good = good = export_point(self._trainer, run.points, run.points.latest)
+        tensors: dict[str, Any] = good["ranks"][0]
+        if engine.is_sharded:
+            good["ranks"] = None if engine.saves_a_folder else run.ranks.to_rank_zero(tensors)
+        return tensors if engine.saves_a_folder else None
 
     def after_an_error(self) -> None:
-        """Other callbacks may now save the model over the last good checkpoint. No other rank can be asked."""
-        watch = self._watch
+        """Prepare for the checkpoints that other callbacks may now save. No other rank can be asked."""
+        run = self._run
         with suppress(Exception):  # the device may be gone, and the user has to see the first error
-            if (good := watch.states.latest) is not None and watch.is_broken_here():
-                watch.states.go_back_to(good)
+            health = run.health.run()
+            if (good := run.points.latest) is not None and not (
+                health.has_finite_weights and health.has_finite_buffers
+            ):
+                run.monitor.take()
+                run.points.go_back_to(good)
                 rank_zero_warn(f"The weights were not finite. The guard has restored those of step {good.step}.")
-            elif self._trainer.world_size == 1 and watch.is_on and not watch.is_looking:
-                watch.catch_up()
-                if watch.is_in_doubt():
-                    self._write_the_spare()
-
-    def after_training(self, path: str | None) -> None:
-        """No later loss can clear a doubt now."""
-        if path is not None and (self._spare.is_wanted or self._watch.is_in_doubt(is_final=True)):
-            say(f"{report.PREFIX}:{report.about_the_spare(path)}")
-        else:
-            self._spare.remove()
+            elif not self._engine.is_sharded and self._assess()[2]:
+                self._add_the_good_state()

@@ -8,18 +8,21 @@ from lightning_lrsched._lightning.flavour import Trainer
 
 
 class Layout:
-    """Which weights and optimizers a run has."""
+    """Records which weights and optimizers a run has.
+
+    Attributes:
+        ids: The ids of the weights and of the optimizers' state.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._module, self._engine = trainer.lightning_module, engine_of(trainer)
         self._optimizers = list(map(Rates, self._engine.optimizers))
-        self.parts = [id(weight) for weight in self._module.parameters()]
-        # Held, so that a later optimizer's cannot get the same id.
+        # A reference to each state keeps a later optimizer's state from getting the same id.
         self._states = [getattr(optimizer, "state", optimizer) for optimizer in self._engine.optimizers]
-        self.parts += map(id, self._states)
+        self.ids = [*map(id, self._module.parameters()), *map(id, self._states)]
 
     @property
-    def is_unfinished(self) -> bool:
+    def has_lazy_weights(self) -> bool:
         """Whether some weights wait for their first batch."""
         return any(map(nn.parameter.is_lazy, (*self._module.parameters(), *self._module.buffers())))
 
@@ -32,7 +35,7 @@ class Layout:
         return len(present) != len(self._optimizers)
 
     def count_unfrozen(self) -> int:
-        """The weights that an optimizer trains."""
+        """Count the weights that an optimizer trains."""
         return sum(
             weight.requires_grad for rates in self._optimizers for of in rates.parameter_lists() for weight in of
         )

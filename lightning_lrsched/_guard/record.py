@@ -1,32 +1,37 @@
-"""What outlasts a fit, and so goes into checkpoints."""
+"""The guard's state, which outlasts a fit and goes into checkpoints."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from lightning_lrsched._arguments import check_fields, check_version
-from lightning_lrsched._guard.history import History
+from lightning_lrsched._guard.history import COLUMNS, History
 from lightning_lrsched._restore.kinds import Machinery
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
+_WHAT = "The checkpoint's `LRGuardCallback` state"
 _NUMBER, _NOTHING = (int, float), type(None)
 _ROLLBACK = {"step": int, "to_step": int, "cause": str, "factor": _NUMBER, "lr": _NUMBER}
 _HISTORY = {"rows": list, "start": (*_NUMBER, _NOTHING), "age": int, "not_finite": int}
-_STATE = {"rollbacks": list, "history": _HISTORY, "bases": dict, "sieves": bool, "spare": (str, _NOTHING)}
-_STATE |= {"spare_step": int}
+_COMMON = {"rollbacks": list, "history": _HISTORY, "bases": dict}
+_VERSION_1 = _COMMON | {"sieves": bool, "spare": (str, _NOTHING), "spare_step": int}
+_VERSION_2 = _COMMON | {"lr_scale": _NUMBER, "spike_steps": list, "norm_levels": dict, "ignored_rise": _NUMBER}
+_VERSION_2 |= {"good": (dict, _NOTHING)}
 
 
 @dataclass(frozen=True)
 class Rollback:
-    """One event.
+    """One return to an earlier state.
 
     Attributes:
         step: The Trainer's `global_step` when the guard acted.
-        to_step: That of the state to which it went back.
-        cause: What it saw: not finite, explosion, jump or collapse.
-        factor: What it multiplied the rate by.
-        lr: The largest base rate afterwards.
+        to_step: The `global_step` of the state that the guard restored.
+        cause: What the guard saw: "not finite", "explosion", "jump" or "collapse".
+        factor: What the guard multiplied the learning rate by.
+        lr: The largest base learning rate afterwards.
     """
 
     step: int
@@ -42,32 +47,74 @@ class Record:
     """All that the guard knows of a run.
 
     Attributes:
-        bases: For each optimizer that was cut, its largest base before the first cut and after the last.
-        sieves: Whether gradients that are not finite are dropped.
-        spare: The file with a good state, if checkpoints have been saved in doubt.
-        spare_step: The step of that state.
+        bases: For each optimizer that was cut, its largest base rate before the first cut and after the last.
+        lr_scale: The product of the cuts that are in force.
+        spike_steps: The `global_step` before each update whose gradient was scaled down or dropped.
+        norm_levels: The spike filter's recent gradient norms.
+        ignored_rise: Rises of the loss up to this size are no failures, because cuts did not change them.
+        good: In a checkpoint that may be broken, an earlier state to go back to. See `checkpoints.py`.
     """
 
     rollbacks: list[Rollback] = field(default_factory=list)
     history: History = field(default_factory=History)
     bases: dict[int, list[float]] = field(default_factory=dict)
-    sieves: bool = False
-    spare: str | None = None
-    spare_step: int = 0
+    lr_scale: float = 1.0
+    spike_steps: list[int] = field(default_factory=list)
+    norm_levels: dict[str, list[float]] = field(default_factory=dict)
+    ignored_rise: float = 0.0
+    good: dict[str, Any] | None = None
 
     def as_data(self) -> dict[str, Any]:
-        """Plain data."""
-        own = {"rollbacks": list(map(asdict, self.rollbacks)), "history": self.history.as_data()}
-        return {"version": STATE_VERSION, **vars(self), **own, "bases": dict(self.bases)}
+        """Return the state as plain data."""
+        return vars(self) | {
+            "version": STATE_VERSION,
+            "rollbacks": list(map(asdict, self.rollbacks)),
+            "history": history_as_data(self.history),
+            "bases": dict(self.bases),
+            "spike_steps": list(self.spike_steps),
+        }
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Record":
-        """The reverse. It raises unless the data can be read whole."""
-        what = "The checkpoint's `LRGuardCallback` state"
-        check_version(what, data, STATE_VERSION)
-        check_fields(what, data, _STATE)
+        """Read the state of this or an earlier release, or raise if it cannot be read whole."""
+        check_version(_WHAT, data, STATE_VERSION)
+        check_fields(_WHAT, data, _VERSION_1 if data["version"] == 1 else _VERSION_2)
         events = {str(index): event for index, event in enumerate(data["rollbacks"])}
-        check_fields(what, events, dict.fromkeys(events, _ROLLBACK), "rollbacks.")
-        rollbacks = [Rollback(**event) for event in events.values()]
-        rest = dict(data["bases"]), data["sieves"], data["spare"], data["spare_step"]
-        return cls(rollbacks, History.from_data(data["history"]), *rest)
+        check_fields(_WHAT, events, dict.fromkeys(events, _ROLLBACK), "rollbacks.")
+        data = _from_version_1(data) if data["version"] == 1 else data
+        record = cls(**{name: data[name] for name in _VERSION_2})
+        record.rollbacks = [Rollback(**event) for event in events.values()]
+        record.history = history_from_data(data["history"])
+        record.bases, record.spike_steps = dict(record.bases), list(record.spike_steps)
+        return record
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record.from_data, (self.as_data() | {"good": None},)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Read a pickle of release 0.2, which holds the attributes of version 1."""
+        nested = {"rollbacks": list(map(asdict, state["rollbacks"])), "history": history_as_data(state["history"])}
+        vars(self).update(vars(Record.from_data(state | nested | {"version": 1})))
+
+
+def history_as_data(history: History) -> dict[str, Any]:
+    """Return the history as plain data."""
+    return vars(history) | {"rows": history.rows.tolist()}
+
+
+def history_from_data(data: Mapping[str, Any]) -> History:
+    """Rebuild a history from plain data."""
+    rows = np.reshape(np.array(data["rows"], float), (-1, COLUMNS))
+    return History(rows, data["start"], data["age"], data["not_finite"])
+
+
+def _from_version_1(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 kept the good state in a second file. It measured no updates, so they count as large if it has one."""
+    file = data["spare"]
+    rows = [[*row, 0.0, float(file is not None)] for row in data["history"]["rows"]]
+    return Record().as_data() | {
+        "history": {**data["history"], "rows": rows},
+        "bases": data["bases"],
+        "lr_scale": float(np.prod([event["factor"] for event in data["rollbacks"]])),
+        "good": None if file is None else {"step": data["spare_step"], "file": file},
+    }

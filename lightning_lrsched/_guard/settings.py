@@ -8,7 +8,7 @@ from lightning_lrsched._core.reach import Reach
 
 @dataclass(frozen=True)
 class Settings:
-    """As `LRGuardCallback` has read them."""
+    """The arguments of `LRGuardCallback`, checked and converted."""
 
     factor: float
     max_rollbacks: int
@@ -16,3 +16,4 @@ class Settings:
     checkpoint_dir: str | os.PathLike[str] | None
     reach: Reach
     detect_jumps: bool
+    spike_threshold: float | None = 10.0  # a guard that release 0.2 pickled lacks the field

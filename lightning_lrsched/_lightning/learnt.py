@@ -1,8 +1,13 @@
 """What training has learnt, as opposed to how far it has come."""
 
+import errno
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,29 +18,38 @@ from torchmetrics import Metric
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Trainer
-from lightning_lrsched._lightning.ranks import gather
 from lightning_lrsched._lightning.trainer import callbacks_of
-from lightning_lrsched._lightning.weights import weights_of
+from lightning_lrsched._lightning.weights import size_of, weights_of
 from lightning_lrsched._restore.kinds import Machinery, attributes, is_opaque
+from lightning_lrsched._restore.memory import free_memory
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import FolderStore, MemoryStore, has_memory
 from lightning_lrsched._restore.torch_private import buffer_table, lasting_buffers, local_shard
 
 _NO_STATE = ("defaults", "step")  # of an optimizer's attributes
+_HEADROOM = 4
+
+Folder = str | os.PathLike[str]
 
 
 @Machinery.register
 class LearntState:
-    """A copy of weights, buffers, averages of the weights, the optimizers' state and the scaler's.
+    """A copy of the weights, the buffers, averages of the weights, and the state of the optimizers and the scaler.
 
     Counters, rates, flags and generators are not in it, so that the run goes on from where it is.
 
     Args:
-        folder: Where the copy is kept, in place of host memory.
+        store: Keeps the copy. The default is host memory.
+        is_learnt: Tells by module and name which buffers to restore. The others are restored only if they are NaN.
     """
 
-    def __init__(self, trainer: Trainer, folder: str | os.PathLike[str] | None = None) -> None:
-        self._trainer, self._store = trainer, MemoryStore() if folder is None else FolderStore(folder)
+    def __init__(
+        self,
+        trainer: Trainer,
+        store: MemoryStore | None = None,
+        is_learnt: Callable[[nn.Module, str], bool] = lambda module, name: True,
+    ) -> None:
+        self._trainer, self._store, self._is_learnt = trainer, store or MemoryStore(), is_learnt
         self._engine = engine_of(trainer)
         try:
             self._save()
@@ -48,97 +62,104 @@ class LearntState:
         engine.settle()
         self._modules = modules = modules_of(trainer)
         held = [*engine.optimizers, *engine.learnt()]
-        optimizers = _with_inner([each for each in held if not isinstance(each, Tensor)])
+        optimizers = with_inner_optimizers([each for each in held if not isinstance(each, Tensor)])
         self._groups = [pair for optimizer in optimizers for pair in Rates(optimizer).learnt()]
-        self._bindings = [(buffer_table(module), kept) for module in modules if (kept := lasting_buffers(module))]
         self._carried = [(table, name, _detached(value)) for table, name, value in _loose_values(modules)]
         self._scaler = engine.scaler_state()
-        state = [*weights_of(trainer, modules), *_averages(trainer), *(entries for _, entries in self._groups)]
+        state = [*weights_of(trainer, modules), *averages_of(trainer), *(entries for _, entries in self._groups)]
         state += [each for each in held if isinstance(each, Tensor)]
         state += [part for optimizer in optimizers for part in _state_of(optimizer)]
         apart = [*modules, *engine.not_learnt(), *optimizers, *(Rates(each).for_a_snapshot() for each in optimizers)]
         skip = [*map(id, apart), *(id(group) for group, _ in self._groups)]
-        buffers = [buffer for _, kept in self._bindings for buffer in kept.values()]
-        self._buffers = Snapshot(buffers, store=self._store, contents_only=True)
-        self._rest = Snapshot(state, skip=[*skip, *map(id, buffers)], store=self._store, contents_only=True)
+        snapshot = partial(Snapshot, store=self._store, contents_only=True)
+        buffers = [(module, name, each) for module in modules for name, each in lasting_buffers(module).items()]
+        self._buffers = [(module, name, each, snapshot([each])) for module, name, each in buffers]
+        self._communication = snapshot(engine.communication_state())
+        self._rest = snapshot(state, skip=[*skip, *(id(each) for *_, each in buffers)], optimizers=optimizers)
 
     def put_back(self) -> None:
-        """The exact values, and nothing else. Any number of times."""
+        """Restore the values, any number of times."""
         self._engine.settle()
         self._rest.restore()
-        self._put_back_buffers()
+        self._communication.restore()
+        self._put_back_buffers(lambda module, name, now: self._is_learnt(module, name) or _has_nan(now))
         for group, entries in self._groups:
             group.update(entries)
-        if self._scaler:
-            self._engine.load_scaler_state(self._scaler)
+        self.put_back_the_scaler()
         self._engine.after_a_restore()
 
-    def mend_buffers(self) -> None:
-        """Put back those alone that are not finite."""
-        present = [(buffer_table(module), lasting_buffers(module)) for module in self._modules]
-        sound = [(table, name, each) for table, of in present for name, each in of.items() if _is_finite(each)]
-        contents = Snapshot([each for *_, each in sound], store=MemoryStore(), contents_only=True)
-        self._put_back_buffers()
-        contents.restore()
-        for table, name, each in sound:
-            table[name] = each
+    def put_back_the_scaler(self) -> None:
+        """Restore the gradient scaler alone."""
+        if self._scaler:
+            self._engine.load_scaler_state(self._scaler)
 
-    def _put_back_buffers(self) -> None:
-        self._buffers.restore()
-        for table, kept in self._bindings:
-            table.update(kept)
+    def _put_back_buffers(self, is_chosen: Callable[[nn.Module, str, Tensor | None], bool]) -> None:
+        for module, name, buffer, contents in self._buffers:
+            if name in (table := buffer_table(module)) and is_chosen(module, name, table[name]):
+                contents.restore()
+                table[name] = buffer
+
+    def repair(self) -> None:
+        """Restore only what a batch with NaN has spoilt, such as a buffer or a recurrent state."""
+        self._put_back_buffers(lambda _, name, now: _has_nan(now) or (name == "running_var" and _has_infinity(now)))
+        for table, name, value in self._carried:
+            if _has_nan(table.get(name)):
+                table[name] = value
+        if any(_has_nan(each) for table in self._engine.communication_state() for each in table.values()):
+            self._communication.restore()
 
     def go_back(self) -> None:
-        """`put_back`, and clear away what the abandoned updates have left."""
+        """Restore the values, and clear away the gradients and the NaN that the abandoned updates have left."""
         self.put_back()
         self._engine.drop_gradients(weights_of(self._trainer, self._modules))
-        for table, name, value in self._carried:
-            if any(tensor.isnan().any() for tensor in _tensors_in(table.get(name))):
-                table[name] = value
+        self.repair()
 
     def close(self) -> None:
-        """Give the copy up."""
+        """Free the copy."""
         self._store.close()
-        for name in ("_buffers", "_rest"):
+        for name in ("_buffers", "_communication", "_rest"):
             vars(self).pop(name, None)
 
 
-def load_in_place(trainer: Trainer, path: str) -> dict[str, Any]:
-    """Fill the weights and the optimizers' present tensors from a checkpoint, and leave their settings. Returns it."""
-    strategy, engine = trainer.strategy, engine_of(trainer)
-    if engine.is_sharded and not all(gather(trainer, [os.path.exists(path)])[0]):
-        raise FileNotFoundError(path)
-    with ExitStack() as stack:
-        stack.callback(engine.after_a_restore)
-        stack.enter_context(engine.counting_through_a_load())
-        engine.settle()
-        for optimizer in engine.optimizers:
-            stack.enter_context(Rates(optimizer).kept_through_a_load())
-            stack.callback(_pour_back, optimizer, optimizer.state)
-        checkpoint = strategy.load_checkpoint(path)
-        strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
-        strategy.load_optimizer_state_dict(checkpoint)
-    return checkpoint
+def optimizer_snapshot(trainer: Trainer, optimizer: Optimizer, store: MemoryStore) -> Snapshot:
+    """Save the weights that one optimizer trains, and its state."""
+    state = [*chain(*Rates(optimizer).parameter_lists()), optimizer.state]
+    skip = map(id, engine_of(trainer).not_learnt())
+    return Snapshot(state, skip=skip, optimizers=[optimizer], store=store, contents_only=True)
 
 
-def _pour_back(optimizer: Optimizer, state: Any) -> None:
-    """`load_state_dict` has made new tensors. A snapshot of those would keep them on the device."""
-    loaded, optimizer.state = optimizer.state, state
-    if loaded is state:
-        return
-    for key in state.keys() - loaded.keys():
-        del state[key]
-    for key, entries in loaded.items():
-        for name, value in entries.items():
-            held = state[key].get(name)
-            if isinstance(held, Tensor) and isinstance(value, Tensor) and held.shape == value.shape:
-                held.copy_(value)
-            else:
-                state[key][name] = value
+def folder_for_a_copy(trainer: Trainer, chosen: Folder | None) -> Folder | None:
+    """Return the folder for one more copy of the learnt state, or None for host memory.
+
+    Unless the user has chosen a folder, the copies of a node's ranks may take a quarter of its free memory at a time.
+    """
+    if chosen is not None:
+        return chosen
+    trained = [each for optimizer in engine_of(trainer).optimizers for each in engine_of(trainer).trained(optimizer)]
+    moments = 2 * sum(local_shard(each).nbytes for each in trained if not nn.parameter.is_lazy(each))  # as Adam has
+    room = _HEADROOM * trainer.num_devices * (size_of(trainer) + moments)
+    if room <= free_memory():
+        return None
+    root = Path(trainer.default_root_dir)
+    folder = root if root.is_dir() else Path(tempfile.gettempdir())
+    if room > shutil.disk_usage(folder).free:
+        raise OSError(errno.ENOSPC, f"Neither host memory nor {str(folder)!r} has room for a copy of the model")
+    return folder
 
 
-def _is_finite(buffer: Tensor) -> bool:
-    return all(bool(each.isfinite().all()) for each in _tensors_in(local_shard(buffer)) if each.is_floating_point())
+def store_for(trainer: Trainer, chosen: Folder | None) -> MemoryStore:
+    """Return a store in the place that `folder_for_a_copy` names."""
+    folder = folder_for_a_copy(trainer, chosen)
+    return MemoryStore() if folder is None else FolderStore(folder)
+
+
+def _has_infinity(value: Any) -> bool:
+    return any(each.isinf().any() for each in _tensors_in(local_shard(value)))
+
+
+def _has_nan(value: Any) -> bool:
+    tensors = _tensors_in(local_shard(value))
+    return any(each.isnan().any() for each in tensors if each.is_floating_point() or each.is_complex())
 
 
 def modules_of(trainer: Trainer) -> list[nn.Module]:
@@ -152,7 +173,8 @@ def _others(trainer: Trainer) -> list[Callback]:
     return [callback for callback in callbacks_of(trainer, Callback) if not isinstance(callback, CallbackOfBoth)]
 
 
-def _with_inner(optimizers: list[Optimizer]) -> list[Optimizer]:
+def with_inner_optimizers(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """Add the optimizers that these optimizers wrap."""
     found = list(optimizers)
     for optimizer in found:
         found += [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each not in found]
@@ -166,7 +188,7 @@ def _state_of(optimizer: Optimizer) -> Iterator[Any]:
     yield from getattr(optimizer, "state", {}).values()
 
 
-def _averages(trainer: Trainer) -> Iterator[Any]:
+def averages_of(trainer: Trainer) -> Iterator[Any]:
     """Lists and dicts with a tensor for each trained weight, as a hand-written moving average keeps them."""
     module = trainer.lightning_module
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]

@@ -154,6 +154,14 @@ class Ranks:
         dist.all_gather_object(values, value, self._group)
         return values
 
+    def to_rank_zero(self, value: Any) -> list[Any]:
+        """Return the value of every rank on rank 0, and an empty list elsewhere."""
+        if self._group is None:
+            return [value]
+        values = [None] * dist.get_world_size(self._group) if dist.get_rank() == 0 else None
+        dist.gather_object(value, values, 0, self._group)
+        return values or []
+
     def first(self, value: Any) -> Any:
         """The value of the lowest rank that has one."""
         return next((item for item in self.each(value) if item is not None), None)

@@ -1,15 +1,18 @@
-"""The weights that this rank holds, and whether they are finite."""
+"""The weights and gradients that this rank holds, and their norms."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._restore.storage import has_memory, is_dense
-from lightning_lrsched._restore.torch_private import local_shard
+from lightning_lrsched._restore.torch_private import local_shard, norms_at_once, stored_values
 
 K = TypeVar("K")
 
@@ -45,6 +48,45 @@ def measurable(tensors: Iterable[tuple[K, Tensor]]) -> dict[K, Tensor]:
     }
 
 
+def norms_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Return each tensor's norm, without waiting for the device."""
+    if tensors and all(each.is_cuda and each.dtype == tensors[0].dtype != torch.float16 for each in tensors):
+        return norms_at_once(tensors)
+    return [_norm(each) for each in tensors]
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():  # in half the time of `vector_norm`
+        return tensor.view(-1).dot(tensor.view(-1)).sqrt()
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+    return norm
+
+
+def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return this rank's values of the optimizer's gradients, for writing in place."""
+    weights = chain.from_iterable(Rates(optimizer).parameter_lists())
+    return [stored_values(weight.grad).detach() for weight in weights if weight.grad is not None]
+
+
+def gradient_norm(trainer: Trainer, optimizer: Optimizer) -> Tensor:
+    """Return the unscaled norm of the optimizer's whole gradient, which is the same on all ranks."""
+    engine, device = engine_of(trainer), trainer.strategy.root_device
+    norms = [norm if norm.device == device else norm.to(device) for norm in norms_of(gradients_of(optimizer))]
+    squares = (
+        torch.stack(norms).float().square().sum() if norms else torch.zeros((), dtype=torch.float32, device=device)
+    )
+    if trainer.world_size > 1 and (
+        engine.is_sharded or any(local_shard(each) is not each for each in engine.trained(optimizer))
+    ):
+        torch.distributed.all_reduce(squares)
+    return engine.unscaled(squares.sqrt(), optimizer)
+
+
+def read_if_on_cpu(flag: Tensor) -> bool | None:
+    """Return the flag's value, or None if reading it would wait for a device."""
+    return bool(flag.numpy()) if flag.is_cpu else None
+
+
 class TrainedWeights:
     """Those that the next forward pass will use. One that is not finite when this is made is meant to be so."""
 
@@ -59,13 +101,5 @@ class TrainedWeights:
 
     def are_finite(self) -> Tensor:
         """Without waiting for the device. Weights whose squares overflow are not, since the next layer's would too."""
-        sizes = []
-        for each in self._values().values():
-            if each.dtype == torch.float16:  # its norm overflows soon
-                sizes.append(each.abs().amax().float())
-            elif each.is_cpu and each.dtype == torch.float32 and each.is_contiguous():  # in half the time of a norm
-                sizes.append(each.view(-1).dot(each.view(-1)).sqrt())
-            else:
-                sizes.append(each)
-        norm: Tensor = nn.utils.get_total_norm(sizes)
+        norm: Tensor = nn.utils.get_total_norm(norms_of(list(self._values().values())))
         return norm.isfinite()

@@ -32,6 +32,7 @@ class Snapshot:
         alone: Only their own attributes are saved.
         skip: The ids of objects to leave out.
         scratch: Buffers whose contents do not matter, and are not copied.
+        optimizers: Their state is always copied, even if it lies in a mapped file or device, as data may.
         store, frees_gradients: See `Tensors`.
         contents_only: Leave out the global generators, and the tensors' gradients, flags and hooks.
     """
@@ -44,6 +45,7 @@ class Snapshot:
         alone: Iterable[Any] = (),
         skip: Iterable[int] = (),
         scratch: Sequence[torch.Tensor] = (),
+        optimizers: Iterable[Any] = (),
         store: MemoryStore | None,
         frees_gradients: bool = False,
         contents_only: bool = False,
@@ -52,6 +54,8 @@ class Snapshot:
         self._copies_arrays, self._allowance, skipped = store is not None, Allowance(), set(skip)
         self._left_out: list[tuple[Any, bool]] = []
         tensors = Tensors(store, self._allowance, frees_gradients, contents_only)
+        states = [list(getattr(optimizer, "state", {}).values()) for optimizer in optimizers]
+        trained = {id(found.obj) for found in walk(states, skip=skipped)}
         undo = [step for obj in alone for step in _save_attributes(obj)]
         for obj, in_data, is_saved, is_entered in walk(state, data, skipped):
             # A data source's clients and connections change as it is read, and that is no state of the run.
@@ -63,7 +67,7 @@ class Snapshot:
             self.objects.append(obj)
             if isinstance(obj, torch.Tensor):
                 undo += [] if contents_only else [_save_mapping(attributes(obj))]
-                if not tensors.save(obj, in_data):
+                if not tensors.save(obj, in_data, id(obj) in trained):
                     self._left_out.append((obj, True))
             else:
                 undo += self._save(obj, in_data)

@@ -70,8 +70,8 @@ class Tensors:
         self.undo: list[Undo] = []
         self.devices: set[torch.device] = set()
 
-    def save(self, tensor: torch.Tensor, in_data: bool) -> bool:
-        """Returns False if its contents are too large to copy."""
+    def save(self, tensor: torch.Tensor, in_data: bool, is_trained: bool = False) -> bool:
+        """Return False if the contents are too large to copy, which those that training writes to never are."""
         self.devices.add(tensor.device)
         local = local_shard(tensor)
         if not (isinstance(tensor, _LAZY) or has_memory(local)):
@@ -89,7 +89,7 @@ class Tensors:
             self._save_gradient(tensor, in_data)
         if self._store is None or contents.is_meta:
             return True
-        may_be_a_file = _is_borrowed(contents) and not tensor.requires_grad
+        may_be_a_file = _is_borrowed(contents) and not (tensor.requires_grad or is_trained)
         size = contents.numel() * contents.itemsize
         if not self._allowance.affords(size, in_data, contents.data_ptr() if may_be_a_file else None):
             return False

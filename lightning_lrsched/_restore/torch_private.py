@@ -69,6 +69,22 @@ def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     return local._values() if local.is_sparse else local
 
 
+def norms_at_once(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Compute each tensor's norm in one call, which on a GPU is one kernel."""
+    return list(torch._foreach_norm(tensors))
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply each tensor in place, with one call for each device."""
+    for device in {tensor.device for tensor in tensors}:
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
+
+
+def unscales_in_its_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer takes gradients that are still scaled, as fused optimizers do."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
 def buffer_table(module: torch.nn.Module) -> Any:
     """Where a module binds its own buffers."""
     return module._buffers

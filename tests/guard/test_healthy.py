@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
-from lightning_lrsched._guard import watch
+from lightning_lrsched._guard import run as guard_run
 from lightning_lrsched.schedules import CosineRestarts, Linear
 from tests.guard.runs import TEACHER, Learner, LongGan, Stream, assert_same, at, guarded, mislabel
 from tests.helpers import console, fit, loader, untold
@@ -109,7 +109,7 @@ def test_fine_tuning_a_good_model_on_small_batches(seed):
 
 
 def test_it_is_the_old_weights_that_clear_harder_data(monkeypatch):
-    monkeypatch.setattr(watch, "try_on", lambda *_: None)
+    monkeypatch.setattr(guard_run, "try_both_weights", lambda *_: None)
     assert guarded(data=Stream(300, HARDER))[1]
 
 

@@ -5,14 +5,16 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.engines.wrappers import reshard, sharding_hook_tables
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._restore.kinds import Machinery
+from lightning_lrsched._restore.kinds import Machinery, attributes, slot_values
 from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched._restore.torch_private import unscales_in_its_step
 
 
 class Holdings(NamedTuple):
@@ -33,9 +35,10 @@ class Engine:
         is_sharded: Whether each rank holds a part of the state, so that all must save and load it together.
         carries_windows: Whether an accumulation window goes on into the next epoch.
         shows_all_gradients: Whether each rank sees if an optimizer has any gradient.
+        steps_the_optimizer: Whether the engine calls `step` itself, some time after `on_before_optimizer_step`.
     """
 
-    is_sharded = carries_windows = False
+    is_sharded = carries_windows = steps_the_optimizer = False
     shows_all_gradients = True
 
     def __init__(self, trainer: Trainer) -> None:
@@ -84,6 +87,11 @@ class Engine:
         """Whether one more skipped update would end the run with an error."""
         return False
 
+    def unscaled(self, norm: Tensor, optimizer: Optimizer) -> Tensor:
+        """Take the scaler's factor out of a gradient's norm, if Lightning has left that to the optimizer."""
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return norm / scaler.scale(torch.ones_like(norm)) if scaler and unscales_in_its_step(optimizer) else norm
+
     def scaler_state(self) -> dict[str, Any]:
         """A copy. It is empty without a scaler."""
         return self._trainer.precision_plugin.state_dict()
@@ -112,6 +120,18 @@ class Engine:
     def learnt(self) -> list[Any]:
         """The tensors and optimizers of a learnt state, beside the shards and what is trained."""
         return []
+
+    def communication_state(self) -> list[dict[Any, Any]]:
+        """Return the tables in which DDP's communication hooks, such as PowerSGD, carry tensors between updates."""
+        states = [state for _, state in getattr(self._strategy.model, "_comm_hooks", ())]
+        values = [value for state in states for value in (*attributes(state).values(), *slot_values(state).values())]
+        return [value for value in values if isinstance(value, dict)]
+
+    @property
+    def saves_a_folder(self) -> bool:
+        """Whether a checkpoint is a folder, into which each rank writes."""
+        is_fsdp1s = getattr(self._strategy, "_state_dict_type", None) == "sharded"
+        return is_fsdp1s or getattr(self._strategy, "_save_distributed_checkpoint", False)
 
     def not_learnt(self) -> list[Any]:
         """What it has attached to the weights, and that leads on to its gradients and counters."""

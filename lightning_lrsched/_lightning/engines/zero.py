@@ -18,6 +18,7 @@ _OFFLOADS = ("offload_optimizer", "offload_param")
 # The wrappers' attributes, which differ between stages and versions.
 _SHARDED_GRADIENTS = ("grad_partitions_flat_buffer", "grad_partitions_flat_buffers")
 _GRADIENTS = (*_SHARDED_GRADIENTS, "averaged_gradients", "all_grad_tensors", "accumulated_grads_in_cpu")
+_SCALE = ("cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_iter")  # the wrapper's own, in DeepSpeed 0.16
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
@@ -35,7 +36,7 @@ class _Steps:
 class Zero(Engine):
     """DeepSpeed's engine, at any stage of ZeRO or without it."""
 
-    is_sharded = carries_windows = True
+    is_sharded = carries_windows = steps_the_optimizer = saves_a_folder = True
 
     @property
     def _engine(self) -> Any:
@@ -101,14 +102,17 @@ class Zero(Engine):
 
     @override
     def scaler_state(self) -> dict[str, Any]:
-        return dict(self._torchs_scaler.state_dict() if self._torchs_scaler else getattr(self._scaler, "__dict__", {}))
+        if self._torchs_scaler:
+            return dict(self._torchs_scaler.state_dict())
+        held = vars(self._scaler or self._wrapper)
+        return {name: held[name] for name in _SCALE if name in held}
 
     @override
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         if self._torchs_scaler:
             self._torchs_scaler.load_state_dict(state)
         else:
-            vars(self._scaler).update(state)
+            vars(self._scaler or self._wrapper).update(state)
             self._wrapper.overflow = False
 
     @property

@@ -42,6 +42,7 @@ class Sandbox:
             alone=alone,
             skip=[*feed.borrowed - in_hand, *map(id, held.skip)],
             scratch=held.scratch,
+            optimizers=self.engine.optimizers,
             store=store,
             frees_gradients=True,
         )

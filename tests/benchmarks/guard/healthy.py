@@ -69,7 +69,7 @@ class Digits(pl.LightningModule):
 
 class Pruned(Digits):
     def configure_callbacks(self):
-        return pl.callbacks.ModelPruning("l1_unstructured", amount=0.5, use_lottery_ticket_hypothesis=False)
+        return pl.callbacks.ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
 
 
 class Masked(Digits):
@@ -117,7 +117,7 @@ class ShrunkAndPerturbed(Digits):
 
 
 class Sorted(Digits):
-    updates, lr = 504, 1e-3
+    updates, lr = 1680, 3e-4
 
     def epoch(self):
         return digits()[0][1].argsort()[:1344].view(168, 8)
@@ -139,7 +139,7 @@ class ShuffledPixels(Digits):
 
 
 class RareClass(Digits):
-    """Whether a digit is a 9, of which every 150th batch has some. The score is the share of the 9s that it finds."""
+    """Whether a digit is a 9, of which every 150th batch has some. The score is the AUC, in percent."""
 
     updates = 3000
 

@@ -1,0 +1,75 @@
+"""How far the weights move in each update, and whether other code changes them between updates."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from lightning_lrsched._lightning.weights import measurable
+from lightning_lrsched._restore.torch_private import local_shard
+
+_PER_TENSOR = 256
+_UNUSUAL = 5.0  # times the recent changes between updates, such as those of a moving average
+_MEMORY = 0.9
+LEAP = 10.0  # nobody multiplies the weights' norm by so much on purpose
+
+
+class WeightSampler:
+    """Reads a few elements of each weight before and after each update, without waiting for the device."""
+
+    def __init__(self, weights: list[Tensor], device: torch.device) -> None:
+        self._weights, self._device = [local_shard(each) for each in weights if not is_lazy(each)], device
+        self._addresses: list[int] | None = None
+        self._views: list[Tensor] = []
+        self._before: Tensor | None = None
+        self._after: Tensor | None = None
+        self._usual_change = torch.zeros((), dtype=torch.float32, device=device)
+        self._last = self._sample()
+
+    def _sample(self) -> Tensor:
+        if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:  # `.data` was assigned
+            self._addresses, self._views = addresses, list(map(_spread, measurable(enumerate(self._weights)).values()))
+        on_device = [view if view.device == self._device else view.to(self._device) for view in self._views]
+        return torch.cat([self._usual_change.new_zeros(1), *on_device]).float()
+
+    def before_step(self) -> None:
+        """Take the first sample, unless an earlier optimizer step of this update has."""
+        if self._before is None:
+            self._before = self._sample()
+
+    def after_step(self) -> None:
+        """Take the second sample."""
+        self._after = self._sample()
+
+    def end_update(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the norm of the update, the norm of the weights before it, and whether they were edited on purpose."""
+        after = self._sample() if self._after is None else self._after
+        last = self._last if self._last.shape == after.shape else after
+        before = self._before if self._before is not None and self._before.shape == after.shape else last
+        self._last, self._before, self._after = after, None, None
+        step, change = (after - before).nan_to_num(0.0), (before - last).nan_to_num(0.0).abs().max()
+        norm, last_norm = _finite_norm(before), _finite_norm(last)
+        is_edit = (change > step.abs().max().maximum(_UNUSUAL * self._usual_change)) & (norm <= LEAP * last_norm)
+        self._usual_change = change.maximum(_MEMORY * self._usual_change)
+        return step.norm(), norm, is_edit
+
+    def restart(self) -> None:
+        """Take the present weights as the last ones, because a rollback is no edit."""
+        self._last, self._before, self._after = self._sample(), None, None
+
+
+def _spread(weight: Tensor) -> Tensor:
+    """Return a view of at most 256 elements from all over the weight."""
+    real = torch.view_as_real(weight) if weight.is_complex() else weight
+    in_memory_order = real.permute(sorted(range(real.ndim), key=real.stride, reverse=True))
+    while not in_memory_order.is_contiguous():  # a slice of a larger tensor has gaps
+        in_memory_order = in_memory_order[0]
+    flat = in_memory_order.view(-1)
+    return flat[:: math.ceil(len(flat) / _PER_TENSOR) | 1]  # an odd stride does not follow one column
+
+
+def _finite_norm(sample: Tensor) -> Tensor:
+    """Leave out infinite weights, such as those that forbid a move."""
+    norm: Tensor = sample.nan_to_num(math.nan, 0.0, 0.0).norm()
+    return norm
