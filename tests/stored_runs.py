@@ -50,8 +50,9 @@ class HasAScheduler(Stalls):
 
 
 class BlowsUp(Stalls):
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch) * (float("nan") if self.global_step == 1 else 1)
+    def on_train_batch_end(self, *_):
+        for weight in self.parameters() if self.global_step == 2 else ():
+            weight.data.fill_(float("nan"))
 
 
 @dataclass

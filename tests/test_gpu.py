@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, find_lr
-from tests.guard.runs import Learner, States, Stream, assert_same, at, guarded, poison
+from tests.guard.runs import Learner, Scaled, States, Stream, assert_same, at, guarded, held_out_loss, poison
 from tests.helpers import Model, X, Y, cosine, fit
 from tests.package import Callback, MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, SHORT, differences
@@ -72,6 +72,18 @@ def test_the_guard_goes_back_to_the_exact_state(precision, folder):
     states, guard = States(), LRGuardCallback(checkpoint_dir=folder)
     _, [event], _ = guarded(at(65, poison), states, guard=guard, precision=precision, **CUDA)
     assert_same(states.by_step[event.step], states.by_step[event.to_step])
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize(("precision", "count"), [("32-true", 2), ("16-mixed", 1)])
+def test_a_spike_and_a_nan_gradient_cost_no_rollback(precision, count, is_fused):
+    guard, model = LRGuardCallback(), Scaled({30: 1e3, 75: math.nan}, fused=is_fused)
+    scaler = MixedPrecision(
+        "16-mixed", "cuda", torch.amp.GradScaler(init_scale=1.0)
+    )  # so that the spike fits into fp16
+    options = {"plugins": [scaler]} if precision == "16-mixed" else {}
+    assert guarded(model=model, guard=guard, **options, **CUDA)[1:] == ([], [])
+    assert guard.spikes == count and held_out_loss(model.cpu()) < 0.3
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

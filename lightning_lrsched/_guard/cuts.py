@@ -9,7 +9,7 @@ from lightning_lrsched._guard.record import Record
 from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
-from lightning_lrsched._lightning.trainer import our_schedules, schedulers_of
+from lightning_lrsched._lightning.trainer import schedulers_of, tell_of_a_restore
 from lightning_lrsched.range_test.peaks import look_ahead
 
 _MARGIN = 0.5  # a warmup passes rates that a whole run would not bear
@@ -39,10 +39,11 @@ class Cuts:
         bases = self.leader.bases()
         self.group = bases.index(max(bases))
         for index, rates in self._rates.items():
-            if index in self._record.bases and rates.optimizer not in known and not our_schedules(self._trainer, index):
+            if index in self._record.bases and rates.optimizer not in known:
                 first, last = self._record.bases[index]
                 if first and math.isclose(max(rates.bases()), first, rel_tol=1e-6):
                     self._rescale(rates, last / first)
+                    tell_of_a_restore(self._trainer, by_the_guard=True)
 
     def _schedulers(self, rates: Rates) -> list[Any]:
         return [scheduler for scheduler, _ in schedulers_of(self._trainer, rates.optimizer)]

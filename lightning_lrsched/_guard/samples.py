@@ -48,11 +48,12 @@ class WeightSampler:
         last = self._last if self._last.shape == after.shape else after
         before = self._before if self._before is not None and self._before.shape == after.shape else last
         self._last, self._before, self._after = after, None, None
+        # A leap is a fault and no edit, so it counts as a part of the update.
+        before = last.where(_finite_norm(before) > LEAP * _finite_norm(last), before)
         step, change = (after - before).nan_to_num(0.0), (before - last).nan_to_num(0.0).abs().max()
-        norm, last_norm = _finite_norm(before), _finite_norm(last)
-        is_edit = (change > step.abs().max().maximum(_UNUSUAL * self._usual_change)) & (norm <= LEAP * last_norm)
+        is_edit = change > step.abs().max().maximum(_UNUSUAL * self._usual_change)
         self._usual_change = change.maximum(_MEMORY * self._usual_change)
-        return step.norm(), norm, is_edit
+        return step.norm(), _finite_norm(before), is_edit
 
     def restart(self) -> None:
         """Take the present weights as the last ones, because a rollback is no edit."""

@@ -17,7 +17,7 @@ import torch
 from lightning.pytorch.callbacks import LearningRateFinder
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched._guard import states
+from lightning_lrsched._guard import points
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.suggest.reading import read_curve
 from tests.benchmarks.growth import growth
@@ -175,7 +175,7 @@ def guard():
 
 def peak_of_the_guard(kind):
     """Layers so wide that each tensor gets pages of its own, and the allocator's gaps are not counted."""
-    states._TIME_SHARE = math.inf  # so that a short run takes many states
+    points._TIME_SHARE = math.inf  # so that a short run takes many states
     with tempfile.TemporaryDirectory() as folder:
         callbacks = {"plain": [], "host": [LRGuardCallback()], "folder": [LRGuardCallback(checkpoint_dir=folder)]}
         fit(Stack(4096, 2), callbacks[kind], 260 if kind == "host" else 45)

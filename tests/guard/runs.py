@@ -9,7 +9,7 @@ from torch import nn
 from lightning_lrsched import LRGuardCallback
 from tests.helpers import Model, fit, our_warnings
 from tests.measured import At
-from tests.package import pl
+from tests.package import MixedPrecision, pl
 from tests.range_test.scenarios import Gan
 
 TEACHER = torch.randn(8, 4, generator=torch.Generator().manual_seed(1))
@@ -55,6 +55,21 @@ class Learner(Model):
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", self.loss(batch))
+
+
+class Scaled(Learner):
+    """The loss of each batch is multiplied by what `factors` has for the batch's index in the run."""
+
+    def __init__(self, factors, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.factors = factors
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.factors.get(self.trainer.fit_loop.epoch_loop.total_batch_idx, 1)
+
+
+def fp16(**options):
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=5, **options))]}
 
 
 class LongGan(Gan):

@@ -17,6 +17,8 @@ from tests.package import loggers, pl
 @pytest.mark.parametrize(
     "wrong",
     [
+        {"spike_threshold": 1},
+        {"spike_threshold": True},
         {"factor": 0},
         {"factor": 2},
         {"max_rollbacks": -1},

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.fsdp import fully_shard
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback
-from tests.guard.runs import Learner, Stream, at, explode, guarded, kill, mislabel, nan_at, poison
+from tests.guard.runs import Learner, Stream, at, explode, guarded, held_out_loss, kill, mislabel, nan_at, poison
 from tests.helpers import fit, on_ranks, python
 from tests.package import ModelCheckpoint, strategies
 from tests.range_test.scenarios import digest
@@ -28,14 +29,13 @@ def rank():
 
 def _run(fault, is_sharded):
     faults = {"nan": poison, "explosion": explode, "collapse": kill}
-    spoil = nan_at(lambda index: index % 30 == 29 and rank() == 1) if fault == "a nan batch" else None
     is_hit = fault in faults and (rank() == 1 or is_sharded)
     callbacks = [at(65, faults[fault] if is_hit else lambda _: None), LRScheduleCallback("constant")]
     model, rollbacks, _ = guarded(
         *callbacks,
         ModelCheckpoint("ckpt", every_n_train_steps=22),
         model=Sharded() if is_sharded else Learner(),
-        data=Stream(220, spoil, seed=rank()),
+        data=Stream(220, seed=rank()),
         val=Stream(1),
         val_check_interval=55,
         strategy=fsdp2(2) if is_sharded else strategies.DDPStrategy(),
@@ -47,7 +47,7 @@ def _run(fault, is_sharded):
 
 @pytest.mark.parametrize(
     ("fault", "is_sharded"),
-    [("nan", False), ("explosion", False), ("collapse", False), ("a nan batch", False), ("explosion", True)],
+    [("nan", False), ("explosion", False), ("collapse", False), ("explosion", True)],
 )
 def test_all_ranks_go_back_together_and_stay_equal(fault, is_sharded):
     if is_sharded and not hasattr(torch.cpu.Stream, "record_event"):
@@ -55,6 +55,24 @@ def test_all_ranks_go_back_together_and_stay_equal(fault, is_sharded):
     first, second = on_ranks(2, _run, fault, is_sharded)
     assert first == second, first
     assert len(first[0]) == 1 and first[1][-1] == 0.01 and first[3] < 0.4 and len(list(Path("ckpt").iterdir())) == 1
+
+
+def _power_sgd(fault):
+    class Compressed(Learner):
+        def on_train_start(self):
+            state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+            self.trainer.strategy.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+
+    data = Stream(200, nan_at(lambda index: index == 65 and fault == "a nan batch"), rank())
+    faults = [at(65, poison)] * (fault == "nan weights")
+    options = {"strategy": strategies.DDPStrategy(), "devices": 2}
+    model, rollbacks, _ = guarded(*faults, model=Compressed(), data=data, **options)
+    return len(rollbacks), held_out_loss(model) < 0.4
+
+
+@pytest.mark.parametrize(("fault", "rollbacks"), [("nan weights", 1), ("a nan batch", 0)])
+def test_the_errors_that_power_sgd_carries_lose_their_nan(fault, rollbacks):
+    assert on_ranks(2, _power_sgd, fault) == [(rollbacks, True)] * 2
 
 
 def _signalled():
@@ -99,11 +117,12 @@ def test_trying_the_old_weights_leaves_no_trace_on_three_ranks(is_sharded):
 
 
 SPAWNS = """
-from tests.guard.runs import Learner, guarded
+from tests.guard.runs import Learner, guarded, poison
 
 class Breaks(Learner):
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch) * (float("nan") if batch_idx == 25 else 1)
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 25:
+            poison(self.trainer)
 
 if __name__ == "__main__":
     _, rollbacks, _ = guarded(model=Breaks(), steps=40, strategy="ddp_spawn", devices=2)

@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
+from lightning_lrsched._guard import detector
 from lightning_lrsched._guard import run as guard_run
 from lightning_lrsched.schedules import CosineRestarts, Linear
-from tests.guard.runs import TEACHER, Learner, LongGan, Stream, assert_same, at, guarded, mislabel
+from tests.guard.runs import TEACHER, Learner, LongGan, Stream, assert_same, at, explode, fp16, guarded, mislabel
 from tests.helpers import console, fit, loader, untold
-from tests.package import MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, trace
 
 
@@ -58,17 +58,12 @@ class PopsItsBatch(Learner):
         return self.loss((nn.functional.dropout(x, 0.05), y))
 
 
-def fp16():
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=5))]}
-
-
 HARDER = mislabel(lambda index: 0.9 * (index >= 150))
 HEALTHY = {
     "warm restarts": lambda: (Learner(lr=0.3), [LRScheduleCallback(CosineRestarts(3))], None, {}),
     "an unfreezing": lambda: (Unfreezes(lr=0.1), [], None, {}),
     "a negative loss": lambda: (Negative(), [], None, {}),
     "fp16 with skipped updates": lambda: (Overflows(), [], None, fp16()),
-    "one bad batch": lambda: (Learner(), [], lambda index, x, y: index == 150 and x.mul_(-1000), {}),
     "a slow curriculum": lambda: (Learner(), [], mislabel(lambda index: min(index / 300, 1)), {}),
     "a curriculum in stages": lambda: (Learner(), [], mislabel(lambda index: index // 100 * 0.3), {}),
     "harder data, a step that changes its batch": lambda: (PopsItsBatch(norm=nn.BatchNorm1d), [], HARDER, {}),
@@ -108,9 +103,14 @@ def test_fine_tuning_a_good_model_on_small_batches(seed):
     assert guarded(model=model, data=easy(250, 4))[1:] == ([], [])
 
 
-def test_it_is_the_old_weights_that_clear_harder_data(monkeypatch):
+def test_under_large_updates_it_is_the_old_weights_that_clear_harder_data(monkeypatch):
+    def rollbacks():
+        return guarded(model=Learner(), data=Stream(300, HARDER))[1]
+
+    monkeypatch.setattr(detector, "LARGE_UPDATE", 0.0)
+    assert rollbacks() == []
     monkeypatch.setattr(guard_run, "try_both_weights", lambda *_: None)
-    assert guarded(data=Stream(300, HARDER))[1]
+    assert rollbacks()
 
 
 def test_a_gan_is_watched_for_nan_alone():
@@ -127,24 +127,24 @@ def test_a_gan_is_watched_for_nan_alone():
 
 
 @pytest.mark.parametrize("how", ["reset_baseline", "detect_jumps", "monitor"])
-def test_the_ways_to_tell_it_of_a_loss_that_leaps_for_a_reason(how):
-    class Logs(Penalised):
+def test_the_ways_to_keep_it_from_judging_a_rise(how):
+    class Logs(Learner):
         def training_step(self, batch, batch_idx):
-            self.log("task_loss", self.loss(batch))
-            return super().training_step(batch, batch_idx)
+            self.log("constant", 1.0)
+            return self.loss(batch)
 
     def leap(trainer):
-        trainer.lightning_module.weight = 1000
+        explode(trainer)
         if how == "reset_baseline":
             guard.reset_baseline()
 
-    guard = LRGuardCallback(detect_jumps=how != "detect_jumps", monitor="task_loss" if how == "monitor" else None)
+    guard = LRGuardCallback(detect_jumps=how != "detect_jumps", monitor="constant" if how == "monitor" else None)
     assert guarded(at(95, leap), model=Logs(), guard=guard)[1:] == ([], [])
 
 
-def test_untold_such_a_leap_costs_one_rollback():
+def test_a_loss_that_leaps_by_itself_is_no_failure():
     leap = at(95, lambda trainer: setattr(trainer.lightning_module, "weight", 1000))
-    assert [event.cause for event in guarded(leap, model=Penalised(), steps=300)[1]] == ["explosion"]
+    assert guarded(leap, model=Penalised(), steps=300)[1:] == ([], [])
 
 
 def test_buffers_that_are_meant_to_be_infinite():

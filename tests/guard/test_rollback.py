@@ -18,13 +18,13 @@ from tests.guard.runs import (
     assert_same,
     at,
     explode,
+    fp16,
     guarded,
     held_out_loss,
     kill,
     nan_at,
     poison,
 )
-from tests.guard.test_healthy import fp16
 from tests.helpers import cosine, fit, loader, our_warnings
 from tests.measured import At, Pair
 from tests.package import pl
@@ -92,12 +92,25 @@ def test_the_schedule_goes_on_at_half_its_height_also_after_a_resume(name):
     assert (resumed.lrs, rollbacks, warnings) == (pytest.approx(cut.lrs[80:]), [event], [])
 
 
-@pytest.mark.parametrize("name", ["alone", "ours", "a suggestion"])
-def test_a_further_fit_keeps_the_lowered_rate_and_another_trainer_does_not(name):
-    (model, own), guard = RATES[name](), LRGuardCallback()
+class KeepsItsRate(Learner):
+    """`apply` hands the suggestion to its `lr`."""
+
+    lr = 0.02
+
+    def configure_optimizers(self):
+        self.rate = self.lr
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize("name", ["alone", "ours", "a suggestion", "a suggestion and ours"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_further_fit_keeps_the_lowered_rate_and_another_trainer_does_not(name, order):
+    (model, own), guard = RATES[name.removesuffix(" and ours")](), LRGuardCallback()
     own = [LRScheduleCallback("constant", lr=0.01)] if name == "ours" else own
+    if name.endswith("and ours"):
+        model, own = KeepsItsRate(), [*own, LRScheduleCallback("constant")]
     with our_warnings():
-        trainer = fit(model, [*own, at(25, poison), guard], Stream(40))
+        trainer = fit(model, [*own, at(25, poison), guard][::order], Stream(40))
         trainer.fit_loop.max_epochs = 2
         trainer.fit(model, Stream(40))
     assert model.lrs[30:] == pytest.approx([model.lrs[0] / 2] * 50) and len(guard.rollbacks) == 1
@@ -153,53 +166,8 @@ def test_after_max_rollbacks_it_restores_and_raises(most):
     assert "save_checkpoint" not in vars(model.trainer) and "training_step" not in vars(model.trainer.strategy)
 
 
-@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
-@pytest.mark.parametrize("window", [1, 2])
-def test_nan_batches_cost_one_halving(norm, window):
-    data = Stream(400, nan_at(lambda index: index % 37 == 36))
-    model, [event], warnings = guarded(model=Learner(norm=norm), data=data, accumulate_grad_batches=window)
-    assert model.lrs[-1] == event.lr == 0.01 and held_out_loss(model) < 0.3
-    assert len(warnings) == 2 and "Look for NaN in the data" in warnings[1]
-
-
-def test_a_nan_batch_early_in_the_warmup_says_nothing_of_the_peak():
-    schedule = LRScheduleCallback("constant", warmup=100)
-    assert guarded(schedule, data=Stream(120, nan_at(lambda index: index == 5)))[0].lrs[-1] == 0.01
-
-
-def test_under_a_scaler_a_nan_batch_only_reaches_the_batch_norms():
-    data = Stream(150, nan_at(lambda index: index == 75))
-    model, rollbacks, [warning] = guarded(model=Learner(norm=nn.BatchNorm1d), data=data, **fp16())
-    assert rollbacks == [] and held_out_loss(model) < 0.3 and "Look for NaN" in warning
-
-
-def test_data_that_is_nan_from_some_point_on_ends_the_run_with_its_rate_intact():
-    model, guard = Learner(), LRGuardCallback(max_rollbacks=3)
-    with pytest.raises(RuntimeError, match="look at the data"):
-        guarded(model=model, guard=guard, data=Stream(400, nan_at(lambda index: index >= 95)))
-    assert [event.factor for event in guard.rollbacks] == [0.5, 1, 1] and held_out_loss(model) < 1.5
-
-
-@pytest.mark.parametrize("kind", ["one batch of each update", "the gradient"])
-def test_nan_in_every_update_ends_the_run_with_its_rate_intact(kind):
-    class Roots(Learner):
-        def training_step(self, batch, batch_idx):
-            return self.loss(batch) + (0 * self.net[0].bias.sum()).sqrt()
-
-    guard, is_gradient = LRGuardCallback(max_rollbacks=3), kind == "the gradient"
-    data = Stream(500, nan_at(lambda index: index % 4 == 2 and not is_gradient))
-    with pytest.raises(RuntimeError, match="look at the data"):
-        guarded(model=Roots() if is_gradient else None, guard=guard, data=data, accumulate_grad_batches=4)
-    assert [event.factor for event in guard.rollbacks] == [0.5, 1, 1]
-
-
-def test_a_stretch_of_nan_batches_costs_one_halving_and_little_progress():
-    rollbacks = guarded(data=Stream(450, nan_at(lambda index: 330 <= index < 390)))[1]
-    assert math.prod(event.factor for event in rollbacks) == 0.5 and min(event.to_step for event in rollbacks) >= 260
-
-
 def test_a_collapse_too_late_to_judge_is_told():
-    _, rollbacks, [warning] = guarded(at(175, kill))
+    _, rollbacks, [warning] = guarded(at(185, kill))
     assert rollbacks == [] and "too late for the guard" in warning
 
 
@@ -333,6 +301,26 @@ def test_what_an_optimizer_keeps_in_its_groups_goes_back():
 
     model = guarded(at(45, poison), model=Learner(Estimates), steps=60)[0]
     assert math.isfinite(model.trainer.optimizers[0].param_groups[0]["estimate"])
+
+
+@pytest.mark.parametrize("callback", [LRGuardCallback, lambda: LRRangeTestCallback(1e-3, 1, 5, trials=0)])
+def test_optimizer_state_in_a_mapped_file_is_restored(callback):
+    """bitsandbytes' paged optimizers keep their state in such a mapping."""
+
+    class Paged(torch.optim.SGD):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.paged = self.state[self.param_groups[0]["params"][0]]
+            self.paged["sum"] = torch.from_file("paged", shared=True, size=2**19)
+
+        def step(self, closure):
+            self.paged["sum"] += 1 + 0 * super().step(closure).detach()
+
+    callback, model = callback(), Learner(Paged)
+    with our_warnings():
+        fit(model, [at(25, poison)] * isinstance(callback, LRGuardCallback) + [callback], Stream(40))
+    undone = sum(event.step - event.to_step for event in getattr(callback, "rollbacks", []))
+    assert model.trainer.optimizers[0].paged["sum"].unique().tolist() == [40 - undone]
 
 
 @pytest.mark.parametrize("every", [7, 130])

@@ -12,7 +12,7 @@ from tests.helpers import on_ranks
 from tests.measured import At
 from tests.package import strategies
 from tests.sharded.engines import zero
-from tests.sharded.test_guard import guarded, times
+from tests.sharded.test_guard import bad_batches, guarded, times
 from tests.sharded.test_range_test import TWICE, compare
 from tests.sharded.test_schedule import PEAK, curve, rates_of
 
@@ -47,3 +47,27 @@ def test_the_schedule_the_range_test_and_the_guard(engine):
         assert rates == pytest.approx(curve(8, 2)) and has_no_trace
         assert len(run["rollbacks"]) == 1 and run["is_exact"] and run["rate"] == PEAK / 2
         assert run["loss"] == found[0][2]["loss"] < 0.4
+
+
+def _in_fp16(engine, devices):
+    def options():
+        precision = {} if "ZeRO" in engine else {"precision": "16-mixed"}  # `train` gives DeepSpeed its own plugin
+        return on_devices(engine.removesuffix(", fp16"), devices) | (precision if "fp16" in engine else {})
+
+    fault = At(65, times(math.nan, ranks=[devices - 1]), "on_train_batch_end")
+    name = engine if "ZeRO" in engine else engine.removesuffix(", fp16")
+    return bad_batches(name, options), guarded(name, fault, **options())["rollbacks"]
+
+
+@pytest.mark.parametrize("engine", ["DDP", "FSDP1", "FSDP2", "ZeRO 2", "DDP, fp16", "FSDP1, fp16", "ZeRO 2, fp16"])
+def test_spikes_and_a_rollback_also_in_fp16_and_across_a_resume(engine):
+    if "ZeRO" in engine and not find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    devices = min(torch.cuda.device_count(), 2)
+    found = on_ranks(devices, _in_fp16, engine, devices, start="spawn")
+    assert not any(isinstance(each, str) for each in found), found
+    for runs, rollbacks in found:
+        for spikes, *told, loss in runs:  # under a scaler, a spike that overflows is the scaler's to skip
+            assert spikes <= 2 if "fp16" in engine else spikes == 3
+            assert told == [[], PEAK, []] and loss < 0.4
+        assert len(rollbacks) == 1

@@ -4,9 +4,10 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback
-from tests.guard.runs import Stream, mislabel, nan_at
+from tests.guard.runs import Stream, mislabel
 from tests.helpers import our_warnings
 from tests.measured import At
 from tests.package import ModelCheckpoint, pl
@@ -73,7 +74,7 @@ def _faults(engine):
     ]
 
 
-@cases(*FIVE, "FSDP2", "FSDP1, flat", "ZeRO 2, bf16", "ZeRO 3, bf16", "ZeRO 2, offload")
+@cases("DDP", *FIVE, "FSDP2", "FSDP1, flat", "ZeRO 2, bf16", "ZeRO 3, bf16", "ZeRO 2, offload")
 def test_a_rollback_is_exact_and_leaves_the_ranks_in_agreement(engine):
     first, second = on_two(_faults, engine)
     for found, other in zip(first, second, strict=True):
@@ -108,15 +109,27 @@ def test_trying_the_old_weights_on_harder_data_leaves_no_trace(engine):
     assert on_two(_healthy, engine) == [(True, [])] * 2
 
 
-def _nan_batches(engine):
-    return guarded(engine, data=Stream(200, nan_at(lambda index: index % 30 == 29 and rank() == 1), rank()))
+def spoil_on_the_last_rank(index, x, y):
+    if rank() == torch.distributed.get_world_size() - 1:
+        x.mul_({30: 1e4, 60: math.nan, 70: 1e4}.get(index, 1))
 
 
-@cases("FSDP1", "ZeRO 2, bf16", "ZeRO 3")
-def test_nan_in_the_data_does_not_grind_the_rate_down(engine):
-    first, second = on_two(_nan_batches, engine)
-    assert first["rollbacks"] == second["rollbacks"] and first["rate"] >= PEAK / 2
-    assert first["loss"] == second["loss"] < 0.4
+def bad_batches(engine, options=dict):
+    """Return the count of spikes and the result of a run, and of its resumption from just before the last spike."""
+    found = []
+    for resume in ({}, {"ckpt_path": "ckpt/step=70.ckpt"}):
+        guard, data = LRGuardCallback(), Stream(70, spoil_on_the_last_rank, rank())
+        data.index, saver = 70 * bool(resume), ModelCheckpoint("ckpt", "{step}", save_top_k=-1)
+        run = guarded(engine, saver, guard=guard, data=data, max_epochs=2, **resume, **options())
+        found.append((guard.spikes, run["rollbacks"], run["rate"], run["told"], run["loss"]))
+    return found
+
+
+@cases("DDP", *FIVE, "FSDP2", "FSDP1, flat", "ZeRO 0", "ZeRO 2, offload", "ZeRO 3, bf16")
+def test_one_ranks_bad_batches_are_spikes_on_all_ranks_also_after_a_resume(engine):
+    first, second = on_two(bad_batches, engine)
+    assert first == second and first[0][:4] == first[1][:4] == (3, [], PEAK, []), first
+    assert max(run[4] for run in first) < (1.0 if "frozen" in engine else 0.4)
 
 
 def _overflow(engine):
@@ -124,7 +137,7 @@ def _overflow(engine):
     return guarded(engine, fault, strategy=zero(int(engine[5]), config={"fp16": FP16}))
 
 
-@cases("ZeRO 2, fp16", "ZeRO 3, fp16")
+@cases("ZeRO 0, fp16", "ZeRO 2, fp16", "ZeRO 3, fp16")
 def test_it_acts_before_deepspeed_runs_out_of_loss_scale(engine):
     first, second = on_two(_overflow, engine)
     assert len(first["rollbacks"]) == 1 and first["is_exact"] and first["loss"] == second["loss"] < 0.4
@@ -172,7 +185,7 @@ def _resumed(engine, config=None):
     return run(ckpt_path="ckpt/step=80.ckpt")
 
 
-@cases("FSDP1", "FSDP1, sharded files", "ZeRO 2", "ZeRO 3")
+@cases("DDP", "FSDP1", "FSDP1, sharded files", "FSDP2", "ZeRO 2", "ZeRO 3")
 def test_a_resume_has_the_lowered_rate(engine):
     for found in on_two(_resumed, engine):
         assert len(found["rollbacks"]) == 1 and found["rate"] == PEAK / 2
@@ -196,22 +209,23 @@ def test_a_rollback_reports_the_peak_of_deepspeeds_scheduler(engine):
         assert event.lr == pytest.approx(PEAK / 2)
 
 
-def _from_a_doubtful_checkpoint(engine):
+def _from_a_broken_checkpoint(engine, step):
     def stop(trainer):
         raise InterruptedError
 
-    saves = ModelCheckpoint("ckpt", "{step}", every_n_train_steps=66)
+    saves = ModelCheckpoint("ckpt", "{step}", every_n_train_steps=step + 1)
     with pytest.raises(InterruptedError):
-        guarded(engine, At(65, times(-100), "on_train_batch_end"), At(66, stop), saves)
+        guarded(engine, At(step, times(-100), "on_train_batch_end"), At(step + 1, stop), saves)
     files = sorted(path.name for path in Path("ckpt").iterdir())
-    return files, guarded(engine, LRScheduleCallback("constant"), ckpt_path="ckpt/step=66.ckpt")
+    return files, guarded(engine, LRScheduleCallback("constant"), ckpt_path=f"ckpt/step={step + 1}.ckpt")
 
 
-@cases("FSDP1", "FSDP1, sharded files", "ZeRO 2", "ZeRO 3")
-def test_a_resume_from_a_broken_checkpoint_goes_back_to_the_spare(engine):
-    (files, first), (_, second) = on_two(_from_a_doubtful_checkpoint, engine)
-    assert files == ["lr_guard_good.ckpt", "step=66.ckpt"]
-    assert [event.to_step <= 60 for event in first["rollbacks"]] == [True] and first["loss"] == second["loss"] < 0.4
+@pytest.mark.parametrize("step", [3, 65])
+@cases("DDP", "FSDP1", "FSDP1, sharded files", "FSDP2", "ZeRO 2", "ZeRO 3")
+def test_a_resume_from_a_broken_checkpoint_goes_back_to_the_good_state_in_it(engine, step):
+    (files, first), (_, second) = on_two(_from_a_broken_checkpoint, engine, step)
+    assert files == [f"step={step + 1}.ckpt"] and len(first["told"]) == 1, first
+    assert [event.to_step < step for event in first["rollbacks"]] == [True] and first["loss"] == second["loss"] < 0.4
 
 
 def _saved_by_hand(engine):

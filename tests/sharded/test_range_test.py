@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched._guard import states
+from lightning_lrsched._guard import points
 from lightning_lrsched._restore.storage import MemoryStore
 from tests.guard.runs import Stream
 from tests.helpers import cosine, every_step, our_warnings
@@ -176,7 +176,7 @@ def _stored(engine):
         sizes.append((store, tensor.nbytes))
         return save(store, tensor)
 
-    MemoryStore.save, states._TIME_SHARE = counting, math.inf
+    MemoryStore.save, points._TIME_SHARE = counting, math.inf
     train(engine, [LRRangeTestCallback(**TWICE)], 2, Wide(engine), max_epochs=2)
     train(engine, [LRGuardCallback()], 25, Wide(engine))
     first, later, *guards = (sum(size for each, size in sizes if each is store) for store in dict(sizes))

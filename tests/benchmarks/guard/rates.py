@@ -1,4 +1,4 @@
-"""The guard on the suggestion's tasks, at multiples of the best rate: python -m tests.benchmarks.guard"""
+"""The suggestion's tasks at multiples of the best rate: python -m tests.benchmarks.guard.rates"""
 
 import argparse
 import hashlib
@@ -43,7 +43,7 @@ def digest(model):
 
 
 def guarded(task, seed, lr):
-    """(the model, the rollbacks). A run that the guard gives up is scored as it was left."""
+    """Return the model and its guard. A run that the guard gives up is scored as it was left."""
     module, guard = Module(task, seed, lr), LRGuardCallback()
     schedule = LRScheduleCallback("cosine", warmup=math.ceil(task.updates / 20))
     try:
@@ -51,7 +51,7 @@ def guarded(task, seed, lr):
     except RuntimeError as error:
         if "max_rollbacks" not in str(error):
             raise
-    return module.net, guard.rollbacks
+    return module.net, guard
 
 
 def unguarded(task, seed, lr):
@@ -70,9 +70,10 @@ def score(name, seed, multiple, compares_bits):
     task = BY_NAME[name]
     truth = Truth(task, seed)
     lr = float(truth.best_lr * MULTIPLES[multiple])
-    model, rollbacks = guarded(task, seed, lr)
+    model, guard = guarded(task, seed, lr)
     loss = records.validation_loss(task, model)
-    run = {"task": name, "seed": seed, "multiple": multiple, "rollbacks": list(map(asdict, rollbacks))}
+    run = {"task": name, "seed": seed, "multiple": multiple, "rollbacks": list(map(asdict, guard.rollbacks))}
+    run["spikes"] = guard.spikes
     run["excess"] = truth.excess_of_loss(loss if math.isfinite(loss) else None)
     run["without"] = truth.excess_of_rate(min(lr, 10 ** truth.decades[-1]))
     if compares_bits and MULTIPLES[multiple] <= 1:
@@ -81,12 +82,14 @@ def score(name, seed, multiple, compares_bits):
 
 
 def table(part, runs):
-    print(f"\n{part}\n\n| Rate | Runs | With a rollback | Same bits | Median excess without | With the guard |")
-    print("|---|---|---|---|---|---|")
+    print(
+        f"\n{part}\n\n| Rate | Runs | With a rollback | With a spike | Same bits | Median excess without | With the guard |"
+    )
+    print("|---|---|---|---|---|---|---|")
     for multiple in MULTIPLES:
         if found := [run for run in runs if run["multiple"] == multiple]:
             compared = [run["is_same"] for run in found if "is_same" in run]
-            cells = [multiple, len(found), sum(bool(run["rollbacks"]) for run in found)]
+            cells = [multiple, len(found), *(sum(bool(run[key]) for run in found) for key in ("rollbacks", "spikes"))]
             cells += [f"{sum(compared)} of {len(compared)}" if compared else ""]
             cells += [f"{median(run[key] for run in found):.0%}" for key in ("without", "excess")]
             print(f"| {' | '.join(map(str, cells))} |")
@@ -110,7 +113,7 @@ def main():
     for part in PARTS if arguments.part == "all" else [arguments.part]:
         table(part, [run for run in runs if BY_NAME[run["task"]] in PARTS[part]])
     for run in runs:
-        if MULTIPLES[run["multiple"]] <= 1 and (run["rollbacks"] or run.get("is_same") is False):
+        if MULTIPLES[run["multiple"]] <= 1 and (run["rollbacks"] or run["spikes"] or run.get("is_same") is False):
             print(run)
 
 
