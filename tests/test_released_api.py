@@ -39,5 +39,5 @@ def test_the_released_members_and_state_keys():
 
 
 def test_the_version_is_the_installed_one_and_heads_the_changes():
-    newest = re.search(r"^## (.+)", (ROOT / "docs/changes.md").read_text(encoding="utf-8"), re.M)[1]
+    newest = re.search(r"^## (\d.+)", (ROOT / "docs/changes.md").read_text(encoding="utf-8"), re.M)[1]
     assert __version__ == version("lightning-lrsched") == newest

@@ -149,8 +149,8 @@ def _rise(history: History, count: int, share: float) -> Failure | None:
         error = 1.25 * spread * math.sqrt(1 / length + 1 / count)  # of the difference of two medians
         least = max(share * (start - best), _LEAST * abs(best), fall / _RECOVERING, _ERRORS * error)
         if level - best > least and np.mean(latest <= best) <= _STRAYS:
-            is_at_the_start = abs(level - start) <= (start - best) / 4
-            return _traced_back(history, COLLAPSE if is_at_the_start else JUMP, best, level)
+            now = float(np.median(latest[-WINDOW:]))
+            return _traced_back(history, COLLAPSE if abs(now - start) <= (start - best) / 4 else JUMP, best, now)
     return None
 
 

@@ -189,7 +189,7 @@ class UpdateMonitor:
             return False
         self._step = self._steps.completed
         change, weight_norm, is_edit = self._sampler.end_update()
-        norm, is_spike = self._gradients[0] if self._gradients else (change * 0, is_edit & False)
+        norm, is_spike = self._gradients[0] if self._gradients else self._unseen_gradient(change)
         for gradient in self._gradients[1:]:
             norm, is_spike = norm.hypot(gradient.norm), is_spike | gradient.is_spike
         self.buffers.after_update(is_spike, ~norm.isfinite())
@@ -197,6 +197,12 @@ class UpdateMonitor:
         self._unread.append((self._batches.processed, step, self.rate, values))
         self._losses, self._gradients, self.has_seen_an_edit = [], [], bool(read_if_on_cpu(is_edit))
         return True
+
+    def _unseen_gradient(self, like: Tensor) -> Gradient:
+        """Stand in for the gradient of a step that no hook saw, as when DeepSpeed has skipped a NaN batch itself."""
+        norm = sum((0 * loss for loss in self._losses), torch.zeros_like(like))
+        counts = self._engine.steps_the_optimizer and not self._engine.has_scaler and self._settings.spike_threshold
+        return Gradient(norm, norm.isnan() & bool(counts))
 
     def unread(self) -> list[Update]:
         """Return this rank's updates since the last `take`. This waits for the device."""

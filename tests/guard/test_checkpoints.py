@@ -86,8 +86,13 @@ def configured():
     return Configured()
 
 
+def with_statistics(model):
+    model.net[1].append(nn.BatchNorm1d(16))
+    return model
+
+
 RUNS = {
-    "plain": lambda: (Learner(norm=nn.BatchNorm1d), [], {}),
+    "buffers": lambda: (with_statistics(Learner()), [], {}),
     "hooks and a Namespace": lambda: (configured(), [], {"weights_only": False}),
     "an average": lambda: (Learner(), [average()], {}),
 }

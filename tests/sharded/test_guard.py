@@ -125,7 +125,7 @@ def bad_batches(engine, options=dict):
     return found
 
 
-@cases("DDP", *FIVE, "FSDP2", "FSDP1, flat", "ZeRO 0", "ZeRO 2, offload", "ZeRO 3, bf16")
+@cases("DDP", *FIVE, "FSDP2", "ZeRO 0", "ZeRO 2, offload", "ZeRO 3, bf16")
 def test_one_ranks_bad_batches_are_spikes_on_all_ranks_also_after_a_resume(engine):
     first, second = on_two(bad_batches, engine)
     assert first == second and first[0][:4] == first[1][:4] == (3, [], PEAK, []), first

@@ -83,7 +83,7 @@ def score(name, seed, multiple, compares_bits):
 
 def table(part, runs):
     print(
-        f"\n{part}\n\n| Rate | Runs | With a rollback | With a spike | Same bits | Median excess without | With the guard |"
+        f"\n{part}\n\n| Rate | Runs | With a rollback | With a spike | Same bits | Excess without | With the guard |"
     )
     print("|---|---|---|---|---|---|---|")
     for multiple in MULTIPLES:
