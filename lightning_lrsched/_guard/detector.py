@@ -21,12 +21,12 @@ WINDOW = 20
 YOUNG = 200  # updates. So early, a run may pass its best level within a few updates
 _BRIEF = 5
 _DURATIONS = (WINDOW, 2 * WINDOW, 4 * WINDOW, 8 * WINDOW)
-_LOST = 32.0  # a rise counts once its duration times the share of the progress that it has lost is this much
+_LOST = 16.0  # a rise counts once its duration times the share of the progress that it has lost is this much
 _COOLED = 0.7  # a loss at less than this share of the rate is no standard, as before a warm restart
-_ERRORS = 4.5  # standard errors, because the best level is the lowest of some hundred noisy levels
+_ERRORS = 3.0  # standard errors, because the best level is the lowest of some hundred noisy levels
 _LEAST = 0.1  # of the best level itself, for a run that has little noise and has made little progress
-_STRAYS = 0.1  # the share of the losses that may reach the best level, while the loss counts as up
-_RECOVERING = 0.25  # of the rise, from the first half of a long stretch to the second
+_STRAYS = 0.2  # the share of the losses that may reach the best level, while the loss counts as up
+_RECOVERING = 0.5  # of the rise, from the first half of a long stretch to the second
 _STEADY = 0.2  # the noise of a model that predicts a constant, as a share of its loss
 _MOST = 0.8  # of the progress
 _TENFOLD = 10.0
@@ -80,9 +80,14 @@ def find_failure(history: History, is_urgent: bool = False) -> Failure | None:
     return explosion or next(rises, None) or _early_collapse(history, history.start)
 
 
-def recent_rise(history: History, count: int = 2 * _BRIEF) -> Failure | None:
-    """Return the rise that the last `count` losses show, however short: it may be the beginning of a failure."""
-    return _rise(history, count, _LOST / _DURATIONS[-1])
+def recent_rise(history: History) -> Failure | None:
+    """Return the rise that the last 10 losses show, if any: it may be the beginning of a failure."""
+    return _rise(history, 2 * _BRIEF, _LOST / _DURATIONS[-1])
+
+
+def ends_high(history: History) -> bool:
+    """Whether the last losses show a suspect rise, or the very last loss has lost half of the progress."""
+    return bool(((rise := recent_rise(history)) and rise.is_suspect) or _rise(history, 1, 0.5))
 
 
 def late_collapse(history: History) -> Failure | None:
@@ -208,6 +213,6 @@ def _is_abrupt(history: History, onset: int, cause: str, best: float, level: flo
         return False
     losses, norms = history.losses[onset:], history.gradient_norms
     usual, burst = norms[:onset][-5 * WINDOW :].max(), _levels(norms[onset : onset + WINDOW], _BRIEF).max()
-    is_constant = cause == COLLAPSE and noise(losses) <= _STEADY * abs(level)
+    is_constant = cause == COLLAPSE and noise(losses) <= _STEADY * min(abs(level), level - best)
     is_sudden = _levels(losses[:WINDOW], _BRIEF).max() >= level - (level - best) / 4
     return bool(burst > _TENFOLD * usual > 0 or (is_constant and is_sudden))

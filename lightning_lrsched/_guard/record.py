@@ -19,7 +19,7 @@ _HISTORY = {"rows": list, "start": (*_NUMBER, _NOTHING), "age": int, "not_finite
 _COMMON = {"rollbacks": list, "history": _HISTORY, "bases": dict}
 _VERSION_1 = _COMMON | {"sieves": bool, "spare": (str, _NOTHING), "spare_step": int}
 _VERSION_2 = _COMMON | {"lr_scale": _NUMBER, "spike_steps": list, "norm_levels": dict, "ignored_rise": _NUMBER}
-_VERSION_2 |= {"good": (dict, _NOTHING)}
+_VERSION_2 |= {"first_weight_norm": _NUMBER, "good": (dict, _NOTHING)}
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Record:
         spike_steps: The `global_step` before each update whose gradient was scaled down or dropped.
         norm_levels: The spike filter's recent gradient norms.
         ignored_rise: Rises of the loss up to this size are no failures, because cuts did not change them.
+        first_weight_norm: The norm of the sampled weights when the run began, or 0 until it is known.
         good: In a checkpoint that may be broken, an earlier state to go back to. See `checkpoints.py`.
     """
 
@@ -62,6 +63,7 @@ class Record:
     spike_steps: list[int] = field(default_factory=list)
     norm_levels: dict[str, list[float]] = field(default_factory=dict)
     ignored_rise: float = 0.0
+    first_weight_norm: float = 0.0
     good: dict[str, Any] | None = None
 
     def as_data(self) -> dict[str, Any]:

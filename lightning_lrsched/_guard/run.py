@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -190,16 +191,19 @@ class GuardRun:
         flags = self.points.is_due(), self.wants_a_new_baseline, self._layout.count_unfrozen(), self.monitor.is_a_game
         reads, are_due, resets, unfrozen, games = zip(*self.ranks.each((self.monitor.take(), *flags)), strict=True)
         updates = merged(reads)
+        if updates and not record.first_weight_norm > 0:
+            record.first_weight_norm = updates[0].weight_norm
+        rows = partial(history_rows, first_norm=record.first_weight_norm)
         if any(games) and not self._is_a_game and self._judges_rises() and self._settings.monitor is None:
             say(f"{report.PREFIX}: the optimizers have losses of their own, as in a GAN, so only NaN and inf count.")
         self._is_a_game = any(games)
         edit = max((index for index, update in enumerate(updates) if update.is_edit), default=None)
         edit = 0 if edit is None and max(unfrozen) > self._unfrozen else edit
-        record.history = record.history.extended(history_rows(updates[: edit or 0]))
+        record.history = record.history.extended(rows(updates[: edit or 0]))
         if edit is not None and not self._is_in_trouble():  # an edit does not excuse a rise that came before it
             self.points.restart_histories(0.0)
             self._was_edited = True
-        record.history = record.history.extended(history_rows(updates[edit or 0 :]))
+        record.history = record.history.extended(rows(updates[edit or 0 :]))
         if any(resets):
             self.points.restart_histories(None)
             self._probe = None
@@ -209,9 +213,9 @@ class GuardRun:
         if spike_steps := [update.step for update in updates if update.is_spike]:
             record.spike_steps += spike_steps
             report.log_the_spikes(self._trainer, record)
-        if len(rows := history_rows(updates)):
+        if len(new := rows(updates)):
             self._has_had_a_loss = True
-            self._trace.add(rows, self._read_at, step)
+            self._trace.add(new, self._read_at, step)
             self._recovery.cuts.check(max(update.rate for update in updates))
         elif self._updates >= WINDOW and not self._has_had_a_loss:
             self.monitor.source.check_the_monitor()
@@ -318,7 +322,7 @@ class GuardRun:
         record, updates = self.record, self.monitor.unread()
         return replace(
             record,
-            history=record.history.extended(history_rows(updates)),
+            history=record.history.extended(history_rows(updates, record.first_weight_norm)),
             spike_steps=record.spike_steps + [update.step for update in updates if update.is_spike],
             norm_levels=self.monitor.spikes.as_data(),
         )
@@ -326,7 +330,7 @@ class GuardRun:
     def ends_high(self) -> bool:
         """Whether this rank's latest losses are up or not finite. This needs no other rank."""
         history = self.current_record().history
-        is_high = self._judges_rises() and (detector.recent_rise(history) or detector.recent_rise(history, 1))
+        is_high = self._judges_rises() and detector.ends_high(history)
         return bool(self._probe or history.not_finite or is_high)
 
     def after_training(self) -> None:

@@ -67,19 +67,15 @@ def merged(ranks: Sequence[list[Update]]) -> list[Update]:
     ]
 
 
-def history_rows(updates: Sequence[Update]) -> Values:
-    """Return the updates that have a loss as rows of a `History`."""
-    rows = [
-        (each.batches, sum(each.losses) / len(each.losses), each.rate, each.gradient_norm, _relative_size(each))
-        for each in updates
-        if each.losses
-    ]
+def history_rows(updates: Sequence[Update], first_norm: float) -> Values:
+    """Return the updates that have a loss as rows of a `History`. The run's first weights had `first_norm`."""
+    rows = []
+    for each in filter(lambda update: update.losses, updates):
+        # Too high a rate blows the weights up, and that must not make its updates look small.
+        norm = min(each.weight_norm, 2 * first_norm or math.inf)
+        size = each.change / norm if norm else 0.0
+        rows.append((each.batches, sum(each.losses) / len(each.losses), each.rate, each.gradient_norm, min(1e6, size)))
     return np.reshape(np.array(rows, float), (-1, COLUMNS))
-
-
-def _relative_size(update: Update) -> float:
-    size = update.change / update.weight_norm if update.weight_norm else 0.0
-    return size if size < 1e6 else 1e6
 
 
 class UpdateMonitor:

@@ -232,7 +232,7 @@ JOBS = {
     "DQN, target copied every 50 updates": Dqn,
     "REINFORCE, raw returns": Reinforce,
     "PPO": partial(ActorCritic, acts_in_the_step=False, reused=8),
-    "REINFORCE, acting in the step": partial(Reinforce, lr=0.01, acts_in_the_step=True, count=1, reduce=torch.sum),
+    "REINFORCE, acting in the step": partial(Reinforce, acts_in_the_step=True, count=1, reduce=torch.sum),
     "A2C, acting in the step": ActorCritic,
     "DQN, no lag in the target": partial(Dqn, period=1, error=nn.HuberLoss),
     "DQN, averaged target": partial(Dqn, period=1, pull=0.02),

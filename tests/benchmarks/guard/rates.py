@@ -82,9 +82,7 @@ def score(name, seed, multiple, compares_bits):
 
 
 def table(part, runs):
-    print(
-        f"\n{part}\n\n| Rate | Runs | With a rollback | With a spike | Same bits | Excess without | With the guard |"
-    )
+    print(f"\n{part}\n\n| Rate | Runs | With a rollback | With a spike | Same bits | Excess without | With the guard |")
     print("|---|---|---|---|---|---|---|")
     for multiple in MULTIPLES:
         if found := [run for run in runs if run["multiple"] == multiple]:
