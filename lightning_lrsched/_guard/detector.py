@@ -22,10 +22,11 @@ YOUNG = 200  # updates. So early, a run may pass its best level within a few upd
 _BRIEF = 5
 _DURATIONS = (WINDOW, 2 * WINDOW, 4 * WINDOW, 8 * WINDOW)
 _LOST = 16.0  # a rise counts once its duration times the share of the progress that it has lost is this much
-_COOLED = 0.7  # a loss at less than this share of the rate is no standard, as before a warm restart
-_ERRORS = 3.0  # standard errors, because the best level is the lowest of some hundred noisy levels
+_COOLED = 0.9  # a loss at less than this share of the rate is no standard, as before a warm restart
+_ERRORS = 4.5  # standard errors, because the best level is the lowest of some hundred noisy levels
 _LEAST = 0.1  # of the best level itself, for a run that has little noise and has made little progress
-_STRAYS = 0.2  # the share of the losses that may reach the best level, while the loss counts as up
+_LEAST_PROGRESS = 3.0  # times the noise, for a run that was good from the start
+_STRAYS = 0.1  # the share of the losses that may reach the best level, while the loss counts as up
 _RECOVERING = 0.5  # of the rise, from the first half of a long stretch to the second
 _STEADY = 0.2  # the noise of a model that predicts a constant, as a share of its loss
 _MOST = 0.8  # of the progress
@@ -152,7 +153,8 @@ def _rise(history: History, count: int, share: float) -> Failure | None:
         then = earlier[max(end - 2 * WINDOW, 0) : max(end, WINDOW)]
         spread = min(noise(then), noise(latest)) if count > 1 else noise(then)
         error = 1.25 * spread * math.sqrt(1 / length + 1 / count)  # of the difference of two medians
-        least = max(share * (start - best), _LEAST * abs(best), fall / _RECOVERING, _ERRORS * error)
+        progress = max(start - best, _LEAST_PROGRESS * spread)
+        least = max(share * progress, _LEAST * abs(best), fall / _RECOVERING, _ERRORS * error)
         if level - best > least and np.mean(latest <= best) <= _STRAYS:
             now = float(np.median(latest[-WINDOW:]))
             return _traced_back(history, COLLAPSE if abs(now - start) <= (start - best) / 4 else JUMP, best, now)

@@ -94,9 +94,11 @@ class Recovery:
         """Whether the rise is as high and as early as it was three cuts ago, after updates that are as large."""
         if len(self._attempts) < _CUTS_TO_TRY:
             return False
-        first, *others = self._attempts[-_CUTS_TO_TRY:]
-        is_as_early = self._delay(failure) <= 2 * max(others[0].delay, WINDOW)
-        is_as_high = all(failure.rise / 2 <= each.failure.rise <= 2 * failure.rise for each in (first, *others))
+        first, second, *_ = attempts = self._attempts[-_CUTS_TO_TRY:]
+        if any(attempt.failure.cause == NOT_FINITE for attempt in attempts):
+            return False
+        is_as_early = self._delay(failure) <= 2 * max(second.delay, WINDOW)
+        is_as_high = failure.rise / 2 <= first.failure.rise <= 2 * failure.rise
         has_shrunk = first.failure.has_large_updates and failure.update_size < first.failure.update_size / 2
         return is_as_early and is_as_high and failure.rise > 0 and not has_shrunk and self.cuts.have_held
 

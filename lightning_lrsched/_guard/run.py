@@ -265,6 +265,8 @@ class GuardRun:
             self._roll_back(failure)
         elif is_finite and not failure.has_large_updates and failure.cause != EXPLOSION and age < _PATIENCE:
             return
+        elif is_final and failure.cause != EXPLOSION:
+            return  # no batch is left for a probe
         elif not (is_final or takes_iterator(self._trainer)) and (point := self.points.before(failure.onset)):
             self._probe = Probe(failure, point, self.record.history)
         else:

@@ -84,7 +84,7 @@ def test_a_rise_is_suspect_after_large_updates_a_burst_of_the_gradient_or_a_sudd
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(
     ("level", "cause", "within"),
-    [(100, "explosion", 20), (6, "jump", 30), (2.4, "collapse", 50), (1.7, "jump", 90), (1.0, "jump", 170)],
+    [(100, "explosion", 10), (6, "jump", 20), (2.4, "collapse", 20), (1.7, "jump", 40), (1.0, "jump", 80)],
 )
 def test_the_higher_the_loss_stays_the_sooner_it_is_a_failure(level, cause, within, seed):
     seen_at, failure = first_failure(noisy(np.where(T < 400, FALL, level), seed))
@@ -95,7 +95,7 @@ def test_the_higher_the_loss_stays_the_sooner_it_is_a_failure(level, cause, with
 @pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, 0), (1, -1), (1, -3)])
 def test_neither_the_unit_nor_the_sign_matters(scale, offset):
     losses = noisy(np.where(T < 400, FALL, 2.4))
-    assert first_failure(losses * scale + offset)[0] == first_failure(losses)[0] == 440
+    assert first_failure(losses * scale + offset)[0] == first_failure(losses)[0] == 420
 
 
 def test_a_warm_restart_is_held_to_the_losses_at_its_own_rate():

@@ -167,7 +167,8 @@ def test_after_max_rollbacks_it_restores_and_raises(most):
 
 
 def test_a_collapse_too_late_to_judge_is_told():
-    _, rollbacks, [warning] = guarded(at(185, kill))
+    decay = at(175, lambda trainer: trainer.optimizers[0].param_groups[0].update(weight_decay=50))  # zeroes the weights
+    _, rollbacks, [warning] = guarded(decay, model=Learner(torch.optim.AdamW), steps=190)
     assert rollbacks == [] and "too late for the guard" in warning
 
 
