@@ -58,7 +58,7 @@ class CheckpointSaver:
         figures = [is_broken, health.norm, ends_above_the_start(run.current_record().history), run.ends_high()]
         if self._engine.is_sharded:
             broken, norms, above, high = gather(self._trainer, figures)
-        else:
+        else:  # every rank has these figures, and a point's norm is over all ranks
             broken, norms, above, high = ([figure] * self._trainer.world_size for figure in figures)
         norm = math.hypot(*norms)
         has_changed = norm > _GROWTH * good.weight_norm or good.weight_norm > _GROWTH * norm

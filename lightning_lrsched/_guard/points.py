@@ -133,7 +133,8 @@ class RollbackPoints:
     @contextmanager
     def temporarily(self, point: RollbackPoint | None = None) -> Iterator[None]:
         """Give the model the point's state, if any, and restore the present state on the way out."""
-        self.drop_unconfirmed()  # to make room
+        if self._trainer.world_size == 1:  # this makes room, but several ranks must keep the same points
+            self.drop_unconfirmed()
         try:
             present = LearntState(self._trainer, store_for(self._trainer, self._folder))
         except OSError:  # saving a checkpoint takes as much host memory

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_lrsched._lightning.weights import measurable
+from lightning_lrsched._restore.storage import is_dense
 from lightning_lrsched._restore.torch_private import local_shard
 
 _PER_TENSOR = 256
@@ -19,7 +20,8 @@ class WeightSampler:
     """Reads a few elements of each weight before and after each update, without waiting for the device."""
 
     def __init__(self, weights: list[Tensor], device: torch.device) -> None:
-        self._weights, self._device = [local_shard(each) for each in weights if not is_lazy(each)], device
+        self._device = device
+        self._weights = [each for each in weights if not is_lazy(each) and is_dense(local_shard(each).data)]
         self._addresses: list[int] | None = None
         self._views: list[Tensor] = []
         self._before: Tensor | None = None
@@ -28,7 +30,8 @@ class WeightSampler:
         self._last = self._sample()
 
     def _sample(self) -> Tensor:
-        if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:  # `.data` was assigned
+        addresses = [local_shard(weight).data_ptr() for weight in self._weights]
+        if addresses != self._addresses:  # a weight's `.data` was assigned
             self._addresses, self._views = addresses, list(map(_spread, measurable(enumerate(self._weights)).values()))
         on_device = [view if view.device == self._device else view.to(self._device) for view in self._views]
         return torch.cat([self._usual_change.new_zeros(1), *on_device]).float()

@@ -27,41 +27,44 @@ class EpochMeans:
         for key, logged in self._metrics().items():
             metric = logged if logged.is_tensor else logged.value
             now = _state_of(metric)
+            if not any(each.is_floating_point() for each in now.values()):
+                continue
             earlier = self._last_batch.get(key) or _empty_state(metric, now)
             if _is_alike(now, earlier):
                 spoilt = [(~each.isfinite() & (each != earlier[name])).any() for name, each in now.items()]
-                now = _choose(metric, torch.stack(spoilt).any(), earlier, now)
+                _overwrite(now, earlier, torch.stack(spoilt).any())
             self._last_batch[key] = {name: each.clone() for name, each in now.items()}
 
     def end_epoch(self) -> None:
         """Give a mean without any finite batch the value of the last epoch, in place of 0 / 0."""
         self.drop_nan_batches()
-        for key, logged in self._metrics().items():
-            state = self._last_batch[key]
-            if key in self._last_epoch and "cumulated_batch_size" in state:
-                state = _choose(logged, state["cumulated_batch_size"] == 0, self._last_epoch[key], state)
-            self._last_epoch[key] = {name: each.clone() for name, each in state.items()}
         self._last_batch = {}
+        for key, logged in self._metrics().items():
+            if "cumulated_batch_size" in (state := _state_of(logged)):
+                if _is_alike(state, self._last_epoch.get(key, {})):
+                    _overwrite(state, self._last_epoch[key], state["cumulated_batch_size"] == 0)
+                self._last_epoch[key] = {name: each.clone() for name, each in state.items()}
 
 
 def _state_of(metric: Any) -> _State:
     values = {name: getattr(metric, name) for name in getattr(metric, "_defaults", ())}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    return {name: value.data for name, value in values.items() if isinstance(value, Tensor)}
 
 
 def _empty_state(metric: Any, now: _State) -> _State:
-    return {name: metric._defaults[name].to(each.device, non_blocking=True) for name, each in now.items()}
+    defaults = {name: each for name, each in metric._defaults.items() if name in now and isinstance(each, Tensor)}
+    return {name: each.to(now[name].device, non_blocking=True) for name, each in defaults.items()}
 
 
 def _is_alike(now: _State, earlier: _State) -> bool:
-    """Whether there are floating-point sums, on one device, whose shapes have stayed as they were."""
+    """Whether both states have the same shapes, and are on one device."""
     devices = {each.device for each in (*now.values(), *earlier.values())}
-    has_the_shapes = all(name in earlier and earlier[name].shape == each.shape for name, each in now.items())
-    return len(devices) == 1 and has_the_shapes and any(each.is_floating_point() for each in now.values())
+    return len(devices) == 1 and all(
+        name in earlier and earlier[name].shape == each.shape for name, each in now.items()
+    )
 
 
-def _choose(metric: Any, condition: Tensor, first: _State, second: _State) -> _State:
-    chosen = {name: first[name].to(each.dtype).where(condition, each) for name, each in second.items()}
-    for name, each in chosen.items():
-        setattr(metric, name, each)
-    return chosen
+def _overwrite(state: _State, other: _State, condition: Tensor) -> None:
+    """Write in place, because the metrics of a `MetricCollection` may share their tensors."""
+    for name, each in state.items():
+        each.copy_(other[name].to(each.dtype).where(condition, each))

@@ -75,6 +75,19 @@ def test_the_errors_that_power_sgd_carries_lose_their_nan(fault, rollbacks):
     assert on_ranks(2, _power_sgd, fault) == [(rollbacks, True)] * 2
 
 
+def _saves_in_doubt():
+    data, saver = (
+        Stream(200, mislabel(lambda index: index >= 64), rank()),
+        ModelCheckpoint("ckpt", every_n_train_steps=3),
+    )
+    model, *told = guarded(saver, data=data, strategy=strategies.DDPStrategy(), devices=2)
+    return len(model.lrs), told
+
+
+def test_the_ranks_stay_in_step_though_only_the_first_adds_a_good_state_to_checkpoints():
+    assert on_ranks(2, _saves_in_doubt) == [(200, [[], []])] * 2
+
+
 def _signalled():
     class Signalled(Learner):
         """Each rank gets the signal at another place, as under SLURM."""

@@ -7,7 +7,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torchmetrics import MeanSquaredError
+from torchmetrics import MeanSquaredError, MetricCollection
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback
 from lightning_lrsched._guard import buffers, spikes, updates
@@ -240,3 +240,17 @@ def test_an_epoch_without_a_finite_batch_does_not_stop_the_run():
     stopper = pl.callbacks.EarlyStopping("loss", patience=9)
     model = guarded(stopper, at(21, poison), model=LogsMeans({}), steps=3, max_epochs=20)[0]
     assert model.trainer.global_step == 60
+
+
+def test_metrics_that_share_their_state_stay_right():
+    class Collects(Learner):
+        def setup(self, stage):
+            self.errors = MetricCollection({"mse": MeanSquaredError(), "rmse": MeanSquaredError(squared=False)})
+
+        def training_step(self, batch, batch_idx):
+            self.errors.update(torch.tensor([float(batch_idx)]), torch.zeros(1))
+            self.log_dict(self.errors, on_step=False, on_epoch=True)
+            return self.loss(batch)
+
+    logged = guarded(model=Collects(), steps=5)[0].trainer.callback_metrics
+    assert (float(logged["mse"]), float(logged["rmse"])) == pytest.approx((6, 6**0.5))
