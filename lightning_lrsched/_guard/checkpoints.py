@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from lightning_lrsched._guard.detector import ends_above_the_start
+from lightning_lrsched._guard.detector import TENFOLD, ends_above_the_start
 from lightning_lrsched._guard.run import GuardRun
-from lightning_lrsched._guard.samples import LEAP
 from lightning_lrsched._guard.stored_point import export_point, file_of_this_rank
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
@@ -62,7 +61,7 @@ class CheckpointSaver:
             broken, norms, above, high = ([figure] * self._trainer.world_size for figure in figures)
         norm = math.hypot(*norms)
         has_changed = norm > _GROWTH * good.weight_norm or good.weight_norm > _GROWTH * norm
-        return [any(broken), any(above) and norm > LEAP * good.weight_norm, any(high) or has_changed]
+        return [any(broken), any(above) and norm > TENFOLD * good.weight_norm, any(high) or has_changed]
 
     def _add_the_good_state(self) -> dict[str, Any] | None:
         """Put the latest good point into the guard's state. Return this rank's tensors if they need a file."""

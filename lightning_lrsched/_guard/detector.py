@@ -29,8 +29,9 @@ _LEAST_PROGRESS = 3.0  # times the noise, for a run that was good from the start
 _STRAYS = 0.1  # the share of the losses that may reach the best level, while the loss counts as up
 _RECOVERING = 0.5  # of the rise, from the first half of a long stretch to the second
 _STEADY = 0.2  # the noise of a model that predicts a constant, as a share of its loss
+_LEAP = 0.6  # of the starting level, from one update to the next
 _MOST = 0.8  # of the progress
-_TENFOLD = 10.0
+TENFOLD = 10.0  # a growth of the loss, the gradient or the weights that is an explosion
 LARGE_UPDATE = 0.06  # of the weights' norm, on average over 10 updates. Healthy rises were seen with up to 0.04
 
 
@@ -43,7 +44,7 @@ class Failure(NamedTuple):
         warmup_rate: The learning rate at the onset, if it was rising to new heights then.
         best: The level of the loss before the onset.
         level: The level of the loss now.
-        update_size: The largest mean size of 10 updates in a row, from shortly before the onset on.
+        update_size: The largest mean size of 10 updates in a row, from just before the onset on, or 0 for a drift.
         is_abrupt: Whether the run lost most of its progress at once. For a loss that is not finite, whether no rise
             came before.
     """
@@ -163,7 +164,7 @@ def _rise(history: History, count: int, share: float) -> Failure | None:
 
 def _explosion(history: History, start: float, count: int) -> Failure | None:
     level = float(history.losses[-count:].min())
-    if level <= start + _TENFOLD * _scale(history, start):
+    if level <= start + TENFOLD * _scale(history, start):
         return None
     best = min(start, float(_levels(history.losses, _BRIEF).min()))
     return _traced_back(history, EXPLOSION, best, max(start, best + _scale(history, start)))._replace(level=level)
@@ -176,7 +177,7 @@ def _early_collapse(history: History, start: float) -> Failure | None:
         return None
     level = float(_levels(latest, WINDOW, WINDOW).min())
     is_steady = noise(latest) <= _STEADY * abs(level) and np.mean(latest < start - abs(start) / 2) <= _STRAYS
-    if level < start - _LEAST / 2 * abs(start) or not is_steady:
+    if level < start - _LEAST / 2 * abs(start) or not (is_steady or level > start):
         return None
     high = np.flatnonzero(earlier > level + max(abs(start) / 2, 6 * noise(latest), 2 * (np.sort(latest)[-2] - level)))
     bursts = high[:-1][np.diff(high) < WINDOW]  # a high loss that stands alone is a bad batch
@@ -202,14 +203,24 @@ def _warmup_rate(history: History, index: int) -> float | None:
 
 
 def _failure_at(history: History, onset: int, cause: str, best: float, level: float) -> Failure:
-    sizes = history.sizes[max(onset - 2 * _BRIEF, 0) :]
-    size = float(sliding_window_view(sizes, min(2 * _BRIEF, len(sizes))).mean(axis=1).max())
-    is_abrupt = _is_abrupt(history, onset, cause, best, level)
+    size, is_abrupt = _update_size(history, onset, cause, best, level), _is_abrupt(history, onset, cause, best, level)
     return Failure(cause, int(history.batches[onset]), _warmup_rate(history, onset), best, level, size, is_abrupt)
 
 
+def _update_size(history: History, onset: int, cause: str, best: float, level: float) -> float:
+    """Return the largest mean size of 10 updates from shortly before the onset on, or 0 if the loss only drifts."""
+    assert history.start is not None
+    first, largest_norm = max(onset - 2 * _BRIEF, 0), math.inf
+    if level <= history.start + (history.start - best) / 4:
+        largest_norm = 2 * history.start_norm  # too high a rate inflates the weights, which hides how large it is
+    elif cause == JUMP and np.diff(history.losses[first:]).max() < _LEAP * _scale(history, history.start):
+        return 0.0  # only a moving target takes the loss past its starting level without a leap
+    sizes = history.update_sizes(largest_norm)[first:]
+    return float(sliding_window_view(sizes, min(2 * _BRIEF, len(sizes))).mean(axis=1).max())
+
+
 def _is_abrupt(history: History, onset: int, cause: str, best: float, level: float) -> bool:
-    """Whether most of the progress is lost, after a burst of the gradient or a sudden fall to constant predictions."""
+    """Whether most of the progress is lost, after a burst of the gradient or a sudden turn to constant predictions."""
     assert history.start is not None
     if onset < WINDOW or level - best < _MOST * (history.start - best):
         return False
@@ -217,4 +228,4 @@ def _is_abrupt(history: History, onset: int, cause: str, best: float, level: flo
     usual, burst = norms[:onset][-5 * WINDOW :].max(), _levels(norms[onset : onset + WINDOW], _BRIEF).max()
     is_constant = cause == COLLAPSE and noise(losses) <= _STEADY * min(abs(level), level - best)
     is_sudden = _levels(losses[:WINDOW], _BRIEF).max() >= level - (level - best) / 4
-    return bool(burst > _TENFOLD * usual > 0 or (is_constant and is_sudden))
+    return bool(burst > TENFOLD * usual > 0 or (is_constant and is_sudden))

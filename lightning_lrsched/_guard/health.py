@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.weights import measurable, norms_of, weights_of
+from lightning_lrsched._lightning.weights import default_norm, measurable, norms_of, weights_of
 from lightning_lrsched._restore.torch_private import lasting_buffers
 
 
@@ -17,7 +17,7 @@ class Health(NamedTuple):
 
     Attributes:
         has_finite_weights: Whether the weights and the optimizers' state are finite.
-        norm: The norm of the weights.
+        norm: The norm of the weights, or their `default_norm` if that is more.
     """
 
     has_finite_weights: bool
@@ -47,11 +47,11 @@ class HealthCheck:
         states = [state for optimizer in self._engine.optimizers for state in getattr(optimizer, "state", {}).values()]
         entries = [each for state in states if isinstance(state, dict) for each in state.values()]
         moments = measurable(enumerate(each for each in entries if isinstance(each, Tensor) and each.ndim))
-        figures = [*norms_of([*weights.values()]), *(_top(each, name) for (_, name), each in buffers.items())]
+        figures = [*norms_of([*weights.values()]), *(_nan_if_broken(each, name) for (_, name), each in buffers.items())]
         figures += norms_of([*moments.values()])
         device = self._trainer.strategy.root_device
         values = iter(torch.stack([each.float().to(device) for each in figures]).tolist() if figures else ())
-        norms, tops = (
+        norms, marks = (
             [
                 value
                 for key, value in zip(keys, values, strict=False)
@@ -60,10 +60,11 @@ class HealthCheck:
             for keys in (weights, buffers)
         )
         is_finite = all(value < math.inf for value in (*norms, *values))
-        return Health(is_finite, all(top < math.inf for top in tops), math.hypot(*norms))
+        norm = max(math.hypot(*norms), math.hypot(*map(default_norm, weights.values())))
+        return Health(is_finite, all(mark < math.inf for mark in marks), norm)
 
 
-def _top(buffer: Tensor, name: str) -> Tensor:
+def _nan_if_broken(buffer: Tensor, name: str) -> Tensor:
     """Return NaN or infinity if the buffer is broken. Infinity is a usual value, except in a batch norm's variance."""
     top = buffer.abs().amax() if buffer.is_complex() else buffer.amax()
     return top if name == "running_var" else top.clamp(max=0)

@@ -36,7 +36,7 @@ class Probe:
         place = int(np.searchsorted(history.batches, point.batches))
         stretches = [history.losses[max(place - _NEAR, 0) : place + _NEAR], point.history.losses[-_NEAR:]]
         then = min((float(np.median(each)) for each in stretches if len(each)), default=failure.best)
-        self._then = then if history.start is None else min(then, history.start)
+        self._old_level = then if history.start is None else min(then, history.start)
 
     def blames_the_data(self, old: float, present: float) -> bool | None:
         """Take the two losses on one more batch, and return the verdict, or None to ask for another batch.
@@ -48,14 +48,15 @@ class Probe:
             return False
         if self.failure.cause == NOT_FINITE:
             return True
-        rise, lead = self.failure.rise, self.failure.level - self._then
+        rise, old_lead = self.failure.rise, self.failure.level - self._old_level
         if math.isfinite(old - present):
-            self._margins.append((old - self._then - rise / 4, lead - (present - old) - rise / 2))
+            # Both are positive if the old weights' loss is up by a quarter of the rise, and their lead is down by half.
+            self._margins.append((old - self._old_level - rise / 4, old_lead - (present - old) - rise / 2))
         if not self._margins:
             return False if self._batches == _MOST_BATCHES else None
-        weaker, count = float(np.mean(self._margins, axis=0).min()), len(self._margins)
-        is_clear = count > 1 and abs(weaker) > _ERRORS * self._noise / math.sqrt(count)
-        return weaker > 0 if is_clear or self._batches == _MOST_BATCHES else None
+        margin, count = float(np.mean(self._margins, axis=0).min()), len(self._margins)
+        is_clear = count > 1 and abs(margin) > _ERRORS * self._noise / math.sqrt(count)
+        return margin > 0 if is_clear or self._batches == _MOST_BATCHES else None
 
 
 class _Listener(CallbackOfBoth):

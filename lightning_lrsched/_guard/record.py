@@ -19,7 +19,7 @@ _HISTORY = {"rows": list, "start": (*_NUMBER, _NOTHING), "age": int, "not_finite
 _COMMON = {"rollbacks": list, "history": _HISTORY, "bases": dict}
 _VERSION_1 = _COMMON | {"sieves": bool, "spare": (str, _NOTHING), "spare_step": int}
 _VERSION_2 = _COMMON | {"lr_scale": _NUMBER, "spike_steps": list, "norm_levels": dict, "ignored_rise": _NUMBER}
-_VERSION_2 |= {"first_weight_norm": _NUMBER, "good": (dict, _NOTHING)}
+_VERSION_2 |= {"history": _HISTORY | {"start_norm": _NUMBER}, "good": (dict, _NOTHING)}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,6 @@ class Record:
         spike_steps: The `global_step` before each update whose gradient was scaled down or dropped.
         norm_levels: The spike filter's recent gradient norms.
         ignored_rise: Rises of the loss up to this size are no failures, because cuts did not change them.
-        first_weight_norm: The norm of the sampled weights when the run began, or 0 until it is known.
         good: In a checkpoint that may be broken, an earlier state to go back to. See `checkpoints.py`.
     """
 
@@ -63,7 +62,6 @@ class Record:
     spike_steps: list[int] = field(default_factory=list)
     norm_levels: dict[str, list[float]] = field(default_factory=dict)
     ignored_rise: float = 0.0
-    first_weight_norm: float = 0.0
     good: dict[str, Any] | None = None
 
     def as_data(self) -> dict[str, Any]:
@@ -107,15 +105,15 @@ def history_as_data(history: History) -> dict[str, Any]:
 def history_from_data(data: Mapping[str, Any]) -> History:
     """Rebuild a history from plain data."""
     rows = np.reshape(np.array(data["rows"], float), (-1, COLUMNS))
-    return History(rows, data["start"], data["age"], data["not_finite"])
+    return History(rows, data["start"], data["age"], data["not_finite"], data["start_norm"])
 
 
 def _from_version_1(data: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 kept the good state in a second file. It measured no updates, so they count as large if it has one."""
     file = data["spare"]
-    rows = [[*row, 0.0, float(file is not None)] for row in data["history"]["rows"]]
+    rows = [[*row, 0.0, float(file is not None), 1.0] for row in data["history"]["rows"]]
     return Record().as_data() | {
-        "history": {**data["history"], "rows": rows},
+        "history": {**data["history"], "rows": rows, "start_norm": 0.0},
         "bases": data["bases"],
         "lr_scale": float(np.prod([event["factor"] for event in data["rollbacks"]])),
         "good": None if file is None else {"step": data["spare_step"], "file": file},

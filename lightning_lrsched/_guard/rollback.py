@@ -46,14 +46,14 @@ class Recovery:
     def _is_a_repeat(self, failure: Failure) -> bool:
         return bool(self._attempts) and self._delay(failure) <= YOUNG * self._trainer.accumulate_grad_batches
 
-    def point_for(self, failure: Failure) -> RollbackPoint | None:
+    def _point_for(self, failure: Failure) -> RollbackPoint | None:
         """Return the point to go back to. A repeated failure goes further, since the last point may have been bad."""
         return self._points.before(-math.inf if self._is_a_repeat(failure) else failure.onset)
 
     def handle(self, failure: Failure, cuts_the_rate: bool = True) -> None:
         """Roll back if that can help. Raise only if the run is not finite and cannot be saved."""
         trainer, record, most = self._trainer, self._record, self._settings.max_rollbacks
-        point, is_finite = self.point_for(failure), failure.cause != NOT_FINITE
+        point, is_finite = self._point_for(failure), failure.cause != NOT_FINITE
         what = report.in_words(failure, trainer.global_step)
         if point is None or len(record.rollbacks) >= most:
             why = (

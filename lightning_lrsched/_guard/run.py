@@ -5,21 +5,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from lightning_lrsched._guard import detector, report
-from lightning_lrsched._guard.detector import EXPLOSION, NOT_FINITE, WINDOW, Failure
+from lightning_lrsched._guard.detector import EXPLOSION, NOT_FINITE, TENFOLD, WINDOW, Failure
 from lightning_lrsched._guard.health import Health, HealthCheck
 from lightning_lrsched._guard.layout import Layout
 from lightning_lrsched._guard.points import RollbackPoints
 from lightning_lrsched._guard.probe import Probe, try_both_weights
 from lightning_lrsched._guard.record import Record
 from lightning_lrsched._guard.rollback import Recovery
-from lightning_lrsched._guard.samples import LEAP
 from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._guard.stored_point import load_point
 from lightning_lrsched._guard.updates import Update, UpdateMonitor, history_rows, merged
@@ -67,7 +65,7 @@ class GuardRun:
         self._updates = self._since_a_rollback = self._since_a_point = self._bad_gradients = 0
         self._unfrozen, self._weight_norm = -1, math.nan
         self._is_between_updates = True
-        self._has_had_a_batch = self._has_had_a_loss = self._is_a_game = self._was_edited = False
+        self._has_had_a_batch = self._has_had_a_loss = self._has_rival_losses = self._was_edited = False
         self.is_checking = self.wants_a_new_baseline = False
         if trainer.world_size == 1 and trainer.lightning_module.automatic_optimization:
             around_training_step(self.patches, trainer, self._step_or_retry)
@@ -175,7 +173,7 @@ class GuardRun:
                 self.points.latest.state.repair()
         if self._probe is None and (failure := self._find_failure(is_final)) is not None:
             self._judge(failure, is_final)
-        elif is_calm and self._was_edited and not self._has_leapt():
+        elif is_calm and self._was_edited and not self._has_norm_exploded():
             self._was_edited = False
             self.points.start_over(self._weight_norm)  # an older point would undo the edit
         elif is_calm and is_confirmed:
@@ -188,22 +186,24 @@ class GuardRun:
         """Add all ranks' updates to the record. Return them, and whether all ranks can afford another point."""
         record, step = self.record, self._trainer.global_step
         assert self._layout is not None
-        flags = self.points.is_due(), self.wants_a_new_baseline, self._layout.count_unfrozen(), self.monitor.is_a_game
-        reads, are_due, resets, unfrozen, games = zip(*self.ranks.each((self.monitor.take(), *flags)), strict=True)
+        flags = (
+            self.points.is_due(),
+            self.wants_a_new_baseline,
+            self._layout.count_unfrozen(),
+            self.monitor.has_rival_losses,
+        )
+        reads, are_due, resets, unfrozen, rivals = zip(*self.ranks.each((self.monitor.take(), *flags)), strict=True)
         updates = merged(reads)
-        if updates and not record.first_weight_norm > 0:
-            record.first_weight_norm = updates[0].weight_norm
-        rows = partial(history_rows, first_norm=record.first_weight_norm)
-        if any(games) and not self._is_a_game and self._judges_rises() and self._settings.monitor is None:
+        if any(rivals) and not self._has_rival_losses and self._judges_rises() and self._settings.monitor is None:
             say(f"{report.PREFIX}: the optimizers have losses of their own, as in a GAN, so only NaN and inf count.")
-        self._is_a_game = any(games)
+        self._has_rival_losses = any(rivals)
         edit = max((index for index, update in enumerate(updates) if update.is_edit), default=None)
         edit = 0 if edit is None and max(unfrozen) > self._unfrozen else edit
-        record.history = record.history.extended(rows(updates[: edit or 0]))
+        record.history = record.history.extended(history_rows(updates[: edit or 0]))
         if edit is not None and not self._is_in_trouble():  # an edit does not excuse a rise that came before it
             self.points.restart_histories(0.0)
             self._was_edited = True
-        record.history = record.history.extended(rows(updates[edit or 0 :]))
+        record.history = record.history.extended(history_rows(updates[edit or 0 :]))
         if any(resets):
             self.points.restart_histories(None)
             self._probe = None
@@ -213,9 +213,9 @@ class GuardRun:
         if spike_steps := [update.step for update in updates if update.is_spike]:
             record.spike_steps += spike_steps
             report.log_the_spikes(self._trainer, record)
-        if len(new := rows(updates)):
+        if len(rows := history_rows(updates)):
             self._has_had_a_loss = True
-            self._trace.add(new, self._read_at, step)
+            self._trace.add(rows, self._read_at, step)
             self._recovery.cuts.check(max(update.rate for update in updates))
         elif self._updates >= WINDOW and not self._has_had_a_loss:
             self.monitor.source.check_the_monitor()
@@ -228,45 +228,44 @@ class GuardRun:
         return health
 
     def _judges_rises(self) -> bool:
-        return self._settings.detect_jumps and (self._settings.monitor is not None or not self._is_a_game)
+        return self._settings.detect_jumps and (self._settings.monitor is not None or not self._has_rival_losses)
 
-    def _has_leapt(self) -> bool:
+    def _has_norm_exploded(self) -> bool:
         """Whether the weights' norm is ten times that of the last good point, as of the last check of the weights."""
         good = self.points.latest
-        return good is not None and self._weight_norm > LEAP * good.weight_norm > 0
+        return good is not None and self._weight_norm > TENFOLD * good.weight_norm > 0
 
     def _is_in_trouble(self) -> bool:
         """Whether a failure may have begun, so that the present state must not count as good."""
         history = self.record.history
         rise = detector.recent_rise(history) if self._judges_rises() else None
-        return bool(self._probe or history.not_finite or (rise and (rise.is_suspect or self._has_leapt())))
+        return bool(self._probe or history.not_finite or (rise and (rise.is_suspect or self._has_norm_exploded())))
 
     def _find_failure(self, is_final: bool) -> Failure | None:
-        history, has_leapt = self.record.history, self._has_leapt()
+        history, has_exploded = self.record.history, self._has_norm_exploded()
         is_stuck = max(history.not_finite, self._bad_gradients) >= WINDOW or self._engine.scaler_is_spent
         if is_stuck or history.not_finite:
             failure = detector.not_finite(history, batches_done(self._trainer))
-            if is_stuck or failure.has_large_updates or (has_leapt and history.not_finite > 1):
+            if is_stuck or failure.has_large_updates or (has_exploded and history.not_finite > 1):
                 return failure
-        return detector.find_failure(history, is_urgent=is_final or has_leapt) if self._judges_rises() else None
+        return detector.find_failure(history, is_urgent=is_final or has_exploded) if self._judges_rises() else None
 
     def _judge(self, failure: Failure, is_final: bool) -> None:
         """Decide whose doing a failure is, or start a probe to find out."""
-        is_finite, has_leapt = failure.cause != NOT_FINITE, self._has_leapt()
-        age = (self.record.history.batches > failure.onset).sum()
-        if is_finite and (0 < failure.rise <= self.record.ignored_rise or not (failure.is_suspect or has_leapt)):
+        is_finite, has_exploded = failure.cause != NOT_FINITE, self._has_norm_exploded()
+        is_ignored = 0 < failure.rise <= self.record.ignored_rise
+        # A probe needs a loss that the earlier weights can beat, and DeepSpeed would raise before it ended.
+        needs_no_probe = (
+            failure.rise == 0 or self._engine.scaler_is_spent or (failure.has_large_updates and not is_finite)
+        )
+        is_recent = (self.record.history.batches > failure.onset).sum() < _PATIENCE
+        may_recover = is_finite and is_recent and not failure.has_large_updates and failure.cause != EXPLOSION
+        if is_finite and (is_ignored or not (failure.is_suspect or has_exploded)):
             self._recovery.accept(failure)
-        elif (
-            has_leapt
-            or self._engine.scaler_is_spent
-            or not failure.rise
-            or (not is_finite and failure.has_large_updates)
-        ):
+        elif has_exploded or needs_no_probe:
             self._roll_back(failure)
-        elif is_finite and not failure.has_large_updates and failure.cause != EXPLOSION and age < _PATIENCE:
+        elif may_recover or (is_final and failure.cause != EXPLOSION):
             return
-        elif is_final and failure.cause != EXPLOSION:
-            return  # no batch is left for a probe
         elif not (is_final or takes_iterator(self._trainer)) and (point := self.points.before(failure.onset)):
             self._probe = Probe(failure, point, self.record.history)
         else:
@@ -313,7 +312,7 @@ class GuardRun:
             rollbacks = len(self.record.rollbacks)
             if self.is_on():
                 self.check(reads_the_weights=True)
-                if self._has_leapt() and len(self.record.rollbacks) == rollbacks:
+                if self._has_norm_exploded() and len(self.record.rollbacks) == rollbacks:
                     self._roll_back(detector.not_finite(self.record.history, batches_done(self._trainer)))
             if len(self.record.rollbacks) == rollbacks:
                 raise
@@ -324,7 +323,7 @@ class GuardRun:
         record, updates = self.record, self.monitor.unread()
         return replace(
             record,
-            history=record.history.extended(history_rows(updates, record.first_weight_norm)),
+            history=record.history.extended(history_rows(updates)),
             spike_steps=record.spike_steps + [update.step for update in updates if update.is_spike],
             norm_levels=self.monitor.spikes.as_data(),
         )

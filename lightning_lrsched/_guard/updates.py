@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ from lightning_lrsched._lightning.learnt import modules_of, optimizer_snapshot, 
 from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
 from lightning_lrsched._lightning.weights import read_if_on_cpu, weights_of
 from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched._restore.storage import MemoryStore
 
 
 class Update(NamedTuple):
@@ -67,14 +67,20 @@ def merged(ranks: Sequence[list[Update]]) -> list[Update]:
     ]
 
 
-def history_rows(updates: Sequence[Update], first_norm: float) -> Values:
-    """Return the updates that have a loss as rows of a `History`. The run's first weights had `first_norm`."""
-    rows = []
-    for each in filter(lambda update: update.losses, updates):
-        # Too high a rate blows the weights up, and that must not make its updates look small.
-        norm = min(each.weight_norm, 2 * first_norm or math.inf)
-        size = each.change / norm if norm else 0.0
-        rows.append((each.batches, sum(each.losses) / len(each.losses), each.rate, each.gradient_norm, min(1e6, size)))
+def history_rows(updates: Sequence[Update]) -> Values:
+    """Return the updates that have a loss as rows of a `History`."""
+    rows = [
+        (
+            each.batches,
+            sum(each.losses) / len(each.losses),
+            each.rate,
+            each.gradient_norm,
+            each.change,
+            each.weight_norm,
+        )
+        for each in updates
+        if each.losses
+    ]
     return np.reshape(np.array(rows, float), (-1, COLUMNS))
 
 
@@ -86,7 +92,7 @@ class UpdateMonitor:
 
     Attributes:
         rate: The learning rate of the update under way.
-        is_a_game: Whether several optimizers have shown that they have losses of their own, as in a GAN.
+        has_rival_losses: Whether several optimizers have shown that they have losses of their own, as in a GAN.
         has_seen_an_edit: Whether the last update is known, without waiting for a device, to follow an edit.
     """
 
@@ -95,7 +101,7 @@ class UpdateMonitor:
         self.source, self.buffers = LossSource(trainer, settings.monitor), Buffers()
         self.spikes = SpikeFilter(trainer, settings.spike_threshold, record.norm_levels)
         self.rate: float | Tensor = 0.0
-        self.is_a_game = self.has_seen_an_edit = False
+        self.has_rival_losses = self.has_seen_an_edit = False
         self._device, self._hooks = trainer.strategy.root_device, Patches()
         self._sampler = WeightSampler([], self._device)
         self._batches, self._steps = batch_tracker(trainer), step_tracker(trainer)
@@ -160,11 +166,15 @@ class UpdateMonitor:
 
     def _skip_the_step(self, optimizer: Optimizer) -> None:
         """Undo the coming step once it is made, since momentum moves the weights even when the gradient is zero."""
-        if runs_step_hooks(optimizer):
-            with suppress(OSError):  # without room for a copy, the step with a zero gradient stands
-                store = store_for(self._trainer, self._settings.checkpoint_dir)
-                self._skipped_step.callback(store.close)
-                self._skipped_step.callback(optimizer_snapshot(self._trainer, optimizer, store).restore)
+        if not runs_step_hooks(optimizer):
+            return
+        try:
+            store = store_for(self._trainer, self._settings.checkpoint_dir)
+            self._skipped_step.callback(store.close)
+            snapshot = optimizer_snapshot(self._trainer, optimizer, store)
+        except OSError:  # the disk is full, and the other ranks undo their steps all the same
+            snapshot = optimizer_snapshot(self._trainer, optimizer, MemoryStore())
+        self._skipped_step.callback(snapshot.restore)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_step(self, *_: Any) -> None:
@@ -178,7 +188,7 @@ class UpdateMonitor:
         if (loss := self.source.take(outputs)) is not None:
             self._losses.append(loss.detach().reshape(()).to(self._device))
         if self._stepped and not self._is_automatic and (count := len(self._engine.optimizers)) > 1:
-            self.is_a_game |= self._backwards > 1 or len(self._stepped) < count
+            self.has_rival_losses |= self._backwards > 1 or len(self._stepped) < count
         self._stepped, self._backwards, self._announced = set(), 0, None
         # By hand, a module may step past Lightning's wrapper, which then counts nothing.
         if self._steps.completed == self._step and (self._is_automatic or self._step):
@@ -188,7 +198,12 @@ class UpdateMonitor:
         norm, is_spike = self._gradients[0] if self._gradients else self._unseen_gradient(change)
         for gradient in self._gradients[1:]:
             norm, is_spike = norm.hypot(gradient.norm), is_spike | gradient.is_spike
-        self.buffers.after_update(is_spike, ~norm.isfinite())
+        spoils_buffers = is_spike
+        # A batch norm hides huge inputs from the gradient, and keeps them in its statistics.
+        if (variance_change := self.buffers.variance_change()) is not None:
+            factor = self.spikes.factor_for(variance_change.to(self._device), "running_var")
+            spoils_buffers, is_spike = is_spike | (factor != 1), is_spike | ((factor != 1) & norm.isfinite())
+        self.buffers.after_update(spoils_buffers, ~norm.isfinite())
         values = torch.stack([norm, change, weight_norm, is_spike, is_edit, *self._losses])
         self._unread.append((self._batches.processed, step, self.rate, values))
         self._losses, self._gradients, self.has_seen_an_edit = [], [], bool(read_if_on_cpu(is_edit))

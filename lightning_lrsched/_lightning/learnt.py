@@ -101,7 +101,8 @@ class LearntState:
 
     def repair(self) -> None:
         """Restore only what a batch with NaN has spoilt, such as a buffer or a recurrent state."""
-        self._put_back_buffers(lambda _, name, now: _has_nan(now) or (name == "running_var" and _has_infinity(now)))
+        spoilt = {module for module in self._modules if _has_infinity(lasting_buffers(module).get("running_var"))}
+        self._put_back_buffers(lambda module, _, now: module in spoilt or _has_nan(now))
         for table, name, value in self._carried:
             if _has_nan(table.get(name)):
                 table[name] = value
@@ -163,7 +164,7 @@ def _has_nan(value: Any) -> bool:
 
 
 def modules_of(trainer: Trainer) -> list[nn.Module]:
-    """The module's and those that callbacks hold, such as an averaged model."""
+    """Return the module's submodules, and the modules that callbacks hold, such as an averaged model."""
     held = [value for callback in _others(trainer) for value in vars(callback).values()]
     roots = [trainer.lightning_module, *(value for value in held if isinstance(value, nn.Module))]
     return [module for module in nn.ModuleList(roots).modules() if not isinstance(module, Metric)][1:]

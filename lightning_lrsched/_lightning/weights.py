@@ -1,5 +1,6 @@
 """The weights and gradients that this rank holds, and their norms."""
 
+import math
 from collections.abc import Iterable
 from itertools import chain
 from typing import TypeVar
@@ -60,6 +61,14 @@ def _norm(tensor: Tensor) -> Tensor:
         return tensor.view(-1).dot(tensor.view(-1)).sqrt()
     norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.dtype == torch.float16 else None)
     return norm
+
+
+def default_norm(weight: Tensor) -> float:
+    """Return the norm that torch's default initialization gives a matrix or kernel of this shape, and 0 for a vector.
+
+    Weights that start at or near zero grow by large factors in any run, so growth is measured from this norm.
+    """
+    return math.sqrt(len(weight) / 3) if weight.ndim > 1 else 0.0
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:

@@ -78,6 +78,21 @@ def test_reinforcement_learning_has_the_same_bits(make):
     assert_same(run(LRGuardCallback()), run())
 
 
+@pytest.mark.parametrize(("optimizer", "lr"), [(torch.optim.SGD, 0.1), (torch.optim.Adam, 0.01)])
+@pytest.mark.parametrize("init", [0, 0.01])
+def test_values_that_grow_from_small_weights_are_no_failure(optimizer, lr, init):
+    class Bootstraps(Learner):
+        def training_step(self, batch, batch_idx):
+            values = self.net(batch[0].abs() / 3)
+            return (values - (1 + 0.98 * values.detach().roll(1, 0).amax(1, keepdim=True))).square().mean()
+
+    model = Bootstraps(optimizer, lr)
+    model.net = nn.Linear(8, 4)
+    for weight in model.parameters():
+        nn.init.normal_(weight, 0, init)
+    assert guarded(model=model, steps=400)[1:] == ([], [])
+
+
 def test_a_rollback_keeps_masks_and_loss_weights_and_restores_running_statistics():
     def change(trainer):
         model.mask[8:], model.weight = 0, torch.tensor(0.1)
@@ -147,3 +162,14 @@ def test_a_burst_of_the_rate_is_the_optimizers_doing():
 
     model, [event], _ = guarded(at(125, multiply(1000)), at(128, multiply(1)), steps=300)
     assert event.to_step <= 125 and held_out_loss(model) < 0.3
+
+
+def test_a_rare_class_is_still_learnt():
+    class Rare(Learner):
+        def training_step(self, batch, batch_idx):
+            x, y = batch[0], (batch[0][:, 0] > 1).long()
+            is_shown = (y == 0) & (x[:, 0] < 0.5) | (batch_idx % 120 == 119)
+            return nn.functional.cross_entropy(self.net(x[is_shown]), y[is_shown])
+
+    guard = LRGuardCallback()
+    assert guarded(model=Rare(), guard=guard, steps=720)[1:] == ([], []) and guard.spikes <= 2

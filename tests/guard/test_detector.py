@@ -13,7 +13,7 @@ FALL = 0.5 + 2 * np.exp(-T / 40)
 
 
 def rows_of(losses, rates=1.0, norms=1.0, sizes=0.1):
-    return np.column_stack(np.broadcast_arrays(T[: len(losses)], losses, rates, norms, sizes))
+    return np.column_stack(np.broadcast_arrays(T[: len(losses)], losses, rates, norms, sizes, 1.0))
 
 
 def first_failure(*columns, **named):
@@ -70,6 +70,7 @@ STEP, DRIFT = np.where(T < 400, FALL, 6), FALL + (T - 400).clip(0) / 50
         (DRIFT, 1 + DRIFT**2, 0.01, False),
         (STEP, 1, 0.01, False),
         (DRIFT, 1, 0.1, True),
+        (1 + T / 50, 1, 0.1, False),
         (STEP, 1, np.where(T == 398, 1, 0.001), True),
         (STEP, np.where(T < 400, 1, 30), 0.001, True),
         (np.where(T < 400, FALL, 2.5), 1, 0.001, True),

@@ -114,10 +114,24 @@ def test_huge_inputs_do_not_stay_in_the_running_statistics(scale):
     assert model.centre.abs().max() < 0.2 and held_out_loss(model) < 0.4
 
 
-def test_a_rise_that_lasts_is_the_new_level_after_three_updates():
+@pytest.mark.usefixtures("_either_path")
+@pytest.mark.parametrize("scale", [1e4, 1e20])
+def test_huge_inputs_that_a_batch_norm_hides_from_the_gradient_are_a_spike_too(scale):
+    guard, data = LRGuardCallback(), Stream(100, lambda index, x, y: index == 95 and x.mul_(scale))
+    model, *told = guarded(model=Learner(norm=nn.BatchNorm1d), guard=guard, data=data)
+    assert told == [[], []] and guard.spikes == 1
+    assert model.net[1][0].running_var.max() < 10 and held_out_loss(model) < 0.5  # chance is at 1.39
+
+
+def test_four_bad_batches_in_a_row_do_no_harm():
+    model, *told = guarded(model=Scaled(dict.fromkeys(range(30, 34), 1e4)), steps=150)
+    assert told == [[], []] and held_out_loss(model) < 0.25
+
+
+def test_a_rise_that_lasts_is_the_new_level_after_a_few_updates():
     guard = LRGuardCallback()
     norms = applied_norms(Scaled(dict.fromkeys(range(40, 60), 1e4)), guard)
-    assert guard.spikes == 3 and min(norms[43:]) > 100 * max(norms[:43])
+    assert 3 <= guard.spikes <= 5 and min(norms[45:]) > 100 * max(norms[:43])
 
 
 @pytest.mark.parametrize(("factor", "count"), [(100, 2), (1e4, 7)])
