@@ -36,7 +36,7 @@ def export_learnt(trainer: Trainer) -> dict[str, Any]:
 def import_learnt(trainer: Trainer, exported: Mapping[str, Any]) -> None:
     """Write the result of `export_learnt` into the present tensors."""
     engine = engine_of(trainer)
-    engine.settle()
+    engine.release_gathered_weights()
     tensors = _tensors(trainer)
     if [each.shape for each in tensors] != [each.shape for each in exported["tensors"]]:
         raise ValueError("the model, its callbacks or the number of ranks are not those of the run that saved it")
@@ -60,7 +60,6 @@ def import_learnt(trainer: Trainer, exported: Mapping[str, Any]) -> None:
 def _tensors(trainer: Trainer) -> list[Tensor]:
     modules = modules_of(trainer)
     found = [*weights_of(trainer, modules), *(each for module in modules for each in lasting_buffers(module).values())]
-    found += [each for each in engine_of(trainer).learnt() if isinstance(each, Tensor)]
     found += [each for held in averages_of(trainer) for each in (held.values() if isinstance(held, dict) else held)]
     return [local_shard(each).data for each in found if not is_lazy(each) and has_memory(local_shard(each))]
 

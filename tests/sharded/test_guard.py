@@ -35,14 +35,15 @@ def times(factor, ranks=(0, 1)):
 
 
 class Digests(pl.Callback):
-    """This rank's weights and moments, as each step finds them."""
+    """This rank's weights, moments and DeepSpeed's loss scale, as each step finds them."""
 
     def __init__(self):
         self.by_step = {}
 
     def on_train_batch_start(self, trainer, *_):
         moments = list(trainer.optimizers[0].state.values())
-        self.by_step.setdefault(trainer.global_step, digest([held(trainer), moments]))
+        scales = [getattr(trainer.optimizers[0], name, None) for name in ("cur_scale", "loss_scale")]
+        self.by_step.setdefault(trainer.global_step, (digest([held(trainer), moments]), scales))
 
 
 class SameBatch(Student):

@@ -145,6 +145,10 @@ class Engine:
         """Before a snapshot is taken or restored: let go of gathered weights, and of a pass that ended halfway."""
         reshard(self._trainer.lightning_module, was_cut_short)
 
+    def release_gathered_weights(self) -> None:
+        """Make the next forward pass gather every weight from the shards, which are about to change."""
+        self.settle()
+
     def after_a_restore(self) -> None:
         """Bring its records in line with the tensors."""
 

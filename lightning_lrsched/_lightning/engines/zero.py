@@ -163,6 +163,11 @@ class Zero(Engine):
             weight.data, weight.ds_status = values, type(weight.ds_status).AVAILABLE
 
     @override
+    def release_gathered_weights(self) -> None:
+        if self._strategy.zero_stage_3:
+            self._wrapper.empty_partition_cache()
+
+    @override
     def after_a_restore(self) -> None:
         for weight in self._persistent:
             weight.ds_status = type(weight.ds_status)["AVAILABLE" if weight.numel() else "NOT_AVAILABLE"]
