@@ -62,7 +62,7 @@ class GuardRun:
         self._probe: Probe | None = None
         self._earlier_rollbacks, self._earlier_spikes = len(record.rollbacks), len(record.spike_steps)
         self._read_at = self._update_began_at = trainer.global_step
-        self._updates = self._since_a_rollback = self._since_a_point = self._bad_gradients = 0
+        self._updates = self._since_a_rollback = self._since_a_point = self._dropped_in_a_row = 0
         self._unfrozen, self._weight_norm = -1, math.nan
         self._is_between_updates = True
         self._has_had_a_batch = self._has_had_a_loss = self._has_rival_losses = self._was_edited = False
@@ -208,8 +208,9 @@ class GuardRun:
             self.points.restart_histories(None)
             self._probe = None
         self.wants_a_new_baseline, self._unfrozen = False, max(unfrozen)
-        for update in updates:
-            self._bad_gradients = 0 if math.isfinite(update.gradient_norm) else self._bad_gradients + 1
+        for update in updates:  # a scaler's overflows are no spikes, and end once it has found its scale
+            is_dropped = update.is_spike and not math.isfinite(update.gradient_norm)
+            self._dropped_in_a_row = self._dropped_in_a_row + 1 if is_dropped else 0
         if spike_steps := [update.step for update in updates if update.is_spike]:
             record.spike_steps += spike_steps
             report.log_the_spikes(self._trainer, record)
@@ -243,7 +244,7 @@ class GuardRun:
 
     def _find_failure(self, is_final: bool) -> Failure | None:
         history, has_exploded = self.record.history, self._has_norm_exploded()
-        is_stuck = max(history.not_finite, self._bad_gradients) >= WINDOW or self._engine.scaler_is_spent
+        is_stuck = max(history.not_finite, self._dropped_in_a_row) >= WINDOW or self._engine.scaler_is_spent
         if is_stuck or history.not_finite:
             failure = detector.not_finite(history, batches_done(self._trainer))
             if is_stuck or failure.has_large_updates or (has_exploded and history.not_finite > 1):
@@ -291,7 +292,7 @@ class GuardRun:
 
     def _wait_for_finite_batches(self) -> None:
         """Keep skipping updates, since neither a rollback nor a cut cures the data."""
-        count, self._bad_gradients = self.record.history.not_finite, 0
+        count, self._dropped_in_a_row = self.record.history.not_finite, 0
         cure = "Look for NaN in the data, and for a loss that divides by 0, or takes the root or logarithm of 0."
         if count >= WINDOW * (self._settings.max_rollbacks + 1):
             raise RuntimeError(f"The last {count} losses were not finite, though the weights are. {cure}")
@@ -300,7 +301,7 @@ class GuardRun:
             self.points.latest.state.put_back_the_scaler()  # each skip has halved its scale
 
     def _roll_back(self, failure: Failure, cuts_the_rate: bool = True) -> None:
-        self._probe, self._since_a_rollback, self._bad_gradients, self._was_edited = None, 0, 0, False
+        self._probe, self._since_a_rollback, self._dropped_in_a_row, self._was_edited = None, 0, 0, False
         self._recovery.handle(failure, cuts_the_rate)
         self._check_health()
 

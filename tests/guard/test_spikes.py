@@ -154,6 +154,11 @@ def test_a_scalers_own_skips_are_no_spikes():
     assert guard.spikes == 0 and held_out_loss(model) < 0.3
 
 
+def test_a_scaler_may_skip_many_updates_to_find_its_scale():
+    model, *told = guarded(steps=150, **fp16(init_scale=2.0**60))
+    assert told == [[], []] and held_out_loss(model) < 0.3
+
+
 def test_a_nan_gradient_in_every_25th_update_leaves_the_planned_rates():
     model = Scaled(dict.fromkeys(range(24, 200, 25), math.nan))
     assert guarded(LRScheduleCallback("cosine"), model=model)[1:] == ([], [])
