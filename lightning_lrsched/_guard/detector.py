@@ -33,6 +33,7 @@ _LEAP = 0.6  # of the starting level, from one update to the next
 _MOST = 0.8  # of the progress
 TENFOLD = 10.0  # a growth of the loss, the gradient or the weights that is an explosion
 LARGE_UPDATE = 0.06  # of the weights' norm, on average over 10 updates. Healthy rises were seen with up to 0.04
+_LARGE_IN_A_WARMUP, _LARGE_IN_A_DRIFT = 0.04, 0.18
 
 
 class Failure(NamedTuple):
@@ -44,7 +45,8 @@ class Failure(NamedTuple):
         warmup_rate: The learning rate at the onset, if it was rising to new heights then.
         best: The level of the loss before the onset.
         level: The level of the loss now.
-        update_size: The largest mean size of 10 updates in a row, from just before the onset on, or 0 for a drift.
+        update_size: The largest mean size of 10 updates in a row, from just before the onset on.
+        has_large_updates: Whether that size is enough to have caused the rise.
         is_abrupt: Whether the run lost most of its progress at once. For a loss that is not finite, whether no rise
             came before.
     """
@@ -55,17 +57,13 @@ class Failure(NamedTuple):
     best: float = math.nan
     level: float = math.nan
     update_size: float = 0.0
+    has_large_updates: bool = False
     is_abrupt: bool = False
 
     @property
     def rise(self) -> float:
         """The rise of the loss, or NaN if the loss is not finite."""
         return self.level - self.best
-
-    @property
-    def has_large_updates(self) -> bool:
-        """Whether the updates were large enough to break a model."""
-        return self.update_size >= LARGE_UPDATE
 
     @property
     def is_suspect(self) -> bool:
@@ -203,20 +201,18 @@ def _warmup_rate(history: History, index: int) -> float | None:
 
 
 def _failure_at(history: History, onset: int, cause: str, best: float, level: float) -> Failure:
-    size, is_abrupt = _update_size(history, onset, cause, best, level), _is_abrupt(history, onset, cause, best, level)
-    return Failure(cause, int(history.batches[onset]), _warmup_rate(history, onset), best, level, size, is_abrupt)
-
-
-def _update_size(history: History, onset: int, cause: str, best: float, level: float) -> float:
-    """Return the largest mean size of 10 updates from shortly before the onset on, or 0 if the loss only drifts."""
     assert history.start is not None
-    first, largest_norm = max(onset - 2 * _BRIEF, 0), math.inf
+    first, warmup_rate = max(onset - 2 * _BRIEF, 0), _warmup_rate(history, onset)
+    large, largest_norm = LARGE_UPDATE, math.inf
     if level <= history.start + (history.start - best) / 4:
+        large = LARGE_UPDATE if warmup_rate is None else _LARGE_IN_A_WARMUP
         largest_norm = 2 * history.start_norm  # too high a rate inflates the weights, which hides how large it is
     elif cause == JUMP and np.diff(history.losses[first:]).max() < _LEAP * _scale(history, history.start):
-        return 0.0  # only a moving target takes the loss past its starting level without a leap
+        large = _LARGE_IN_A_DRIFT  # a moving target takes the loss past its starting level without a leap
     sizes = history.update_sizes(largest_norm)[first:]
-    return float(sliding_window_view(sizes, min(2 * _BRIEF, len(sizes))).mean(axis=1).max())
+    size = float(sliding_window_view(sizes, min(2 * _BRIEF, len(sizes))).mean(axis=1).max())
+    is_abrupt = _is_abrupt(history, onset, cause, best, level)
+    return Failure(cause, int(history.batches[onset]), warmup_rate, best, level, size, size >= large, is_abrupt)
 
 
 def _is_abrupt(history: History, onset: int, cause: str, best: float, level: float) -> bool:

@@ -71,6 +71,7 @@ STEP, DRIFT = np.where(T < 400, FALL, 6), FALL + (T - 400).clip(0) / 50
         (STEP, 1, 0.01, False),
         (DRIFT, 1, 0.1, True),
         (1 + T / 50, 1, 0.1, False),
+        (1 + T / 50, 1, 0.3, True),
         (STEP, 1, np.where(T == 398, 1, 0.001), True),
         (STEP, np.where(T < 400, 1, 30), 0.001, True),
         (np.where(T < 400, FALL, 2.5), 1, 0.001, True),
