@@ -125,7 +125,7 @@ class Sorted(Digits):
 
 
 class SortedUnderMomentum(Sorted):
-    updates, lr, optimizer = 1680, 0.01, partial(torch.optim.SGD, momentum=0.9)
+    updates, lr, optimizer = 3360, 0.001, partial(torch.optim.SGD, momentum=0.9)
 
 
 class NewClasses(Digits):
@@ -234,7 +234,7 @@ JOBS = {
     "PPO": partial(ActorCritic, acts_in_the_step=False, reused=8),
     "REINFORCE, acting in the step": partial(Reinforce, acts_in_the_step=True, count=1, reduce=torch.sum),
     "A2C, acting in the step": ActorCritic,
-    "DQN, no lag in the target": partial(Dqn, period=1, error=nn.HuberLoss),
+    "DQN, Huber loss": partial(Dqn, period=100, error=nn.HuberLoss),
     "DQN, averaged target": partial(Dqn, period=1, pull=0.02),
     "REINFORCE, sparse rewards": partial(Reinforce, lr=0.01, count=1, updates=500, least_length=60),
     "PPO, acting in the step": partial(ActorCritic, lr=0.01, reused=4),
