@@ -176,7 +176,7 @@ class GuardRun:
         elif is_calm and self._was_edited and not self._has_norm_exploded():
             self._was_edited = False
             self.points.start_over(self._weight_norm)  # an older point would undo the edit
-        elif is_calm and is_confirmed:
+        elif is_calm and is_confirmed and self._recent_rise() is None:  # a probe needs a point from before the rise
             self.points.confirm()
             if wants_a_point:
                 self.points.take(self._weight_norm, began)
@@ -238,9 +238,11 @@ class GuardRun:
 
     def _is_in_trouble(self) -> bool:
         """Whether a failure may have begun, so that the present state must not count as good."""
-        history = self.record.history
-        rise = detector.recent_rise(history) if self._judges_rises() else None
-        return bool(self._probe or history.not_finite or (rise and (rise.is_suspect or self._has_norm_exploded())))
+        is_suspect = (rise := self._recent_rise()) and (rise.is_suspect or self._has_norm_exploded())
+        return bool(self._probe or self.record.history.not_finite or is_suspect)
+
+    def _recent_rise(self) -> Failure | None:
+        return detector.recent_rise(self.record.history) if self._judges_rises() else None
 
     def _find_failure(self, is_final: bool) -> Failure | None:
         history, has_exploded = self.record.history, self._has_norm_exploded()
