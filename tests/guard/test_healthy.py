@@ -64,6 +64,7 @@ HEALTHY = {
     "an unfreezing": lambda: (Unfreezes(lr=0.1), [], None, {}),
     "a negative loss": lambda: (Negative(), [], None, {}),
     "fp16 with skipped updates": lambda: (Overflows(), [], None, fp16()),
+    "random labels early on": lambda: (Learner(), [], mislabel(lambda index: index >= 64), {}),
     "a slow curriculum": lambda: (Learner(), [], mislabel(lambda index: min(index / 300, 1)), {}),
     "a curriculum in stages": lambda: (Learner(), [], mislabel(lambda index: index // 100 * 0.3), {}),
     "harder data, a step that changes its batch": lambda: (PopsItsBatch(norm=nn.BatchNorm1d), [], HARDER, {}),
