@@ -53,8 +53,12 @@ class CheckpointSaver:
         if not run.is_on() or (good := run.points.latest) is None:
             return [False] * 3
         health = run.health.run()
-        is_broken = not (health.has_finite_weights and health.has_finite_buffers)
-        figures = [is_broken, health.norm, ends_above_the_start(run.current_record().history), run.ends_high()]
+        figures = [
+            not health.is_finite,
+            health.norm,
+            ends_above_the_start(run.current_record().history),
+            run.ends_high(),
+        ]
         if self._engine.is_sharded:
             broken, norms, above, high = gather(self._trainer, figures)
         else:  # every rank has these figures, and a point's norm is over all ranks
@@ -78,10 +82,7 @@ class CheckpointSaver:
         """Prepare for the checkpoints that other callbacks may now save. No other rank can be asked."""
         run = self._run
         with suppress(Exception):  # the device may be gone, and the user has to see the first error
-            health = run.health.run()
-            if (good := run.points.latest) is not None and not (
-                health.has_finite_weights and health.has_finite_buffers
-            ):
+            if (good := run.points.latest) is not None and not run.health.run().is_finite:
                 run.monitor.take()
                 run.points.go_back_to(good)
                 rank_zero_warn(f"The weights were not finite. The guard has restored those of step {good.step}.")

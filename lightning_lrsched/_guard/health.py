@@ -24,6 +24,11 @@ class Health(NamedTuple):
     has_finite_buffers: bool
     norm: float
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the weights, the optimizers' state and the buffers are all finite."""
+        return self.has_finite_weights and self.has_finite_buffers
+
     @classmethod
     def of_all(cls, ranks: list["Health"]) -> "Health":
         """Join the results of all ranks."""

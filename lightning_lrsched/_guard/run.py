@@ -138,8 +138,8 @@ class GuardRun:
     def _retake_the_points(self) -> None:
         """Include new weights or optimizers. If a failure may have begun, they are joined to the last good weights."""
         self.check(reads_the_weights=True)
-        good, is_in_trouble, self._probe = self.points.latest, self._is_in_trouble(), None
-        if good is None or not is_in_trouble:
+        good, may_be_failing, self._probe = self.points.latest, self._may_be_failing(), None
+        if good is None or not may_be_failing:
             self.points.start_over(self._weight_norm)
             return
         with self.points.temporarily(good):
@@ -157,11 +157,11 @@ class GuardRun:
     def _check(self, reads_the_weights: bool, is_final: bool) -> None:
         began = time.monotonic()
         updates, can_afford_a_point = self._read()
-        is_calm = not self._is_in_trouble()
+        looks_healthy = not self._may_be_failing()
         is_confirmed = self.points.unconfirmed is None or self._since_a_point >= WINDOW // 2
         wants_a_point = can_afford_a_point and is_confirmed and not reads_the_weights
         bad = [each for each in updates if not math.isfinite(sum(each.losses) + each.gradient_norm)]
-        if reads_the_weights or wants_a_point or bad or self._was_edited or not is_calm:
+        if reads_the_weights or wants_a_point or bad or self._was_edited or not looks_healthy:
             health = self._check_health()
             if not health.has_finite_weights:
                 broken = detector.not_finite(self.record.history, batches_done(self._trainer))
@@ -173,10 +173,11 @@ class GuardRun:
                 self.points.latest.state.repair()
         if self._probe is None and (failure := self._find_failure(is_final)) is not None:
             self._judge(failure, is_final)
-        elif is_calm and self._was_edited and not self._has_norm_exploded():
+        elif looks_healthy and self._was_edited and not self._has_norm_exploded():
             self._was_edited = False
             self.points.start_over(self._weight_norm)  # an older point would undo the edit
-        elif is_calm and is_confirmed and self._recent_rise() is None:  # a probe needs a point from before the rise
+        elif looks_healthy and is_confirmed and self._recent_rise() is None:
+            # No point is taken during any rise, since a probe needs a point from before the rise.
             self.points.confirm()
             if wants_a_point:
                 self.points.take(self._weight_norm, began)
@@ -200,7 +201,7 @@ class GuardRun:
         edit = max((index for index, update in enumerate(updates) if update.is_edit), default=None)
         edit = 0 if edit is None and max(unfrozen) > self._unfrozen else edit
         record.history = record.history.extended(history_rows(updates[: edit or 0]))
-        if edit is not None and not self._is_in_trouble():  # an edit does not excuse a rise that came before it
+        if edit is not None and not self._may_be_failing():  # an edit does not excuse a rise that came before it
             self.points.restart_histories(0.0)
             self._was_edited = True
         record.history = record.history.extended(history_rows(updates[edit or 0 :]))
@@ -236,7 +237,7 @@ class GuardRun:
         good = self.points.latest
         return good is not None and self._weight_norm > TENFOLD * good.weight_norm > 0
 
-    def _is_in_trouble(self) -> bool:
+    def _may_be_failing(self) -> bool:
         """Whether a failure may have begun, so that the present state must not count as good."""
         is_suspect = (rise := self._recent_rise()) and (rise.is_suspect or self._has_norm_exploded())
         return bool(self._probe or self.record.history.not_finite or is_suspect)

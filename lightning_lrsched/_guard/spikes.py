@@ -82,9 +82,10 @@ def _limit(norm: Tensor, memory: Tensor, threshold: float) -> tuple[Tensor, Tens
     is_moderate = is_high & (norm <= threshold * peak.maximum(threshold * highest))
     repeats = _MEMORY * repeats + is_moderate
     is_spike = is_high & ~(is_moderate & (repeats > 2))
+    # A spike adds only a level that has risen.
     # A gradient of 0, as under sparse rewards, says nothing about the size of the others.
-    is_news = (level > highest).where(is_spike, norm > 0)
-    accepted = torch.cat([accepted[1:], level.where(is_spike, norm)]).where(is_news, accepted)
+    extends_the_window = (level > highest).where(is_spike, norm > 0)
+    accepted = torch.cat([accepted[1:], level.where(is_spike, norm)]).where(extends_the_window, accepted)
     factor = (level / norm).where(is_spike, is_finite.to(norm.dtype))
     peak = peak.maximum(accepted[-1] * (level > 0))  # the first gradient passes unchecked, and may be a bad one
     return factor[0], torch.cat([accepted, latest[1:], norm, peak, repeats])

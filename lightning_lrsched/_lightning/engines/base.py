@@ -130,8 +130,8 @@ class Engine:
     @property
     def saves_a_folder(self) -> bool:
         """Whether a checkpoint is a folder, into which each rank writes."""
-        is_fsdp1s = getattr(self._strategy, "_state_dict_type", None) == "sharded"
-        return is_fsdp1s or getattr(self._strategy, "_save_distributed_checkpoint", False)
+        is_sharded_fsdp1 = getattr(self._strategy, "_state_dict_type", None) == "sharded"
+        return is_sharded_fsdp1 or getattr(self._strategy, "_save_distributed_checkpoint", False)
 
     def not_learnt(self) -> list[Any]:
         """What it has attached to the weights, and that leads on to its gradients and counters."""
