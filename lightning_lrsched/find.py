@@ -41,7 +41,7 @@ _START_HOOKS = ("setup", "on_fit_start", "on_train_start", "on_train_epoch_start
 
 
 class _UnpublishedTest(LRRangeTestCallback):
-    def _publish(self, trainer: Trainer, suffix: str) -> None:
+    def _publish(self, trainer: Trainer, suffix: str, path: str | None = None) -> None:
         """`find_lr` writes only to a folder that the user names."""
 
 

@@ -1,4 +1,4 @@
-"""A unit, a target and a search policy are each one new file and its entry in a list, as docs/architecture.md says."""
+"""A unit and a target are each one new file and its entry in a list, as docs/architecture.md says."""
 
 import json
 import shutil
@@ -31,43 +31,23 @@ class TrainerValue(Value):
     def _roots(self):
         return (self._module.trainer,)
 """
-POLICY = """
-from lightning_lrsched.range_test.suggest.answer import Answer
-
-
-class Grid:
-    def __init__(self, scope, allowed):
-        self._length = allowed.length
-
-    def next_trial(self, tried, left):
-        return (10.0 ** -len(tried), self._length) if len(tried) < 3 else None
-
-    def answer(self, tried):
-        best = min(tried, key=lambda trial: trial.loss).lr
-        return Answer(best, (best / 3, best * 3), self._length)
-"""
 # The new file with its text, and the file of the list with the list's last entry and the new one.
 ADDED = [
     ("schedules/clocks/labels", UNIT, "LABEL", "schedules/clocks/__init__", "= [SAMPLE, TOKEN", "LABEL"),
     ("_core/values/trainer", TARGET, "TrainerValue", "_core/values/__init__", "= [GroupValue", "TrainerValue"),
-    ("range_test/suggest/grid", POLICY, "Grid", "range_test/suggest/policies", ": Bracketing", '"grid": Grid'),
 ]
 SCRIPT = """
 import json
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
 from lightning_lrsched.schedules import Linear
-from tests.helpers import Model, fit, loader
+from tests.helpers import Model, fit
 from tests.package import TensorBoardLogger
 
-test, model = LRRangeTestCallback(method="grid", budget="20k labels", trials=3), Model()
-quick = LRRangeTestCallback(method="grid", stop_after=True)
-fit(Model(), quick, loader(400))
+test, model = LRRangeTestCallback(budget="20k labels", trials=3), Model()
 clipping = ValueScheduleCallback("run.gradient_clip_val", Linear(1, 5), total="80 labels")
 schedule = LRScheduleCallback("linear", total="160 Labels")
 trainer = fit(model, [test, schedule, clipping], gradient_clip_val=1.0, logger=TensorBoardLogger("."))
-trials = {trial.lr: trial.loss for trial in quick.result.trials}
-found = [model.lrs, trainer.gradient_clip_val, list(trials), min(trials, key=trials.get), quick.result.suggestion]
-json.dump([*found, test.result.updates], open("found.json", "w"))
+json.dump([model.lrs, trainer.gradient_clip_val, test.result.updates], open("found.json", "w"))
 """
 
 
@@ -81,6 +61,6 @@ def test_each_is_one_new_file():
             f"from lightning_lrsched.{new.replace('/', '.')} import {name}\n{source}"
         )
     python("-c", SCRIPT)
-    rates, clipping, tried, best, suggestion, updates = json.loads(Path("found.json").read_text())
+    rates, clipping, updates = json.loads(Path("found.json").read_text())
     assert rates == pytest.approx([1 - tick / 10 for tick in range(10)]) and clipping == 5
-    assert tried == [1, 0.1, 0.01] and suggestion == best and updates <= 20_000 / 16
+    assert updates <= 20_000 / 16

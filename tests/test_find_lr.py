@@ -124,3 +124,17 @@ def test_a_hugging_face_model_supplies_its_loss_for_tuples_too():
     model, ids = transformers.GPT2LMHeadModel(config), (X > 0).long()
     result = find(model, TensorDataset(ids, ids), **FIRST_LOSS)
     assert result.losses[0] == pytest.approx(model(ids[:64], labels=ids[:64]).loss.item())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: DataLoader(data, 16)], ids=["dataset", "loader"])
+def test_float64_targets_get_the_models_type(dtype, wrap):
+    seen, x = set(), torch.randn(64, 4, dtype=dtype)
+
+    def loss_fn(output, target):
+        seen.add(target.dtype)
+        return nn.functional.mse_loss(output, target)
+
+    data = wrap(TensorDataset(x, x.sum(1, keepdim=True).double()))
+    find_lr(nn.Linear(4, 1, dtype=dtype), data, loss_fn=loss_fn, num_steps=5, trials=0)
+    assert seen == {dtype}

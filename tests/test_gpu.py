@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, find_lr
 from tests.guard.runs import Learner, Scaled, States, Stream, assert_same, at, guarded, held_out_loss, poison
-from tests.helpers import Model, X, Y, cosine, fit
+from tests.helpers import Model, X, Y, cosine, fit, told
 from tests.package import Callback, MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, SHORT, differences
 from tests.scheduling.test_clocks import Overflows, ticks
@@ -119,3 +119,16 @@ def test_a_compiled_step_on_the_device_stays_compiled():
     model = train_compiled(torch.optim.AdamW, LRScheduleCallback(total=12), **CUDA)
     assert [lr for lr, _ in model.steps] == pytest.approx([0.01 * cosine(tick, 12) for tick in range(12)])
     assert model.compiler.frame_count <= 4
+
+
+def test_a_test_in_mid_run_says_that_it_changes_the_dropout_of_cudnn():
+    class Recurrent(Model):
+        def __init__(self):
+            super().__init__(lr=0.01)
+            self.lstm = nn.LSTM(8, 8, 2, dropout=0.5)
+
+        def loss(self, batch):
+            return super().loss([self.lstm(batch[0])[0], batch[1]])
+
+    with told("cuDNN keeps the random state"):
+        fit(Recurrent(), LRRangeTestCallback(num_steps=5, method=lambda *_: 0.1, at_epochs=1), max_epochs=2, **CUDA)

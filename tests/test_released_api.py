@@ -24,9 +24,12 @@ def test_a_released_name_keeps_its_paths_and_arguments(path):
     if "defined_in" in released:  # the path that pickles and configs hold
         assert pkgutil.resolve_name(f"{released['defined_in']}:{found.__name__}") is found
     now = parameters_of(found)
-    positional = [parameter for parameter in released["parameters"] if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+    # The changelog has the upgrade step for these two defaults.
+    changed = {"max_lr": "None", "trials": "None"} if found is LRRangeTestCallback else {}
+    expected = [[name, kind, changed.get(name, default)] for name, kind, default in released["parameters"]]
+    positional = [parameter for parameter in expected if parameter[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
-    assert [parameter for parameter in released["parameters"] if parameter not in now] == []
+    assert [parameter for parameter in expected if parameter not in now] == []
 
 
 def test_the_released_members_and_state_keys():

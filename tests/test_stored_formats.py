@@ -108,7 +108,7 @@ def test_a_version_1_result_opens_whole():
         (RESULT[:200], "truncated"),
         ("", "truncated"),
         ("[]", "no format version"),
-        (RESULT.replace('"version": 1', '"version": 3'), "newer.*Upgrade"),
+        (RESULT.replace('"version": 1', '"version": 4'), "newer.*Upgrade"),
         (RESULT.replace('"lrs"', '"rates"'), "incomplete: it has no `lrs`"),
         *[
             (json.dumps(json.loads(RESULT) | {name: value}), f"its `{name}` is")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
+from torch.optim import Optimizer
+
 from lightning_lrsched._lightning.flavour import Trainer, own
 from lightning_lrsched._lightning.loaders import with_sources
 from lightning_lrsched._restore.patches import Patches
@@ -83,7 +85,9 @@ class OwnValidation:
         trainer.training, connector._first_loop_iter = True, first_iteration
 
 
-def catch_in_fit_loop(trainer: Trainer, signal: type[BaseException], then: Callable[[], None]) -> None:
+def catch_in_fit_loop(
+    patches: Patches, trainer: Trainer, signal: type[BaseException], then: Callable[[], None]
+) -> None:
     """Let `signal` end the coming fit loop as if it had finished. `_TunerExitException` crashes a spawned process."""
     loop = trainer.fit_loop
 
@@ -92,10 +96,15 @@ def catch_in_fit_loop(trainer: Trainer, signal: type[BaseException], then: Calla
             type(loop).run(loop)
         except signal:
             then()
-        finally:
-            vars(loop).pop("run", None)
 
-    vars(loop)["run"] = run
+    patches.set(vars(loop), "run", run)
+
+
+def configure_optimizers_again(trainer: Trainer) -> tuple[list[Optimizer], list[list[tuple[Any, str]]]]:
+    """Return new optimizers from the module, and the (scheduler, interval) pairs of each. The Trainer keeps its own."""
+    optimizers, configs = own(trainer, "core.optimizer._init_optimizers_and_lr_schedulers")(trainer.lightning_module)
+    pairs = [(config.scheduler, config.interval) for config in configs]
+    return optimizers, [[pair for pair in pairs if pair[0].optimizer is optimizer] for optimizer in optimizers]
 
 
 def around_training_step(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:

@@ -122,6 +122,11 @@ def initial_hparams(module: LightningModule) -> Any:
     return getattr(module, "_hparams_initial", {})
 
 
+def logs_hparams(trainer: Trainer) -> bool:
+    """Return whether Lightning hands the module's hyperparameters to the loggers."""
+    return trainer.lightning_module._log_hyperparams and getattr(trainer, "enable_autolog_hparams", True)
+
+
 def has_a_users_hook(holder: object, names: Iterable[str]) -> bool:
     """Whether any of these hooks of a module or callback is neither Lightning's nor ours."""
     hooks = filter(None, (getattr(holder, name, None) for name in names))

@@ -1,5 +1,8 @@
 """Lines and warnings on the console."""
 
+import warnings
+
+from lightning_utilities.core.rank_zero import rank_zero_only
 from tqdm import tqdm
 
 from lightning_lrsched._lightning.flavour import rank_zero_info, rank_zero_warn
@@ -9,6 +12,12 @@ def say(line: str) -> None:
     """Print on rank zero, clear of the progress bar."""
     with tqdm.external_write_mode():
         rank_zero_info(line)
+
+
+@rank_zero_only
+def warn_each_time(text: str) -> None:
+    """Warn, also if the same text has been shown before. Python would hide it as a repeat in a loop over seeds."""
+    warnings.warn_explicit(text, UserWarning, __file__, 0, module=__name__)
 
 
 class Once:

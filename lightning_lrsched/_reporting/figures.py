@@ -18,7 +18,11 @@ def new_axes(height: float = 4.0) -> "Axes":
     """Axes on a figure of their own. Margins are fixed, because automatic layout draws everything twice."""
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(6.4, height), dpi=150).add_axes((0.125, 0.52 / height, 0.77, 1 - 0.88 / height))
+    return styled(Figure(figsize=(6.4, height), dpi=150).add_axes((0.125, 0.52 / height, 0.77, 1 - 0.88 / height)))
+
+
+def styled(axes: "Axes") -> "Axes":
+    """Give the axes a light grid and an open frame, and return them."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#EBEBEB", linewidth=0.6)
     axes.set_axisbelow(True)

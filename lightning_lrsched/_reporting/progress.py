@@ -27,9 +27,11 @@ def progress(trainer: Trainer, total: int, unit: str) -> Iterator[Show]:
             rich.remove_task(task)
     else:
         with tqdm(total=total, desc="Range test", unit=f" {unit}", leave=False, miniters=0) as bar:
+            shown = ""
 
             def show(done: float, title: str, status: str) -> None:
-                is_new = bar.desc != title
+                nonlocal shown
+                is_new, shown = shown != title, title
                 bar.set_description_str(title, refresh=False)
                 bar.set_postfix_str(status, refresh=is_new)
                 bar.update(min(int(done), total) - bar.n)

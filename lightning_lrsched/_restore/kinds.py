@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.torch_private import LoaderIterator
 
 VALUES = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device))
@@ -55,7 +56,7 @@ class Machinery(ABC):  # noqa: B024
 for _role, _kinds in {
     State: (nn.Module, Optimizer, LRScheduler, torch.Tensor, Sampler, *GENERATORS),
     Data: (DataLoader, Dataset),
-    Machinery: (DistributedDataParallel, LoaderIterator, type, ModuleType, FunctionType, Enum, *HANDLES),
+    Machinery: (DistributedDataParallel, LoaderIterator, Patches, type, ModuleType, FunctionType, Enum, *HANDLES),
 }.items():
     for _kind in _kinds:
         _role.register(_kind)

@@ -20,6 +20,19 @@ def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any] | None]:
     return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Return whether `torch.compile` has wrapped the module, one of its parts, or its `training_step`."""
+    functions = [getattr(module, "training_step", None), *(part.forward for part in module.modules())]
+    is_in_place = any(part._compiled_call_impl is not None for part in module.modules())
+    return is_in_place or any(hasattr(function, "_torchdynamo_orig_callable") for function in functions)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Return whether it is a dense, real tensor, and no stand-in of `vmap` or of a sharded model."""
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+    return is_dense and not value.is_complex() and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a `DTensor`, or the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -1,7 +1,8 @@
 """`LRRangeTestCallback`: its arguments, when it runs, and what becomes of its result."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -24,18 +25,29 @@ from lightning_lrsched._lightning.trainer import (
     require_lightning_trainer,
 )
 from lightning_lrsched._lightning.weights import trainable_ids
-from lightning_lrsched._reporting.console import say
-from lightning_lrsched.range_test import report
+from lightning_lrsched._reporting.console import say, warn_each_time
+from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched.range_test import doubt, report
 from lightning_lrsched.range_test.agenda import check_agenda, epochs_left, first_open_epoch, tell_of_a_miss
-from lightning_lrsched.range_test.allotment import require_enough
-from lightning_lrsched.range_test.apply import apply_suggestion, has_other_rates, set_module_rates
+from lightning_lrsched.range_test.apply import apply_suggestion
 from lightning_lrsched.range_test.budget import BudgetTooSmallError
 from lightning_lrsched.range_test.execution.data import batches_owed_by_resumable_streams
 from lightning_lrsched.range_test.execution.procedure import run_test
+from lightning_lrsched.range_test.execution.sweep import require_enough
+from lightning_lrsched.range_test.hparams_log import HparamsLog
+from lightning_lrsched.range_test.hyperparameters import (
+    ModuleRates,
+    RateSources,
+    has_other_rates,
+    named_like_a_rate,
+    set_module_rates,
+)
 from lightning_lrsched.range_test.kept_callbacks import left_out, taking_part
 from lightning_lrsched.range_test.override import is_set_by_one_rate, repeat_hint
+from lightning_lrsched.range_test.peaks import look_ahead
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.range_test.silenced import SilencedCallbacks
 from lightning_lrsched.range_test.sizes import run_to_come
 from lightning_lrsched.range_test.state import STATE_VERSION, applied_rates, check_state
 from lightning_lrsched.range_test.upkeep import Upkeeps
@@ -61,16 +73,17 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     Args:
         min_lr: The first rate of the sweep.
-        max_lr: The last rate of the sweep.
+        max_lr: The highest rate to try or suggest. By default the sweep ends at 10, and goes on to 1,000 at most if
+            the loss is still falling there.
         num_steps: The points of the sweep, or a duration such as "1 epoch".
         mode: How the rate rises: exponential, linear or power.
         method: The rule that makes the suggestion: auto, valley, steep, minimum, slide, walk_back, or a function of
             (rates, smoothed losses) that returns a rate.
-        trials: The most short runs with which auto refines the sweep's answer. 0 turns them off. With a budget, the
-            default stands for as many as it pays for.
+        trials: The most short runs with which auto refines the sweep's answer. 0 turns them off. By default 5, and
+            with a budget as many more as it pays for.
         budget: The most that the whole test may cost: "25%" of the run, "2000 steps", "50M tokens" or "10 min". It buys
             longer trials, with the run's own schedule, judged on validation data.
-        apply: Make the suggestion the peak rate of the run.
+        apply: Make the suggestion the peak rate of the run, if `result.reliable` is true. With "always", also if not.
         stop_after: Return from `fit` after the test, with no update made.
         on_failure: What to do if there is no suggestion: warn, or error.
         monitor: A logged value to use as the loss, in place of what `training_step` returns.
@@ -79,7 +92,7 @@ class LRRangeTestCallback(CallbackOfBoth):
             together, at their ratio.
         power: The exponent of the power mode.
         updates_per_point: The updates made at each rate.
-        trial_steps: The updates in a trial. By default about 50, or what the budget pays for.
+        trial_steps: The updates in a trial. By default 50, or what the budget pays for.
         dataloader: A loader for the test, in place of the training loader.
         momentum: A fixed momentum during the sweep.
         loss_source: Whose loss is recorded: training, or validation after each point.
@@ -98,6 +111,10 @@ class LRRangeTestCallback(CallbackOfBoth):
     """
 
     _has_told_of_a_miss = False
+    # These three exist only while the Trainer runs.
+    _patches: Patches | None = None
+    _hparams_log: HparamsLog | None = None
+    _silenced: SilencedCallbacks | None = None
 
     @signature_of(Settings)
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -107,14 +124,16 @@ class LRRangeTestCallback(CallbackOfBoth):
             raise TypeError(str(error).replace("Settings.", f"{type(self).__name__}.")) from None
         self.optimizer_idx = self._settings.reach.optimizer_idx
         self._results: list[RangeTestResult] = []
-        self._module_rates: dict[str, dict[str, float]] = {}
+        self._module_rates: ModuleRates = {}
         self._trainable: set[int] = set()
         self._epoch_has_started = False
         self._mailbox = courier.Mailbox()
 
     def __getstate__(self) -> dict[str, Any]:
         results = list(self.results)  # first, as it takes in those of a spawned process
-        return attributes_to_copy(self) | {"_results": results, "_trainable": set()}
+        of_a_run = ("_patches", "_hparams_log", "_silenced")
+        state = {name: value for name, value in attributes_to_copy(self).items() if name not in of_a_run}
+        return state | {"_results": results, "_trainable": set()}
 
     @property
     def result(self) -> RangeTestResult | None:
@@ -166,6 +185,9 @@ class LRRangeTestCallback(CallbackOfBoth):
                 self._forget()
             if self._settings.apply:
                 leftovers.reset_tensors()
+        self._patches = Patches()
+        if self._applying_tests(trainer)[:1] == [self] and pl_module.hparams and not is_dry_run(trainer):
+            self._hparams_log = HparamsLog(self._patches, trainer, partial(self._applied_hparams, trainer))
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -194,8 +216,8 @@ class LRRangeTestCallback(CallbackOfBoth):
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trainable = trainable_ids(pl_module)
-        if self._settings.stop_after:
-            catch_in_fit_loop(trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
+        if self._settings.stop_after and self._patches is not None:
+            catch_in_fit_loop(self._patches, trainer, _StopFit, lambda: self._close_progress_bar(trainer, pl_module))
         # Now, and not when training starts: a fit with nothing to do builds an optimizer too, which may be saved.
         if self._settings.apply:
             present = self._settings.reach.found_in(optimizers_of(trainer))
@@ -222,15 +244,19 @@ class LRRangeTestCallback(CallbackOfBoth):
         self._has_told_of_a_miss = check_agenda(trainer, self._settings, left, run)
         if trainer.ckpt_path is not None:
             remind_the_schedulers(trainer)
-            has_applied = any(result.suggestion for result in self._results)
-            self._upkeeps.resume(trainer, tested, self._settings.apply, has_applied)
+            has_applied = any(result.suggestion and result.applied is not False for result in self._results)
+            self._upkeeps.resume(trainer, tested, bool(self._settings.apply), has_applied)
         set_module_rates(pl_module, self._module_rates)
         if self._results:
-            self._mailbox.send(trainer, self.state_dict())
+            self._tell_the_caller(trainer)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._epoch_has_started = True
+        if self._is_due(trainer):
+            if self._silenced is not None:
+                self._silenced.close()
+            self._silenced = SilencedCallbacks(trainer, self._settings.callback_entries)
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -238,6 +264,8 @@ class LRRangeTestCallback(CallbackOfBoth):
         # Not sooner: the step may need what the module's start hooks make, and the accumulation scheduler's factor.
         is_first, self._epoch_has_started = self._epoch_has_started or batch_idx == 0, False
         if not (is_first and self._is_due(trainer)):
+            if self._hparams_log is not None and not (self._silenced and self._silenced.is_active):
+                self._hparams_log.release()
             return
         with apart_from_training(trainer):
             self._test(trainer, batch)
@@ -269,6 +297,10 @@ class LRRangeTestCallback(CallbackOfBoth):
         self._leave()
 
     def _leave(self) -> None:
+        patches, silenced = (vars(self).pop(name, None) for name in ("_patches", "_silenced"))
+        vars(self).pop("_hparams_log", None)
+        for part in filter(None, (silenced, patches)):
+            part.close()
         for upkeep in self._upkeeps.by_index.values():
             upkeep.release()
         for callback in (self, *self._settings.callback_entries):
@@ -278,6 +310,13 @@ class LRRangeTestCallback(CallbackOfBoth):
     @staticmethod
     def _all_tests(trainer: Trainer) -> list["LRRangeTestCallback"]:
         return sorted(callbacks_of(trainer, LRRangeTestCallback), key=lambda test: test._first_index)
+
+    def _applying_tests(self, trainer: Trainer) -> list["LRRangeTestCallback"]:
+        return [test for test in self._all_tests(trainer) if test._settings.apply]
+
+    def _applied_hparams(self, trainer: Trainer) -> dict[str, float]:
+        changed = [test._module_rates.get("hparam", {}) for test in self._applying_tests(trainer)]
+        return {name: value for values in changed for name, value in values.items()}
 
     def _is_due(self, trainer: Trainer) -> bool:
         epoch = trainer.current_epoch
@@ -290,26 +329,93 @@ class LRRangeTestCallback(CallbackOfBoth):
             say(f"{report.PREFIX}{suffix}: {line}")
 
         try:
-            result = run_test(trainer, settings, self._trainable, batch, tell)
+            result, sources = run_test(trainer, settings, self._trainable, batch, tell)
         except BudgetTooSmallError as error:
-            if trainer.global_step == 0 or settings.stop_after or settings.on_failure == "error":
-                raise
-            self._has_told_of_a_miss = True  # only the clock could show it, and the run so far is not to be lost
-            rank_zero_warn(f"{error} Training keeps the configured rate.")
+            self._go_without_a_test(trainer, error)
             return
+        if self._silenced is not None and (names := self._silenced.changers()) is not None:
+            result = self._without_callbacks(result, names)
         self._results.append(result)
         path = self._publish(trainer, suffix)
-        peaks, hint = self._apply(trainer, result.suggestion) if result.suggestion and settings.apply else ([], None)
+        module_rates = self._module_rates
+        peaks, hint = self._apply(trainer, result.suggestion, sources) if result.applied else ([], None)
         line = report.outcome(result, peaks, left_out(trainer, settings.callback_entries), path, hint)
         for each in filter(None, [*report.trial_lines(result), line, result.advice]):
             tell(each)
-        self._mailbox.send(trainer, self.state_dict())
-        if result.suggestion is None and self._settings.on_failure == "error":
+        self._tell_the_caller(trainer)
+        if result.suggestion is None and settings.on_failure == "error":
             raise RuntimeError(result.warning)
-        if result.suggestion is None:
-            rank_zero_warn(f"{result.warning} Training keeps the configured rate.")
-        elif result.warning:
-            rank_zero_warn(result.warning)
+        self._warn_of(result)
+        if result.applied and not hint:
+            self._tell_what_to_set(trainer, sources, tell)
+        if self._silenced is not None and result.reliable:
+            self._silenced.on_change = partial(self._withdraw, trainer, sources, module_rates, path)
+
+    def _go_without_a_test(self, trainer: Trainer, error: BudgetTooSmallError) -> None:
+        """Only the clock could show that there is too little time, and a run that can go on is not to be lost."""
+        settings = self._settings
+        if settings.budget is None:
+            warning = (
+                "The range test has no suggestion: it takes at most a fifth of `max_time`, which is too little for it."
+                " Give it a `budget`, or find the rate in a run of its own, with `stop_after=True`."
+            )
+            peaks = [look_ahead(trainer, rates).peaks for rates in settings.tested(optimizers_of(trainer)).values()]
+            known: dict[str, Any] = {
+                "epoch": trainer.current_epoch,
+                "configured_lr": max(map(max, peaks)),
+                "warning": warning,
+            }
+            self._results.append(RangeTestResult(None, stop_reason="max_time", reliable=False, applied=False, **known))
+            self._tell_the_caller(trainer)
+            if settings.on_failure == "error":
+                raise RuntimeError(warning) from None
+            self._warn_of(self._results[-1])
+        elif trainer.global_step == 0 or settings.stop_after or settings.on_failure == "error":
+            raise error
+        else:
+            self._has_told_of_a_miss = True
+            rank_zero_warn(f"{error} Training keeps the configured rate.")
+
+    def _without_callbacks(self, result: RangeTestResult, names: list[str]) -> RangeTestResult:
+        """Return the result of a test that has lacked callbacks which change the task."""
+        applied = self._settings.applies(result.suggestion, reliable=False)
+        return replace(result, warning=doubt.silenced_callbacks(names), advice=None, reliable=False, applied=applied)
+
+    def _withdraw(
+        self, trainer: Trainer, sources: RateSources, module_rates: ModuleRates, path: str | None, names: list[str]
+    ) -> None:
+        """Mark the latest result as unreliable and undo `apply=True`. No update has been made since the test."""
+        first = self._results[-1]
+        self._results[-1] = result = self._without_callbacks(first, names)
+        if first.applied and not result.applied:
+            self._apply(trainer, result.configured_lr, sources)
+            self._module_rates = module_rates
+        self._publish(trainer, self._suffix(trainer), path)
+        self._tell_the_caller(trainer)
+        self._warn_of(result)
+
+    def _warn_of(self, result: RangeTestResult) -> None:
+        if result.warning is None:
+            return
+        parts = [result.warning]
+        if not result.applied and (self._settings.apply or result.suggestion is None):
+            parts.append(f"Training keeps the configured rate, {result.configured_lr:.3g}.")
+            if result.suggestion is not None:
+                parts.append(f"`apply='always'` would use the suggestion, {result.suggestion:.3g}.")
+        warn_each_time(" ".join(parts))
+
+    def _tell_what_to_set(self, trainer: Trainer, sources: RateSources, tell: Callable[[str], None]) -> None:
+        """Tell the user if a module that is rebuilt from its hyperparameters would lack the applied rate."""
+        module, result = trainer.lightning_module, self._results[-1]
+        assert result.suggestion is not None
+        if module.hparams and not (sources.set_all_groups and self._module_rates.get("hparam")):
+            unused = [name for name in named_like_a_rate(module) if name not in self._applied_hparams(trainer)]
+            (warn_each_time if unused or sources.names else tell)(report.what_to_set(result.suggestion, unused))
+
+    def _tell_the_caller(self, trainer: Trainer) -> None:
+        """Send the results and the applied values to the process that has spawned this one, if there is one."""
+        self._mailbox.send(trainer, self.state_dict())
+        courier.update_callers_module(trainer, self.state_key, partial(set_module_rates, rates=self._module_rates))
 
     def _suffix(self, trainer: Trainer) -> str:
         """What sets this test's names apart from those of the run's first."""
@@ -317,24 +423,29 @@ class LRRangeTestCallback(CallbackOfBoth):
         suffix = "" if self._all_tests(trainer)[0] is self else f"_optimizer{tested}"
         return suffix if trainer.current_epoch == self._settings.epochs[0] else f"{suffix}_epoch{trainer.current_epoch}"
 
-    def _publish(self, trainer: Trainer, suffix: str) -> str | None:
-        return report.publish(trainer, self._results, suffix)
+    def _publish(self, trainer: Trainer, suffix: str, path: str | None = None) -> str | None:
+        return report.publish(trainer, self._results, suffix, path)
 
-    def _apply(self, trainer: Trainer, suggestion: float) -> tuple[list[float], str | None]:
-        """Returns each group's peak, and the flags that would repeat the run."""
+    def _apply(self, trainer: Trainer, peak: float | None, sources: RateSources) -> tuple[list[float], str | None]:
+        """Make `peak` the run's peak rate. Return each group's peak, and a line on how to repeat the run."""
+        assert peak is not None
         tested = self._settings.tested(optimizers_of(trainer))
         kept_up = [(upkeep, tested[index]) for index, upkeep in self._upkeeps.by_index.items() if index in tested]
-        # One `lr` attribute cannot follow two optimizers.
-        is_first = next(test for test in self._all_tests(trainer) if test._settings.apply) is self
+        # One value cannot follow two optimizers.
+        others = [test._module_rates for test in self._applying_tests(trainer) if test is not self]
+        taken = {name for rates in others for values in rates.values() for name in values}
+        names = [name for name in sources.names if name not in taken]
         for upkeep, rates in kept_up:
             upkeep.before_applying(trainer, rates)
         is_one_rate = is_set_by_one_rate(trainer, tested)
-        factor, self._module_rates, peaks = apply_suggestion(trainer, list(tested.values()), suggestion, is_first)
+        factor, self._module_rates, peaks = apply_suggestion(trainer, list(tested.values()), peak, names)
         for upkeep, rates in kept_up:
             upkeep.after_applying(trainer, rates)
+        if (log := self._applying_tests(trainer)[0]._hparams_log) is not None:
+            log.log_changes()
         if self._settings.stop_after:  # so the suggestion is meant for the next fit
             for rates in tested.values():
                 rates.take_bases_as_given()
         base = max(max(rates.bases()) for rates in tested.values())
-        hint = repeat_hint(trainer, self, factor if is_one_rate else None, base)
+        hint = repeat_hint(trainer, self, names, factor if is_one_rate else None, base)
         return peaks, None if trainer.current_epoch else hint

@@ -1,13 +1,13 @@
-"""The figure of a range test."""
+"""The figure of a range test: the sweep, a panel for each round of trials, and the outcome as the title."""
 
 import math
-from itertools import cycle
-from typing import TYPE_CHECKING, Any, NamedTuple
+import textwrap
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_lrsched._reporting import figures
-from lightning_lrsched.range_test.stages import Staged
+from lightning_lrsched.range_test.stages import Stage, Staged, Trial
 from lightning_lrsched.range_test.suggest.curve import finite_part, trend
 
 if TYPE_CHECKING:
@@ -15,114 +15,136 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-_STAGE_STYLES = (("o", figures.ORANGE), ("s", figures.PURPLE), ("D", "black"))
 _SIGNS = {"min": 1, "max": -1}
+# In inches. They are fixed, because an automatic layout draws everything twice.
+_SWEEP_WIDTH, _TRIALS_WIDTH, _GAP, _HEIGHT, _BELOW, _ABOVE = 4.2, 2.3, 0.8, 2.7, 0.95, 1.0
 
 
-class Swept(NamedTuple):
-    """The sweep's curve."""
-
-    lrs: list[float]
-    losses: list[float]
-    judged_by: str
-    monitor_mode: str
-
-
-def _label(rate: float, _position: int | None = None) -> str:
-    """Plain text, because the first use of mathtext costs more than the rest of the figure."""
-    exponent = math.log10(rate)
-    return (
-        f"10{str(round(exponent)).translate(_SUPERSCRIPTS)}" if math.isclose(exponent, round(exponent)) else f"{rate:g}"
-    )
-
-
-def draw(
-    swept: Swept, stages: Staged, suggestion: float | None, good_range: tuple[float, float] | None, ax: "Axes | None"
-) -> "Figure":
-    """Draw on `ax`, or on a new figure. Trials that were judged by another value than the sweep get the right axis."""
-    ax = ax or figures.new_axes()
-    alike = [trial.loss for stage, trials in stages if stage.judged_by == swept.judged_by for trial in trials]
-    others = [(stage, trials) for stage, trials in stages if stage.judged_by != swept.judged_by]
-    worst = {swept.judged_by: _draw_sweep(ax, swept, alike)}
-    right: Any = ax.twinx() if others else ax
-    if others:
-        worst[others[0][0].judged_by] = _fit_to_trials(right, others)
-    _draw_answer(ax, suggestion, good_range)
-    failed = []
-    for (stage, trials), (marker, colour) in zip(stages, cycle(_STAGE_STYLES)):
-        sign = _SIGNS[stage.monitor_mode]
-        shown = sorted(trial for trial in trials if sign * trial.loss < worst.get(stage.judged_by, math.inf))
-        failed += [trial.lr for trial in trials if trial not in shown]
-        label = f"trials of {stage.updates} updates{f', by {stage.judged_by}' if others else ''}"
-        if shown:
-            peaks, ends, _ = zip(*shown, strict=True)
-            axes = ax if stage.judged_by == swept.judged_by else right
-            axes.plot(peaks, ends, marker=marker, color=colour, mec="white", ms=7, linewidth=0.8, label=label)
-    if failed:
-        edge, height = ax.get_xaxis_transform(), 0.97 if swept.monitor_mode == "min" else 0.03
-        ax.plot(
-            failed, [height] * len(failed), "x", color=figures.RED, mew=1.8, transform=edge, label="diverged trials"
-        )
-    _draw_frame(ax, swept, has_suggestion=suggestion is not None)
-    handles = [handle for axes in dict.fromkeys([ax, right]) for handle in axes.get_legend_handles_labels()[0]]
-    corner = "lower left" if swept.monitor_mode == "min" else "upper left"
-    for text in right.legend(handles=handles, loc=corner, fontsize=8.5, framealpha=0.85, edgecolor="none").get_texts():
-        text.set_parse_math(False)
+def draw(result: Any, stages: Staged, ax: "Axes | None") -> "Figure":
+    """Draw a `RangeTestResult` on a new figure, or on `ax`, where the last round of trials is an inset."""
+    if ax is None:
+        ax, *panels = _new_panels(len(stages))
+        _write_outcome(figures.figure_of(ax), result)
+        ax.set_title("Sweep", fontsize=10, y=1.0)  # a fixed height spares a pass over every tick label
+        add_legend: Any = figures.figure_of(ax).legend
+        place = {"loc": "lower center", "ncols": 5}
+    else:
+        stages, bottom = stages[-1:], 0.1 if result.monitor_mode == "min" else 0.5
+        panels = [ax.inset_axes((0.12, bottom, 0.33, 0.36)) for _ in stages]
+        ax.set_title(_outcome(result), fontsize=10)
+        add_legend, place = ax.legend, {"loc": "upper left", "ncols": 2}
+    _draw_sweep(ax, result)
+    _mark_rates(ax, result)
+    _label_axes(ax, result.judged_by)
+    handles = ax.get_legend_handles_labels()[0]
+    for panel, (stage, trials) in zip(panels, stages, strict=True):
+        _draw_trials(panel, stage, trials, result)
+        _mark_rates(panel, result)
+        _label_axes(panel, stage.judged_by)
+    ax.set_xlabel("Learning rate")
+    add_legend(handles=handles, fontsize=8.5, frameon=False, **place)
     return figures.figure_of(ax)
 
 
-def _draw_sweep(ax: "Axes", swept: Swept, trial_values: list[float]) -> float:
-    """Returns the worst value that fits, as a loss."""
-    rates, values = finite_part(swept.lrs, swept.losses)
-    ax.plot(rates, values, color=figures.GREY, linewidth=0.7, alpha=0.7, label="sweep")
+def _new_panels(rounds: int) -> list["Axes"]:
+    from matplotlib.figure import Figure
+
+    widths = [_SWEEP_WIDTH if rounds else _SWEEP_WIDTH + _GAP + _TRIALS_WIDTH, *[_TRIALS_WIDTH] * rounds]
+    width, height = sum(widths) + _GAP * len(widths) + 0.2, _BELOW + _HEIGHT + _ABOVE
+    figure, panels = Figure(figsize=(width, height), dpi=150), []
+    for index, own in enumerate(widths):
+        left = sum(widths[:index]) + _GAP * (index + 1)
+        panels.append(figures.styled(figure.add_axes((left / width, _BELOW / height, own / width, _HEIGHT / height))))
+        panels[-1].set_xlabel("Peak learning rate")
+    return panels
+
+
+def _outcome(result: Any) -> str:
+    had = f"{result.configured_lr:.3g}" if result.configured_lr else None
+    if result.suggestion is None:
+        return f"No suggestion: the rate stays at {had}" if had else "No suggestion"
+    found, doubt = f"{result.suggestion:.3g}", "" if result.reliable else ", though it is unreliable"
+    if result.applied:
+        return f"Applied a learning rate of {found} (was {had}){doubt}"
+    if not result.reliable:
+        return f"The suggestion of {found} is unreliable" + (f": the rate stays at {had}" if had else "")
+    return f"Suggested learning rate: {found}" + (f" (configured: {had})" if had else "")
+
+
+def _write_outcome(figure: "Figure", result: Any) -> None:
+    width, height = figure.get_size_inches()
+    colour = "black" if result.reliable else figures.RED
+    figure.text(0.5, 1 - 0.12 / height, _outcome(result), ha="center", va="top", size=12, weight="bold", color=colour)
+    cause = (result.warning or "").partition(". ")[0].removeprefix("The range test has no suggestion: ")
+    trials = f" and {len(result.trials)} trials" if result.trials else ""
+    detail = cause[:1].upper() + cause[1:].rstrip(".") or f"From a sweep{trials}, in {result.updates} updates"
+    lines = "\n".join(textwrap.wrap(f"{detail}.", round(13 * width), max_lines=2))
+    figure.text(0.5, 1 - 0.38 / height, lines, ha="center", va="top", size=9, parse_math=False)
+
+
+def _draw_sweep(ax: "Axes", result: Any) -> None:
+    _cover(ax, [*result.lrs, result.configured_lr, result.suggestion, *(trial.lr for trial in result.trials)])
+    rates, values = finite_part(result.lrs, result.losses)
+    ax.plot(rates, values, color=figures.GREY, linewidth=0.7, alpha=0.7)
     ax.plot(rates, trend(values), color=figures.BLUE, linewidth=1.8, label="sweep, centred median")
     if not len(values):
-        return math.inf
+        return
     # A diverged loss is orders of magnitude too high, and would flatten the part that matters.
-    sign = _SIGNS[swept.monitor_mode]
+    sign = _SIGNS[result.monitor_mode]
     opening = sign * values[: max(len(values) // 5, 1)]
-    scores = [sign * value for value in trial_values if math.isfinite(value)]
-    best, start = min([float(np.quantile(sign * values, 0.01)), *scores]), float(np.median(opening))
+    best, start = float(np.quantile(sign * values, 0.01)), float(np.median(opening))
     height = max(start - best, 3 * float(np.median(np.abs(opening - start))))
-    if height <= 0:
-        return math.inf
-    ax.set_ylim(*sorted((sign * (best - 0.08 * height), sign * (start + 0.6 * height))))
-    return start + 0.6 * height
+    if height > 0:
+        ax.set_ylim(*sorted((sign * (best - 0.08 * height), sign * (start + 0.6 * height))))
 
 
-def _fit_to_trials(ax: "Axes", stages: Staged) -> float:
-    """Returns the worst value that fits, as a loss."""
-    ax.set_ylabel(_capitalised(stages[0][0].judged_by), parse_math=False)
-    ax.spines["top"].set_visible(False)
-    sign = _SIGNS[stages[0][0].monitor_mode]
-    losses = [sign * trial.loss for _, trials in stages for trial in trials if math.isfinite(trial.loss)]
-    return min(losses) + 20 * (float(np.median(losses)) - min(losses)) + abs(min(losses)) + 1e-12 if losses else 0.0
+def _draw_trials(ax: "Axes", stage: Stage, trials: list[Trial], result: Any) -> None:
+    """A trial that diverged, or is so bad that it would flatten the others, is a cross at the edge."""
+    _cover(ax, [result.suggestion, *(trial.lr for trial in trials)])
+    sign = _SIGNS[stage.monitor_mode]
+    losses = sorted(sign * trial.loss for trial in trials if math.isfinite(trial.loss))
+    worst = losses[0] + 20 * (losses[len(losses) // 2] - losses[0]) if losses else -math.inf
+    shown = sorted(trial for trial in trials if sign * trial.loss <= worst)
+    failed = [trial.lr for trial in trials if trial not in shown]
+    ax.plot([each.lr for each in shown], [each.loss for each in shown], "o-", color=figures.ORANGE, mec="white", ms=8)
+    edge = [0.96 if sign > 0 else 0.04] * len(failed)
+    ax.plot(failed, edge, "x", color=figures.RED, mew=2, ms=7, transform=ax.get_xaxis_transform())
+    ax.margins(y=0.12)
+    ax.set_title(f"Trials of {stage.updates} updates", fontsize=10, y=1.0)
 
 
-def _draw_answer(ax: "Axes", suggestion: float | None, good_range: tuple[float, float] | None) -> None:
-    if suggestion is not None:
-        ax.axvline(suggestion, color=figures.GREEN, linewidth=1.5, label=f"suggestion: {suggestion:.3g}")
-    if good_range is not None:
-        low, high = good_range
-        label = f"good range: {low:.2g} to {high:.2g}"
-        ax.axvspan(low, high, color=figures.GREEN, alpha=0.13, linewidth=0, label=label)
+def _cover(ax: "Axes", rates: list[float | None]) -> None:
+    known = list(filter(None, rates)) or [1.0]
+    ax.set_xscale("log")
+    ax.set_xlim(min(known) / 1.6, max(known) * 1.6)
 
 
-def _draw_frame(ax: "Axes", swept: Swept, has_suggestion: bool) -> None:
+def _mark_rates(ax: "Axes", result: Any) -> None:
+    if result.configured_lr:
+        label = f"configured: {result.configured_lr:.3g}"
+        ax.axvline(result.configured_lr, color="black", linestyle="--", linewidth=1.2, label=label)
+    colour = figures.GREEN if result.reliable else figures.RED
+    if result.suggestion is not None:
+        label = f"{'suggestion' if result.reliable else 'unreliable suggestion'}: {result.suggestion:.3g}"
+        ax.axvline(result.suggestion, color=colour, linewidth=1.8, label=label)
+    if result.good_range is not None:
+        low, high = result.good_range
+        ax.axvspan(low, high, color=colour, alpha=0.1, linewidth=0, label=f"good range: {low:.2g} to {high:.2g}")
+
+
+def _label_axes(ax: "Axes", judged_by: str) -> None:
     from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-    ax.set_xscale("log")
-    is_narrow = len(swept.lrs) > 0 and swept.lrs[-1] < 100 * swept.lrs[0]
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,), numticks=12))
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{rate:g}") if is_narrow else FuncFormatter(_label))
+    low, high = ax.get_xlim()
+    is_narrow = high < 100 * low
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 3) if is_narrow else (1,), numticks=12))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{rate:g}" if is_narrow else _power_of_ten(rate)))
     ax.xaxis.set_minor_locator(NullLocator())
-    ax.margins(x=0.02)
-    ax.set_xlabel("Learning rate")
-    ax.set_ylabel(_capitalised(swept.judged_by), parse_math=False)
-    # A fixed height spares the pass over every tick label that places a title by itself.
-    ax.set_title(f"Learning-rate range test{'' if has_suggestion else ': no suggestion'}", fontsize=11, y=1.0)
+    ax.tick_params(labelsize=8.5)
+    is_our_name = judged_by in ("loss", "training loss", "validation loss")
+    ax.set_ylabel(judged_by.capitalize() if is_our_name else judged_by, parse_math=False)
 
 
-def _capitalised(name: str) -> str:
-    """A user's own name stays as it is."""
-    return name.capitalize() if name in ("loss", "training loss", "validation loss") else name
+def _power_of_ten(rate: float) -> str:
+    """Return plain text, because the first use of mathtext costs more than the rest of the figure."""
+    return f"10{str(round(math.log10(rate))).translate(_SUPERSCRIPTS)}"

@@ -35,7 +35,14 @@ def usual_outline() -> Outline:
     return Outline("a 5% warmup and a cosine", [index / rise for index in range(rise)] + fall)
 
 
-def outline_of_the_run(trainer: Trainer, rates: Rates, per_batch: PerBatch, trains_on: bool) -> Outline:
+def has_no_decay(trainer: Trainer, rates: Rates, per_batch: PerBatch) -> bool:
+    """Return whether the run will end near its peak rate. Another library's scheduler is taken to lower it."""
+    return (
+        not schedulers_of(trainer, rates.optimizer) and outline_of_the_run(trainer, rates, per_batch).shares[-1] > 0.5
+    )
+
+
+def outline_of_the_run(trainer: Trainer, rates: Rates, per_batch: PerBatch, trains_on: bool = True) -> Outline:
     """The usual one stands in for a schedule that only the run itself will show, and for that of some later run."""
     ours = next(iter(our_schedules(trainer, optimizers_of(trainer).index(rates.optimizer))), None)
     if ours is None and not schedulers_of(trainer, rates.optimizer):

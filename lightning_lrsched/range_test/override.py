@@ -5,26 +5,29 @@ import inspect
 import json
 import pkgutil
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._core.reach import OptimizerIndex, read_optimizer_idx
 from lightning_lrsched._lightning.engines import optimizers_of
-from lightning_lrsched._lightning.flavour import Callback, Trainer
+from lightning_lrsched._lightning.flavour import PACKAGES, Callback, Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of, our_schedules
-from lightning_lrsched.range_test.apply import RATE_NAMES, tidy
+from lightning_lrsched.range_test.hyperparameters import USUAL_NAMES, tidy
 from lightning_lrsched.range_test.peaks import may_lack_scales
 
 
-def repeat_hint(trainer: Trainer, test: Any, module_factor: float | None, base: float) -> str | None:
-    """Flags to add to the command line, or None if LightningCLI did not start this run or set its rate.
+def repeat_hint(
+    trainer: Trainer, test: Any, names: Collection[str], module_factor: float | None, base: float
+) -> str | None:
+    """Return a line with the flags to add, or None if LightningCLI did not start this run or set its rate.
 
     Args:
+        names: The module's hyperparameters and attributes that set the rate.
         module_factor: What the module's own rate was multiplied by. None if that alone would not repeat the run.
         base: The new largest base rate.
     """
-    savers = [saver for saver in callbacks_of(trainer, Callback) if hasattr(getattr(saver, "config", None), "as_dict")]
+    savers = [each for each in callbacks_of(trainer, Callback) if _saves_a_cli_config(each)]
     if not savers:
         return None
     config = vars(savers[0])["config"].as_dict()
@@ -34,7 +37,7 @@ def repeat_hint(trainer: Trainer, test: Any, module_factor: float | None, base: 
     flags: dict[str, Any] = {
         key: None for key, entry in config.items() if _is(entry, type(test).__name__, test.optimizer_idx)
     }
-    rates = {} if module_factor is None else _rate_flags(config, module_factor)
+    rates = {} if module_factor is None else _rate_flags(config, names, module_factor)
     for entry in kept:
         if _is(entry, "LRScheduleCallback", test.optimizer_idx) and (entry["init_args"].get("lr") or not rates):
             entry["init_args"]["lr"] = tidy(base)
@@ -47,7 +50,14 @@ def repeat_hint(trainer: Trainer, test: Any, module_factor: float | None, base: 
             return None
     if kept != listed:
         flags["trainer.callbacks"] = list(map(_without_defaults, kept))
-    return " ".join(shlex.quote(f"--{key}={json.dumps(value, default=str)}") for key, value in (rates | flags).items())
+    quoted = [shlex.quote(f"--{key}={json.dumps(value, default=str)}") for key, value in (rates | flags).items()]
+    return f"To repeat this run without the test, add: {' '.join(quoted)}"
+
+
+def _saves_a_cli_config(callback: Callback) -> bool:
+    """The class is known by its name, because importing it would load jsonargparse."""
+    classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(callback).__mro__}
+    return any(f"{package}.cli.SaveConfigCallback" in classes for package in PACKAGES)
 
 
 def is_set_by_one_rate(trainer: Trainer, tested: Mapping[int, Rates]) -> bool:
@@ -67,15 +77,20 @@ def _is(entry: Any, class_name: str, optimizer_idx: OptimizerIndex) -> bool:
     return is_whole and read_optimizer_idx("optimizer_idx", arguments.get("optimizer_idx", 0)) == optimizer_idx
 
 
-def _rate_flags(config: dict[str, Any], factor: float, path: str = "") -> dict[str, Any]:
-    """Each `lr` or `learning_rate` of the model and its optimizer, multiplied."""
-    flags: dict[str, Any] = {}
+def _rate_flags(config: dict[str, Any], names: Collection[str], factor: float) -> dict[str, Any]:
+    """Return the arguments of the model, the optimizer and the scheduler that set the rate, multiplied."""
+    wanted = {f"model.{name}" for name in names} | {f"optimizer.{name}" for name in USUAL_NAMES}
+    wanted = {name.replace(".init_args", "") for name in wanted} | {"lr_scheduler.max_lr"}
+    return {
+        path: tidy(value * factor)
+        for path, value in _leaves(config)
+        if path.replace(".init_args", "") in wanted and isinstance(value, (int, float))
+    }
+
+
+def _leaves(config: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        if isinstance(value, dict) and key in ("model", "optimizer", "init_args"):
-            flags |= _rate_flags(value, factor, f"{path}{key}.")
-        elif path and key in RATE_NAMES and isinstance(value, (int, float)):
-            flags[f"{path}{key}"] = tidy(value * factor)
-    return flags
+        yield from _leaves(value, f"{path}{key}.") if isinstance(value, dict) else [(f"{path}{key}", value)]
 
 
 def _without_defaults(entry: dict[str, Any]) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_lrsched._core.rates import MOMENTUM, RATE, Loan, Rates
@@ -31,10 +33,10 @@ class Outlook(NamedTuple):
     area: float = 0.0
 
 
-def _steppable(trainer: Trainer, rates: Rates) -> dict[LRScheduler, Clock]:
+def _steppable(schedulers: Sequence[tuple[Any, str]]) -> dict[LRScheduler, Clock]:
     return {
         scheduler: CLOCKS[interval]
-        for scheduler, interval in schedulers_of(trainer, rates.optimizer)
+        for scheduler, interval in schedulers
         if (isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau))
         or is_deepspeeds(scheduler)
     }
@@ -42,14 +44,20 @@ def _steppable(trainer: Trainer, rates: Rates) -> dict[LRScheduler, Clock]:
 
 def may_lack_scales(trainer: Trainer, rates: Rates) -> bool:
     """Whether `lr_scale` is the test's to take. A schedule of ours or of torch's shows what the run makes of it."""
-    return not (our_schedules(trainer, optimizers_of(trainer).index(rates.optimizer)) or _steppable(trainer, rates))
+    ours = our_schedules(trainer, optimizers_of(trainer).index(rates.optimizer))
+    return not (ours or _steppable(schedulers_of(trainer, rates.optimizer)))
 
 
 def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
-    """What the schedule is going to do."""
-    steppable, own = _steppable(trainer, rates), rates.peaks()
+    """Return what the run's schedule is going to do with one of the Trainer's optimizers."""
     if may_lack_scales(trainer, rates):
-        return Outlook(rates.with_scales(own))
+        return Outlook(rates.with_scales(rates.peaks()))
+    return look_ahead_under(trainer, rates, schedulers_of(trainer, rates.optimizer))
+
+
+def look_ahead_under(trainer: Trainer, rates: Rates, schedulers: Sequence[tuple[Any, str]]) -> Outlook:
+    """Return what these (scheduler, interval) pairs are going to do with an optimizer."""
+    steppable, own = _steppable(schedulers), rates.peaks()
     if not steppable or rates.is_one_cycle:
         return Outlook(own)
     run = measure_run(trainer)
@@ -64,15 +72,26 @@ def look_ahead(trainer: Trainer, rates: Rates) -> Outlook:
 @contextmanager
 def _undone(trainer: Trainer, rates: Rates, schedulers: list[Any]) -> Iterator[Thinning]:
     """Schedulers that are stepped inside this are put back. They may see only some of the groups."""
-    untouched = [rates.optimizer, trainer.lightning_module, *rates.parameter_lists()]
-    snapshot = Snapshot([rates.for_a_snapshot(), *schedulers], skip=map(id, untouched), store=MemoryStore())
+    module = trainer.lightning_module
+    # A scheduler's function may be a method that counts its calls on the module. The weights need no copy.
+    untouched = [rates.optimizer, *trainer.optimizers, *rates.parameter_lists(), *module.parameters()]
+    untouched += [buffer for buffer in module.buffers() if not _is_a_scalar_tensor(buffer)]
+    counters = [each for each in (*vars(module).values(), *module.buffers()) if _is_a_scalar_tensor(each)]
+    of_module = Snapshot([module], skip=map(id, [*untouched, *schedulers]), store=None)
+    state = [rates.for_a_snapshot(), *schedulers, *counters]
+    snapshot = Snapshot(state, skip=map(id, [*untouched, module]), store=MemoryStore())
     try:
         with warnings.catch_warnings(), Loan(rates, rates.count).stepping():
             warnings.simplefilter("ignore")
             with (thinning := Thinning(rates, schedulers)).applied():
                 yield thinning
     finally:
+        of_module.restore()
         snapshot.restore()
+
+
+def _is_a_scalar_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and not is_lazy(value) and value.numel() == 1
 
 
 def _step_through(trainer: Trainer, rates: Rates, schedulers: list[Any], length: int) -> Outlook:

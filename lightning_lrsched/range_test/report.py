@@ -48,25 +48,40 @@ def headline(result: RangeTestResult) -> str:
     cost = f"{len(result.lrs)} points{trials}, {result.updates} updates"
     if result.suggestion is None:
         return f"no suggestion ({cost})"
-    return f"suggested lr {result.suggestion:.3g}{_good(result.good_range)} ({result.method}; {cost})"
+    doubt = "" if result.reliable else ", but unreliable"
+    return f"suggested lr {result.suggestion:.3g}{_good(result.good_range)}{doubt} ({result.method}; {cost})"
 
 
-def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path: str | None, flags: str | None) -> str:
+def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path: str | None, hint: str | None) -> str:
     """The headline, with what was applied, the callbacks that the test left out, and where the result is."""
     parts = [headline(result)]
     if peaks:
-        parts.append(f"applied, peak rate{'s' * (len(peaks) > 1)} {', '.join(f'{peak:.3g}' for peak in peaks)}")
+        rates = ", ".join(f"{peak:.3g}" for peak in peaks)
+        parts.append(f"applied, peak rate{'s' * (len(peaks) > 1)} {rates}, was {result.configured_lr:.3g}")
+    else:
+        parts.append(f"the rate stays as it was, {result.configured_lr:.3g}")
     if silent:
         parts.append(f"tested without {', '.join(silent)} (see `with_callbacks`)")
     if path:
         parts.append(f"saved to {path}")
     line = "; ".join(parts)
-    return f"{line}\nTo repeat this run without the test, add: {flags}" if flags else line
+    return f"{line}\n{hint}" if hint else line
+
+
+def what_to_set(lr: float, unused: list[str]) -> str:
+    """Say that the applied rate is in no hyperparameter. `unused` are those that only look as if they set it."""
+    names = f" {', '.join(f'`{name}`' for name in unused)} does not set it, and is left as it is." if unused else ""
+    return (
+        f"The module's hyperparameters do not hold the applied rate of every group.{names} A resume keeps the rate,"
+        f" but a module from `load_from_checkpoint` lacks it: in `configure_optimizers`, set the optimizer's `lr`, or"
+        f" the scheduler's `max_lr`, so that the peak is {lr:.3g}."
+    )
 
 
 def summary(result: RangeTestResult) -> str:
     """The outcome in full."""
     lines = [headline(result), f"the sweep ended at {result.lrs[-1]:.3g}: {result.stop_reason}"]
+    lines += [f"configured lr {result.configured_lr:.3g}, {'replaced' if result.applied else 'kept'}"]
     lines += [text for text in (result.error, result.warning, result.advice) if text]
     lines += ["", *(f"{name:<12}{'-' if lr is None else format(lr, '.3g')}" for name, lr in result.rules.items())]
     lines += ["", *trial_lines(result)] if result.trials else []
@@ -81,16 +96,20 @@ def write_files(result: RangeTestResult, folder: str, suffix: str, picture: Pict
     filesystem.pipe_file(posixpath.join(path, f"curve{suffix}.png"), picture.png)
 
 
-def publish(trainer: Trainer, results: Sequence[RangeTestResult], suffix: str) -> str | None:
-    """Write and log the last of a run's results. Returns its path, if it was written here. All ranks call this."""
+def publish(trainer: Trainer, results: Sequence[RangeTestResult], suffix: str, path: str | None = None) -> str | None:
+    """Write and log the last of a run's results, and return its path if it was written here. All ranks call this.
+
+    Args:
+        path: That of an earlier version of this result, which is overwritten.
+    """
     result, earlier = results[-1], results[0].to_json().encode() if len(results) > 1 else None
-    place, file, path = place_of_reports(trainer, PREFIX), f"result{suffix}.json", None
+    place, file = place_of_reports(trainer, PREFIX), f"result{suffix}.json"
     if not trainer.is_global_zero:
         return None
     picture, step = cache(lambda: Picture(result.plot())), logging_step(trainer)
     with loggers.warn_on_failure(f"the range test's report to {place!r}"):
         drawn = picture()  # first, since a run beside this one would take a folder that stays empty for its own
-        folder = own_folder(trainer, place, file, earlier)
+        folder = posixpath.dirname(path) if path else own_folder(trainer, place, file, earlier)
         write_files(result, folder, suffix, drawn)
         path = posixpath.join(folder, file)
     curves = {f"{PREFIX}/sweep_loss{suffix}": result.losses, f"{PREFIX}/sweep_lr{suffix}": result.lrs}

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import fsspec
 
-from lightning_lrsched._arguments import check_version, choice, number, optional, positive, text, whole
+from lightning_lrsched._arguments import check_version, choice, flag, number, optional, positive, text, whole
 from lightning_lrsched._reporting.figures import Picture
-from lightning_lrsched.range_test.figure import Swept, draw
+from lightning_lrsched.range_test.figure import draw
 from lightning_lrsched.range_test.stages import Stage, Staged, Trial, by_stage
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class RangeTestResult:
 
     Attributes:
         suggestion: The suggested peak rate, or None if the curve allows none.
-        good_range: The lowest and highest rate that should train about as well.
+        good_range: The lowest and highest rate between which the best one should lie.
         stop_reason: Why the sweep ended: "completed", "diverged", "non_finite" or "error".
         error: The text of the module's error, where one counted as divergence.
         warning: Why there is no suggestion, or what casts doubt on it.
@@ -52,6 +52,9 @@ class RangeTestResult:
         cost: The updates, and a third of one for each training batch's worth of validation rows.
         extrapolation: How many times longer the run is than the trials that the suggestion rests on, if that is known.
         advice: The larger budget that would be likely to change the suggestion, in a sentence.
+        configured_lr: The peak rate that the run would have had without the test. None in a result of release 0.2.
+        reliable: False if the test cannot tell good rates from bad. `warning` then says why.
+        applied: Whether the suggestion has replaced the configured rate. None in a result of release 0.2.
     """
 
     suggestion: float | None
@@ -74,11 +77,16 @@ class RangeTestResult:
     cost: float | None = field(default=None, repr=False)
     extrapolation: float | None = None
     advice: str | None = None
+    configured_lr: float | None = None
+    reliable: bool = True
+    applied: bool | None = field(default=None, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_with_reliable(state))
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """Draw loss against rate, with the trials, the suggestion and the good range. Returns the figure."""
-        swept = Swept(self.lrs, self.losses, self.judged_by, self.monitor_mode)
-        return draw(swept, staged(self), self.suggestion, self.good_range, ax)
+        """Draw the sweep and the trials, with the configured rate and the suggestion, and return the figure."""
+        return draw(self, staged(self), ax)
 
     def _repr_png_(self) -> bytes:
         return Picture(self.plot()).png
@@ -111,7 +119,7 @@ class RangeTestResult:
             raise ValueError("The range test result is damaged: `lrs`, `losses` and `smoothed` differ in length.")
         if sum(stage.trials for stage in values.get("stages", ())) > len(values["trials"]):
             raise ValueError("The range test result is damaged: its `stages` hold more than its `trials`.")
-        return cls(**values)
+        return cls(**_with_reliable(values))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "RangeTestResult":
@@ -123,6 +131,11 @@ class RangeTestResult:
 def staged(result: RangeTestResult) -> Staged:
     """Each stage with its trials."""
     return by_stage(result.trials, result.stages, result.judged_by, result.monitor_mode)
+
+
+def _with_reliable(values: dict[str, Any]) -> dict[str, Any]:
+    """A result from before version 3 counts as reliable if it has a suggestion and no warning."""
+    return {"reliable": values["suggestion"] is not None and values["warning"] is None} | values
 
 
 def _strict(value: float) -> Any:
@@ -168,3 +181,4 @@ _READERS[2] = _READERS[1] | {
     "advice": optional(text),
     "optimizer_idx": lambda name, at: [_count(name, each) for each in at] if isinstance(at, list) else _count(name, at),
 }
+_READERS[3] = _READERS[2] | {"configured_lr": optional(number), "reliable": flag, "applied": optional(flag)}

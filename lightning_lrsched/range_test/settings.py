@@ -31,7 +31,7 @@ from lightning_lrsched.range_test.kept_callbacks import read_entries
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.sizes import Sizes
 from lightning_lrsched.range_test.suggest.curve import Smoother
-from lightning_lrsched.range_test.suggest.policies import POLICIES
+from lightning_lrsched.range_test.suggest.search import USUAL_TRIALS
 from lightning_lrsched.schedules import Span
 from lightning_lrsched.schedules.clocks import STEP, TIME
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration, positive_duration
@@ -39,7 +39,7 @@ from lightning_lrsched.schedules.run import Run
 
 MOST_POINTS = 1_000_000
 MOST_TRIALS = 100
-_PAST_THE_DEFAULT = 100  # times the default `max_lr`
+_USUAL_MAX_LR, _HIGHEST_LR = 10.0, 1000.0  # without a `max_lr`: where the sweep ends, and how far `auto` may go on
 _USUAL_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
 
 
@@ -49,9 +49,7 @@ def _one_of(*choices: str, **aliases: str) -> Callable[[str, Any], str]:
 
 def _method(name: str, value: Any) -> Any:
     value = imported(name, value) if is_path(value) else value
-    return (
-        value if callable(value) else choice(name, value, [*POLICIES, *RULES], {"steepest": "steep", "min": "minimum"})
-    )
+    return value if callable(value) else choice(name, value, ["auto", *RULES], {"steepest": "steep", "min": "minimum"})
 
 
 def _threshold(name: str, value: Any) -> float | str | None:
@@ -61,6 +59,15 @@ def _threshold(name: str, value: Any) -> float | str | None:
     return (
         choice(name, word, ["auto"], {"on": "auto", "true": "auto"}) if word.isalpha() else number(name, value, low=1)
     )
+
+
+def _apply(name: str, value: Any) -> bool | str:
+    if str(plain(value)).strip().lower() == "always":
+        return "always"
+    try:
+        return flag(name, value)
+    except ValueError:
+        raise ValueError(f"`{name}` must be true or false, or 'always', got {value!r}.") from None
 
 
 def _epochs(name: str, value: Any) -> list[int]:
@@ -80,16 +87,16 @@ class Settings:
     """What `LRRangeTestCallback` and `find_lr` take. The callback's docstring says what each option means."""
 
     min_lr: float = _option(1e-7, positive)
-    max_lr: float = _option(10.0, positive)
+    max_lr: float | None = _option(None, optional(positive))
     num_steps: DurationLike = _option(100, positive_duration)
     _: KW_ONLY
     mode: Literal["exponential", "linear", "power"] | str = _option(
         "exponential", _one_of("exponential", "linear", "power", exp="exponential")
     )
     method: str | Callable[..., float | None] = _option("auto", _method)
-    trials: Count = _option(5, partial(whole, low=0, high=MOST_TRIALS))
+    trials: Count | None = _option(None, optional(partial(whole, low=0, high=MOST_TRIALS)))
     budget: DurationLike | None = _option(None, optional(read_budget))
-    apply: bool = _option(False, flag)
+    apply: bool | Literal["always"] | str = _option(False, _apply)
     stop_after: bool = _option(False, flag)
     on_failure: Literal["warn", "error"] | str = _option(
         "warn", _one_of("warn", "error", warning="warn", **{"raise": "error"})
@@ -122,8 +129,8 @@ class Settings:
         for option in fields(self):
             if "read" in option.metadata:
                 setattr(self, option.name, option.metadata["read"](option.name, getattr(self, option.name)))
-        if self.min_lr >= self.max_lr:
-            raise ValueError(f"`min_lr` must be below `max_lr`, got {self.min_lr:g} and {self.max_lr:g}.")
+        if self.min_lr >= self.last_lr:
+            raise ValueError(f"`min_lr` must be below `max_lr`, got {self.min_lr:g} and {self.last_lr:g}.")
         if self.dataloader is not None and not isinstance(self.dataloader, Iterable):
             raise ValueError(f"`dataloader` takes a loader, got {self.dataloader!r}. Wrap a dataset in `DataLoader`.")
         if self.monitor_mode == "max" and self.monitor is None:
@@ -138,6 +145,16 @@ class Settings:
             )
         if parse_duration(self.num_steps).unit in ("tick", "step"):
             self.points(Run())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"version": 2}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Until version 2, `max_lr=10` and `trials=5` were the defaults, and meant what None means now."""
+        vars(self).update(state)
+        if vars(self).pop("version", 1) == 1:
+            self.max_lr = None if self.max_lr == _USUAL_MAX_LR else self.max_lr
+            self.trials = None if self.trials == USUAL_TRIALS else self.trials
 
     @property
     def epochs(self) -> tuple[int, ...]:
@@ -162,15 +179,19 @@ class Settings:
         """Whether the user has left that option to the test. By value, since a saved config spells out every one."""
         return bool(getattr(self, name) == getattr(Settings, name))
 
-    @property
-    def policy(self) -> str:
-        """The name of the search. Beside a rule, that of `auto` reads the sweep."""
-        return self.method if isinstance(self.method, str) and self.method in POLICIES else "auto"
+    def applies(self, suggestion: float | None, reliable: bool) -> bool:
+        """Return whether a result is to replace the configured rate."""
+        return suggestion is not None and (self.apply == "always" or (bool(self.apply) and reliable))
 
     @property
     def searches(self) -> bool:
         """Whether trials follow the sweep."""
-        return self.method == self.policy and self.trials > 0
+        return self.method == "auto" and self.trials != 0
+
+    @property
+    def most_trials(self) -> int:
+        """The trials of a round without a budget."""
+        return USUAL_TRIALS if self.trials is None else self.trials
 
     @property
     def validates(self) -> bool:
@@ -183,10 +204,15 @@ class Settings:
         return 1 if self.monitor_mode == "min" else -1
 
     @property
+    def last_lr(self) -> float:
+        """The rate at which the sweep is planned to end."""
+        return self.max_lr or _USUAL_MAX_LR
+
+    @property
     def highest_lr(self) -> float:
-        """The default `max_lr` is only a guess, which the search may pass."""
-        is_open = self.searches and self.mode == "exponential" and self.is_default("max_lr")
-        return self.max_lr * _PAST_THE_DEFAULT if is_open else self.max_lr
+        """The highest rate that the test may try or suggest."""
+        is_open = self.searches and self.mode == "exponential" and self.max_lr is None
+        return _HIGHEST_LR if is_open else self.last_lr
 
     def points(self, run: Run, sizes: Sizes | None = None) -> int:
         """The points of the sweep. A duration with a unit counts the updates of all points together."""

@@ -2,13 +2,15 @@
 
 import os
 import signal
+from functools import partialmethod
 
 import pytest
 import torch
+from tqdm import tqdm
 
 from lightning_lrsched import LRRangeTestCallback
-from tests.helpers import fit, loader, on_ranks, python
-from tests.package import Callback, CSVLogger
+from tests.helpers import QUIET, Model, fit, loader, on_ranks, python
+from tests.package import Callback, CSVLogger, Trainer
 from tests.range_test.scenarios import CALLS, SHORT, Net, digest
 
 STAGES = ["checkpoint", "sweep", "trial", "rule", "report"]
@@ -183,3 +185,56 @@ fit(Breaks(), LingersOnRankOne(), strategy="ddp_fork", devices=2)
 """
     output = python("-c", script, check=False)
     assert "Process 0 terminated" in output and "ZeroDivisionError" in output
+
+
+def test_it_runs_where_tqdm_is_switched_off(monkeypatch):
+    monkeypatch.setattr(tqdm, "__init__", partialmethod(tqdm.__init__, disable=True))  # as `TQDM_DISABLE=1` does
+    test = LRRangeTestCallback(num_steps=5, trials=0)
+    fit(Model(), test, enable_progress_bar=True)
+    assert len(test.result.lrs) == 5
+
+
+@pytest.mark.parametrize("as_dict", [property(lambda self: {}), lambda self: {"trainer": "ddp"}])
+def test_another_callbacks_config_is_not_taken_for_that_of_lightning_cli(as_dict):
+    class HasAConfig(Callback):
+        config = type("Config", (), {"as_dict": as_dict})()
+
+    model = Model()
+    fit(model, [HasAConfig(), LRRangeTestCallback(num_steps=3, method=lambda *_: 0.3, apply=True)])
+    assert set(model.lrs) == {0.3}
+
+
+@pytest.mark.parametrize("apply", [False, True])
+def test_a_scheduler_that_counts_its_calls_on_the_module_hears_nothing_of_the_test(apply):
+    class Counts(Model):
+        def __init__(self):
+            super().__init__(lr=0.3)
+            self.calls, self.seen = 0, []
+            self.register_buffer("count", torch.tensor(0))
+
+        def factor(self, step):
+            self.calls += 1
+            self.count += 1
+            self.seen.append(step)
+            return 1 / self.calls if step else 1
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.factor(step))
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    plain, tested = Counts(), Counts()
+    fit(plain, [])
+    fit(tested, LRRangeTestCallback(num_steps=3, method=lambda *_: 0.3, apply=apply))
+    assert (tested.lrs, tested.seen, tested.count) == (plain.lrs, plain.seen, plain.count)
+
+
+def test_stop_after_puts_the_fit_loop_back_if_the_sanity_validation_raises():
+    class Breaks(Model):
+        def validation_step(self, batch, batch_idx):
+            raise ZeroDivisionError
+
+    trainer = Trainer(**QUIET | {"num_sanity_val_steps": 1}, callbacks=[LRRangeTestCallback(stop_after=True)])
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(Breaks(), loader(), loader())
+    assert "run" not in vars(trainer.fit_loop)

@@ -10,8 +10,7 @@ from lightning_lrsched.range_test.suggest.answer import Scope, from_sweep
 from lightning_lrsched.range_test.suggest.curve import Smoother
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
 from lightning_lrsched.range_test.suggest.reading import read_curve
-from lightning_lrsched.range_test.suggest.rehearsals import Rehearsals
-from lightning_lrsched.range_test.suggest.search import Allowed, Bracketing
+from lightning_lrsched.range_test.suggest.search import Search
 from lightning_lrsched.range_test.suggest.trials import Tried
 from tests.helpers import FIXTURES
 from tests.range_test.test_sweep import Scripted, sweep
@@ -34,12 +33,14 @@ def test_steep_takes_central_differences_so_that_one_jump_of_the_noise_does_not_
     assert abs(math.log10(rules.steep(LRS, losses)) + 3) <= 8 / 99
 
 
-def searched(policy, draw_trial):
-    tried, left = [], 2000
-    while wanted := policy.next_trial(tried, left):
-        tried.append(draw_trial(*wanted))
-        left -= wanted[1]
-    return policy.answer(tried) if tried else None
+def searched(search, trial, untrained):
+    """The answers after a round of short trials, and after one of long trials."""
+    for updates in (50, 200):
+        for _ in range(5):
+            if lr := search.ask():
+                search.tell(trial(lr, updates))
+        yield search.answer
+        search.start_round(untrained, follows_the_schedule=True)
 
 
 def slow_valley(losses):
@@ -85,14 +86,15 @@ def test_no_rule_raises_or_leaves_the_sweep_on_any_curve():
         auto = [from_sweep(reading)]
         if auto[0] or reading.may_hide_a_fall:
             scores = [math.inf, *(loss for loss in losses if abs(loss) < 1e100)]
-            scope = Scope(reading, lrs[-1], draw.choice([None, 10, 10**5]), 0.9)
+            scope = Scope(reading, lrs[-1], draw.choice([None, 10, 10**5]), draw.choice([0, 1e-3]), 0.9)
 
             def trial(lr, updates, scores=scores):
                 losses = draw.choices(scores[1:], k=8)
-                return Tried(lr, updates, draw.choice(scores), losses, draw.choice([0, 0.1, 9]), draw.random() < 0.5)
+                return Tried(
+                    lr, updates, draw.choice(scores), losses, draw.choice([0, 1e-3, 0.1, 9]), draw.choice([0, 0.01, 20])
+                )
 
-            policies = Bracketing(scope, Allowed(5, 50)), Rehearsals(scope, reading.start, 3, None, None)
-            auto += [searched(policy, trial) for policy in policies]
+            auto += searched(Search(scope), trial, reading.start)
         for index, answer in enumerate(filter(None, auto)):
             assert answer.good_range[0] <= answer.suggestion <= answer.good_range[1]
             found |= {f"auto {index}": answer.suggestion}

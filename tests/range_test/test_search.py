@@ -6,77 +6,107 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_lrsched.range_test.execution.movement import Movement, of_all
-from lightning_lrsched.range_test.suggest.answer import Scope
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
+from lightning_lrsched.range_test.execution.movement import Movement, relative_distances
+from lightning_lrsched.range_test.suggest.answer import Scope, from_trials
 from lightning_lrsched.range_test.suggest.reading import Reading
-from lightning_lrsched.range_test.suggest.search import Allowed, Bracketing
-from lightning_lrsched.range_test.suggest.trials import Tried
-from tests.benchmarks.suggestion.optimizers import Lion
-from tests.helpers import Model, X, Y, told, untold
+from lightning_lrsched.range_test.suggest.trials import Round, Tried
+from tests.benchmarks.suggestion.optimizers import Lion, Muon
+from tests.helpers import Model, X, Y, fit, loader, told, untold
 from tests.range_test.test_sweep import SEEN, Scripted, sweep, valley_at
 
 READING = Reading(None, lowest_lr=1e-7, highest_lr=10, floor=-1.9, start=1, fall=0.5, noise=0.01)
-LONG = {"trials": 5, "trainer": {"max_steps": 1000}}
+LONG = {"trials": None, "trainer": {"max_steps": 1000}}
+WALK, HARMLESS, FIXED_STEPS, MOMENTUM, NO_DECAY, BELOW, ABOVE = 0.72, 0.67, 0.36, 0.42, 0.2, 0.5, 0.35
 
 
-def answer(run_length=500, momentum=0.0, hurry=1, travel=lambda lr: 0.5, is_sign_based=False):
-    """Trials of 50 updates fall by 1 to their best at 0.01, and those half a decade lower stay behind by `hurry`."""
-    ends = {10**-2.75: hurry, 10**-2.25: hurry, 10**-2: 0, 10**-1.75: 1}
-    tried = [Tried(lr, 50, loss, [loss] * 50, travel(lr), is_sign_based) for lr, loss in ends.items()]
-    return Bracketing(Scope(READING, 10, run_length, momentum), Allowed(4, 50)).answer(tried)
+def answer(run_length=500, ends=(0.5, 0, 0.5), distance=0.5, late_distance=0.1, updates=50, **scope):
+    """Trials at 0.003, 0.01 and 0.03 lower a loss of 1 to `ends`."""
+    pairs = zip((10**-2.5, 0.01, 10**-1.5), ends, strict=True)
+    tried = [Tried(lr, updates, loss, [loss] * updates, distance, late_distance) for lr, loss in pairs]
+    return from_trials(Scope(READING, 10, run_length, **scope), Round(tried, READING, 1))
 
 
 def decades_below(found):
-    return math.log10(answer().suggestion / found.suggestion)
+    return pytest.approx(-2 - math.log10(found.suggestion), abs=0.005)
 
 
-@pytest.mark.parametrize(("momentum", "decades"), [(0.5, math.log10(2)), (0.9, 1), (0.999, -math.log10(0.03))])
-@pytest.mark.parametrize("hurry", [0.4, 1])
-def test_the_momentum_allowance_is_the_manuals(momentum, decades, hurry):
-    plain, heavy = (answer(momentum=each, hurry=hurry) for each in (0, momentum))
-    assert plain.suggestion == pytest.approx(10**-1.96, rel=0.03)
-    assert math.log10(plain.suggestion / heavy.suggestion) == pytest.approx(0.45 * hurry * decades, abs=0.005)
+def test_the_suggestion_is_the_vertex_of_the_parabola():
+    a, b, _ = np.polyfit([-2.5, -2, -1.5], [0.2, 0, 0.7], 2)
+    assert decades_below(answer(ends=(0.2, 0, 0.7))) == -2 + b / (2 * a)
 
 
-@pytest.mark.parametrize(("run_length", "decades"), [(50, 0), (500, 0.5), (10**6, 0.9), (None, 0.9)])
-def test_a_random_walk_gets_a_rate_that_falls_with_the_root_of_the_length(run_length, decades):
-    assert decades_below(answer(run_length, is_sign_based=True)) == pytest.approx(decades, abs=0.005)
-    assert decades_below(answer(run_length, travel=lambda lr: 600 * lr)) == pytest.approx(decades, abs=0.005)
-    assert decades_below(answer(run_length, travel=lambda lr: 6)) == 0  # they arrive at one place, however far
+# The numbers in the next four tests are those of the manual.
+@pytest.mark.parametrize(("momentum", "gain"), [(0.5, 2), (0.9, 10), (0.999, 50)])
+@pytest.mark.parametrize("loses", [0.2, 1])
+def test_the_drop_for_momentum(momentum, gain, loses):
+    expected = MOMENTUM * math.log10(gain) * loses * 0.35 / 0.5
+    assert decades_below(answer(ends=(loses, 0, loses), momentum=momentum)) == expected
 
 
-def test_the_good_range_grows_with_the_length_of_the_run():
-    widths = [math.log10(high / low) for low, high in (answer(length).good_range for length in (50, 500))]
-    assert widths == pytest.approx([0.58 + 0.38, 0.58 + 0.38 + 2 * 0.14], abs=0.005)
+@pytest.mark.parametrize(("run_length", "decades"), [(50, 0), (500, 1), (10**6, 1.8), (None, 1.8)])
+def test_the_drops_that_grow_with_the_length_of_the_run(run_length, decades):
+    assert decades_below(answer(run_length)) == 0
+    assert decades_below(answer(run_length, has_fixed_steps=True)) == FIXED_STEPS * decades
+    assert decades_below(answer(run_length, lacks_decay=True)) == NO_DECAY * decades
+    assert decades_below(answer(run_length, late_distance=8)) == WALK * (math.log10(8) + decades / 2 - HARMLESS)
 
 
-def test_the_suggestion_takes_no_step_toward_a_trial_that_did_harm():
-    def beside(end):
-        tried = [Tried(lr, 50, loss, [loss] * 50) for lr, loss in {10**-2.25: 0.5, 0.01: 0, 10**-1.75: end}.items()]
-        return Bracketing(Scope(READING, 10, 500), Allowed(3, 50)).answer(tried).suggestion
-
-    assert beside(READING.start + 1) == 0.01 < beside(READING.start - 0.1)
+@pytest.mark.parametrize(("run_length", "scale"), [(50, 1), (500, 2**0.5)])
+def test_the_good_range_grows_with_the_length_of_the_run(run_length, scale):
+    expected = [-2 - BELOW * scale, -2 + ABOVE * scale]
+    assert np.log10(answer(run_length).good_range) == pytest.approx(expected, abs=0.005)
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "is_sign_based"), [(Lion, True), (torch.optim.Adam, False), (torch.optim.SGD, False)]
+    ("configured", "updates", "expected"),
+    [(0.0055, 50, 0.0055), (0.019, 50, 0.019), (0.0045, 50, 0.01), (0.0055, 200, 0.01), (0.008, 200, 0.008)],
 )
-def test_movement_is_told_from_the_weights(optimizer, is_sign_based):
+def test_a_configured_rate_that_the_trials_cannot_tell_from_the_best_is_the_suggestion(configured, updates, expected):
+    assert answer(configured_lr=configured, updates=updates).suggestion == expected
+
+
+def test_a_start_that_is_unstable_under_momentum_gives_a_guess_that_moves_the_weights():
+    found = answer(distance=0.005, momentum=0.9)
+    assert (found.doubt, found.suggestion) == ("unstable start", 0.1)
+    assert answer(distance=0.005).doubt is None
+
+
+def test_distances_are_told_from_the_weights():
     torch.manual_seed(0)
-    model = Model()
-    start = torch.cat([weight.detach().flatten() for weight in model.parameters()])
-    optimizer = optimizer(model.parameters(), lr=0.01)
-    movement = Movement(model.parameters)
-    for rows in torch.arange(80).split(8):
-        movement.before_an_update()
+    model, weights = Model(), []
+    optimizer, movement = torch.optim.Adam(model.parameters(), lr=0.01), Movement(model.parameters)
+    for index, rows in enumerate(torch.arange(80).split(8)):
+        weights.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach())
+        if index == 5:
+            movement.mark_the_middle()
         optimizer.zero_grad()
         model.loss((X[rows], Y[rows])).backward()
         optimizer.step()
-    movement.after_the_update()
-    end = torch.cat([weight.detach().flatten() for weight in model.parameters()])
-    travel = pytest.approx(float((end - start).norm() / start.norm()))
-    rank_without_weights = 0.0, 0.0, None
-    assert of_all([rank_without_weights, (*movement.lengths(), movement.is_sign_based)]) == (travel, is_sign_based)
+    end = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    whole, late = (float((end - weights[index]).norm() / weights[0].norm()) for index in (0, 5))
+    rank_without_weights = 0.0, 0.0, 0.0
+    found = relative_distances([rank_without_weights, movement.norms()], [1] * 5 + [0.25] * 5)
+    assert found == pytest.approx((whole, 4 * late))
+
+
+@pytest.mark.parametrize("optimizer", [Lion, Muon])
+def test_lion_and_muon_get_the_drop_for_fixed_steps(optimizer):
+    def suggestion(optimizer):
+        model = Scripted(valley_at(-3), optimizer=lambda groups: optimizer(groups, lr=1.0, **options))
+        model.net = torch.nn.Linear(8, 2, bias=False)
+        return sweep(model, trials=5, trainer={"max_steps": 500}).suggestion
+
+    options = {"momentum": 0.0} if optimizer is Muon else {}
+    assert math.log10(suggestion(torch.optim.SGD) / suggestion(optimizer)) == pytest.approx(FIXED_STEPS, abs=0.005)
+
+
+@pytest.mark.parametrize(("curve", "decades"), [(None, 1), ("constant", 1), ("cosine", 0)])
+def test_a_run_whose_rate_never_falls_gets_a_lower_one(curve, decades):
+    for_a_later_run = sweep(Scripted(valley_at(-3)), trials=5, trainer={"max_steps": 500}).suggestion
+    test, schedules = LRRangeTestCallback(), [LRScheduleCallback(curve)] if curve else []
+    fit(Scripted(valley_at(-3)), [test, *schedules], loader(500))
+    assert math.log10(for_a_later_run / test.result.suggestion) == pytest.approx(NO_DECAY * decades, abs=0.005)
 
 
 class Moves(Scripted):

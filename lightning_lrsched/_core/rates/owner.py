@@ -117,11 +117,14 @@ class Rates(Groups):
         """The base of the group whose rate is reported."""
         return max(base for base in self.own_bases() if base is not None)
 
+    def bases_as_given(self) -> list[float]:
+        """Return the bases that the module has asked for, whatever has been made of them since."""
+        return [float(group.get(RATE.given) or self._base_of(group)) for group in self._groups]
+
     @property
     def largest_given(self) -> float:
-        """The largest base that the module has asked for, whatever has been made of it since."""
-        given = [float(group.get(RATE.given) or self._base_of(group)) for group in self._groups]
-        return max(self.with_scales(given))
+        """The largest of those bases, with its `lr_scale`."""
+        return max(self.with_scales(self.bases_as_given()))
 
     @property
     def is_scheduled(self) -> bool:

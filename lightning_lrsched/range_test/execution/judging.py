@@ -18,8 +18,8 @@ class Judges:
     """With a budget, it validates on one batch to learn whether that gives a value, and what it costs.
 
     Attributes:
-        quick: That of the sweep and the quick trials.
-        validates_rehearsals: Whether the trials that a budget buys are judged on validation data.
+        quick: That of the sweep and the short trials.
+        validates_long_trials: Whether the trials that a budget buys are judged on validation data.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -31,7 +31,7 @@ class Judges:
         if is_open and settings.val_batches:
             runner.validation.problem = self._probe()
             self._has_found_validation = runner.validation.problem is None
-        self.validates_rehearsals = self._has_found_validation or settings.validates
+        self.validates_long_trials = self._has_found_validation or settings.validates
         self.quick = Judge() if self._has_found_validation else self._asked
 
     def _probe(self) -> str | None:
@@ -77,7 +77,7 @@ class Judges:
         )
         return "validation has raised an error"
 
-    def of_rehearsals(self) -> Judge:
+    def of_long_trials(self) -> Judge:
         """With as many validation batches as the rest of the budget can spare."""
         runner, settings = self._runner, self._runner.settings
         if not self._has_found_validation:

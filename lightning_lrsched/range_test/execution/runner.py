@@ -22,6 +22,7 @@ from lightning_lrsched._lightning.updates import Updates, count_updates
 from lightning_lrsched._lightning.weights import TrainedWeights
 from lightning_lrsched.range_test.budget import BudgetSpent, Meter
 from lightning_lrsched.range_test.execution.data import BatchIterator, batch_size
+from lightning_lrsched.range_test.execution.feedback import FeedbackDetector
 from lightning_lrsched.range_test.execution.sandbox import Sandbox
 from lightning_lrsched.range_test.execution.validation import Validation
 from lightning_lrsched.range_test.kept_callbacks import taking_part
@@ -79,6 +80,7 @@ class _Listener(CallbackOfBoth):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self.runner.write_rates()  # again, in case the step has written its own
         self.runner.counter.note_attempt(optimizer)
+        self.runner.feedback.before_optimizer_step()
 
     @override
     def on_validation_batch_start(
@@ -114,7 +116,8 @@ class Runner:
         others = [Rates(other) for other in self._engine.optimizers if other not in self._optimizers]
         self._others = [(other, other.bases()) for other in others if other.exist]
         self.has_rivals = bool(others)
-        top = max(map(max, peaks.values()))
+        self.feedback = FeedbackDetector(trainer.lightning_module)
+        self.configured_lr = top = max(map(max, peaks.values()))
         self._ratios = {rates: [peak / top if top else 1.0 for peak in each] for rates, each in peaks.items()}
         self._kept_callbacks = taking_part(trainer, settings.callback_entries)
         self._rate = 0.0
@@ -142,7 +145,7 @@ class Runner:
 
     def left(self) -> float:
         """The updates that the budget has left, on the rank with the fewest."""
-        return math.inf if self.settings.budget is None else float(min(self.ranks.each(self.meter.left())))
+        return math.inf if self.meter.limit == math.inf else float(min(self.ranks.each(self.meter.left())))
 
     def rewind(self) -> None:
         """Go back to the checkpoint."""
@@ -156,6 +159,7 @@ class Runner:
         """Go through `points` until they end, `watch` calls it divergence, or the budget is spent."""
         outcome = Outcome()
         self.rewind()
+        self.feedback.watch(self.sandbox.patches)
         for rates, ratios in self._ratios.items():
             if len(set(ratios)) > 1:
                 rates.part_tensors()
@@ -243,14 +247,18 @@ class Runner:
         self._index += 1
         self.write_rates()
         if takes_iterator(trainer):
-            outputs = train_on_batch(trainer, iterator.batch, index, iterator)
+            with self.feedback.training():
+                outputs = train_on_batch(trainer, iterator.batch, index, iterator)
             weight = batch_size(iterator.batch)
             self.meter.note_batch(iterator.batch)
         else:
-            batch = to_device(trainer, next(iterator)[0])
+            with self.feedback.fetching():
+                batch = next(iterator)[0]
+            batch = to_device(trainer, batch)
             weight = batch_size(batch)
             self.meter.note_batch(batch)
-            outputs = train_on_batch(trainer, batch, index, None)
+            with self.feedback.training():
+                outputs = train_on_batch(trainer, batch, index, None)
         if judge.monitor is not None and not judge.val_batches:
             loss = take_logged(trainer, judge.monitor)
             loss = None if loss is None else judge.sign * loss

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch import nn
+
 from lightning_lrsched._lightning.asserts import let_nan_through_bce
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.engines.wrappers import reducer_resetter
@@ -100,7 +102,17 @@ class Sandbox:
                 "The range test has borrowed batches from a stream that draws from the global random generator, so a"
                 " seeded run differs from one without the test. Give the stream a generator of its own."
             )
+        if not self._is_first_batch and any(map(_has_cudnn_dropout, self.trainer.lightning_module.modules())):
+            texts.append(
+                "cuDNN keeps the random state of a recurrent layer's dropout where the range test cannot restore it, so"
+                " from here on a seeded run draws other dropout masks than one without the test."
+            )
         return texts
+
+
+def _has_cudnn_dropout(layer: nn.Module) -> bool:
+    has_dropout = isinstance(layer, nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1 and layer.training
+    return has_dropout and any(weight.is_cuda for weight in layer.parameters())
 
 
 @contextmanager

@@ -1,24 +1,26 @@
-"""Running the trials that the policies ask for: quick ones, and then the rehearsals that a budget buys."""
+"""Run the trials that the search asks for: a round of short ones, and a round of longer ones if there is a budget."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 from statistics import fmean
 
 from lightning_lrsched.range_test import stages
-from lightning_lrsched.range_test.allotment import without_a_budget
 from lightning_lrsched.range_test.execution.display import Display
 from lightning_lrsched.range_test.execution.judging import Judges
-from lightning_lrsched.range_test.execution.movement import Movement, of_all
+from lightning_lrsched.range_test.execution.movement import Movement, relative_distances
 from lightning_lrsched.range_test.execution.runner import Judge, Outcome, Point, Runner
-from lightning_lrsched.range_test.execution.sweep import Sweep
 from lightning_lrsched.range_test.outline import Outline
-from lightning_lrsched.range_test.suggest.answer import Answer, Scope
+from lightning_lrsched.range_test.settings import MOST_TRIALS
+from lightning_lrsched.range_test.suggest.answer import Scope
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
-from lightning_lrsched.range_test.suggest.policies import POLICIES, Policy
-from lightning_lrsched.range_test.suggest.rehearsals import Rehearsals, leaves_room_for_quick_trials
-from lightning_lrsched.range_test.suggest.search import SHORTEST_TRIAL
-from lightning_lrsched.range_test.suggest.trials import Stage, Tried, late, trial_shape
+from lightning_lrsched.range_test.suggest.search import (
+    USUAL_LENGTH,
+    Plan,
+    Search,
+    pays_for_two_rounds,
+    short_round,
+)
+from lightning_lrsched.range_test.suggest.trials import Tried, late, trial_shape
 
 _MOST_POINTS = 100  # in a trial: each one waits for the device
 _Updates = Sequence[tuple[float, float | None]]
@@ -28,88 +30,86 @@ class Trials:
     """Make it while the weights are at the checkpoint.
 
     Attributes:
-        answer: The best one so far.
         done: Each finished trial, with the value that was judged as it was measured.
+        stages: The length and the judged value of each round.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._settings, self._movement = runner, runner.settings, Movement(runner.tested_weights)
-        self.answer: Answer | None = None
+    def __init__(self, runner: Runner, judges: Judges, display: Display) -> None:
+        self._runner, self._settings, self._judges, self._display = runner, runner.settings, judges, display
+        self._movement = Movement(runner.tested_weights)
         self.done: list[stages.Trial] = []
         self.stages: list[stages.Stage] = []
 
-    def search(self, scope: Scope, sweep: Sweep, judges: Judges, outline: Outline | None, display: Display) -> None:
-        """Rehearsals follow `outline`, and there are none without it."""
-        self._judges, self._display = judges, display
-        settings, quick = self._settings, None
-        is_free = settings.is_default("trials") and settings.trial_steps is None
-        if outline is None or (is_free and leaves_room_for_quick_trials(self._runner.left())):
-            # Where the sweep has no answer, a short run needs its trials as much as a long one.
-            run_length = scope.run_length if scope.run_length and self.answer else math.inf
-            allowed = without_a_budget(settings, sweep.outcome.updates, sweep.extra_updates, run_length)
-            policy = POLICIES[settings.policy](scope, allowed)
-            if tried := self._follow(policy, judges.quick, _held, most=allowed.trials):
-                quick = Stage(tried, scope.reading, scope.reading.start), self.answer
-        if outline is not None:
-            self._rehearse(scope, outline, quick)
+    def run(self, search: Search, scope: Scope, outline: Outline | None, extra_updates: int) -> None:
+        """Run the rounds.
 
-    def _rehearse(self, scope: Scope, outline: Outline, quick: tuple[Stage, Answer | None] | None) -> None:
-        runner, settings, judge = self._runner, self._settings, self._judges.of_rehearsals()
-        start, overhead = scope.reading.start, 0.0
+        Args:
+            outline: The schedule of a budget's trials. None without a budget.
+            extra_updates: Those with which the sweep went past its planned end. The trials pay for them.
+        """
+        settings, left = self._settings, self._runner.left()
+        if outline is None or (settings.trials is None and settings.trial_steps is None and pays_for_two_rounds(left)):
+            if settings.trial_steps is None:
+                left = min(left, settings.most_trials * USUAL_LENGTH - extra_updates)
+            if scope.run_length and search.answer:  # without an answer, a short run needs trials as much as a long one
+                left = min(left, scope.run_length / 2)
+            plan = short_round(settings.most_trials, settings.trial_steps, left)
+            self._run_round(search, plan, self._judges.quick, _with_a_hold)
+        if outline is not None:
+            self._run_long_round(search, scope, outline)
+
+    def _run_long_round(self, search: Search, scope: Scope, outline: Outline) -> None:
+        runner, settings, judge = self._runner, self._settings, self._judges.of_long_trials()
+        untrained, overhead = scope.reading.start, 0.0
         if judge.val_batches:
             before = runner.meter.used
-            untrained = self._run(iter([Point((), validates=True)]), judge, "Validating")
-            if untrained.is_cut_short:
+            outcome = self._run(iter([Point((), validates=True)]), judge, "Validating")
+            if outcome.is_cut_short:
                 return
             overhead = max(runner.ranks.each((runner.meter.used - before) / runner.meter.pace))
-            start = untrained.losses[0]
-            if untrained.diverged:  # the untrained model has no finite value
-                judge, start, overhead = self._judges.quick, scope.reading.start, overhead * settings.validates
-        most, length = math.inf, settings.trial_steps
-        if not settings.is_default("trials"):
-            most, fitting = settings.trials, runner.left() / settings.trials - overhead
-            length = length or math.floor(max(min(fitting, scope.run_length or math.inf), SHORTEST_TRIAL))
-        self._follow(Rehearsals(scope, start, overhead, quick, length), judge, outline.squeezed, most)
+            if outcome.diverged:  # the untrained model has no finite value
+                judge, overhead = self._judges.quick, overhead * settings.validates
+            else:
+                untrained = outcome.losses[0]
+        length = settings.trial_steps or search.long_round(settings.trials, runner.left(), overhead)
+        search.start_round(untrained, follows_the_schedule=True)
+        self._run_round(search, Plan(settings.trials or MOST_TRIALS, length), judge, outline.squeezed, overhead)
 
-    def _follow(
-        self, policy: Policy, judge: Judge, shape: Callable[[float, int], _Updates], most: float
-    ) -> list[Tried]:
-        tried: list[Tried] = []
-        while len(tried) < most and (wanted := policy.next_trial(tried, self._runner.left())):
-            if (trial := self._try(wanted[0], shape(*wanted), judge)) is None:
+    def _run_round(
+        self, search: Search, plan: Plan, judge: Judge, shape: Callable[[float, int], _Updates], overhead: float = 0.0
+    ) -> None:
+        count = 0
+        while count < plan.trials and plan.length + overhead <= self._runner.left() and (lr := search.ask()):
+            if (trial := self._try(lr, shape(lr, plan.length), judge)) is None:
                 break
-            tried.append(trial)
-            self.answer = policy.answer(tried) or self.answer
-        name, mode = self._judges.name(judge), "min" if judge.sign > 0 else "max"
-        for updates, alike in groupby(tried, key=lambda trial: trial.updates):
-            self.stages.append(stages.Stage(len(list(alike)), updates, name, mode))
-        return tried
+            search.tell(trial)
+            count += 1
+        if count:
+            mode = "min" if judge.sign > 0 else "max"
+            self.stages.append(stages.Stage(count, plan.length, self._judges.name(judge), mode))
 
     def _try(self, lr: float, updates: _Updates, judge: Judge) -> Tried | None:
-        """None if the budget has ended it."""
-        self._movement.is_sign_based = None
+        """Return None if the budget has ended the trial."""
         outcome = self._run(self._points(updates, judge), judge, f"Trial at {lr:.2g}")
         if outcome.is_cut_short:
             return None
+        self._runner.feedback.end_trial()
         losses = outcome.losses
         loss = math.inf if outcome.diverged else losses[-1] if judge.val_batches else fmean(late(losses))
         if judge.val_batches and not outcome.diverged:
             losses = losses[-1:] if self._settings.validates else losses[:-1]
-        moved = of_all(self._runner.ranks.each((*self._movement.lengths(), self._movement.is_sign_based)))
+        norms = self._runner.ranks.each(self._movement.norms())
         self.done.append(stages.Trial(lr, judge.sign * loss, outcome.updates))
-        return Tried(lr, len(updates), loss, losses, *moved)
+        return Tried(lr, len(updates), loss, losses, *relative_distances(norms, [rate / lr for rate, _ in updates]))
 
     def _points(self, updates: _Updates, judge: Judge) -> Iterator[Point]:
-        """By the count of updates, of which one batch may make several. One in the middle is watched alone."""
-        size, is_watched = math.ceil(len(updates) / _MOST_POINTS), False
+        """Go by the count of updates, because one batch may make several."""
+        size, is_past_the_middle = math.ceil(len(updates) / _MOST_POINTS), False
         while (done := self._runner.counter.count) < len(updates):
-            if is_watched or done < len(updates) // 2:
-                yield Point(updates[done : done + size])
-            else:
-                is_watched = True
-                self._movement.before_an_update()
-                yield Point(updates[done : done + 1])
-                self._movement.after_the_update()
+            if done >= len(updates) // 2 and not is_past_the_middle:
+                is_past_the_middle = True
+                self._movement.mark_the_middle()
+            yield Point(updates[done : done + size])
         if judge.val_batches:
             yield Point((), validates=True)
 
@@ -120,5 +120,5 @@ class Trials:
         return runner.run(points, judge, watch, self._display.of(title, sign))
 
 
-def _held(peak: float, updates: int) -> _Updates:
+def _with_a_hold(peak: float, updates: int) -> _Updates:
     return [(peak * share, None) for share in trial_shape(updates)]

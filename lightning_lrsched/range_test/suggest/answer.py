@@ -1,24 +1,28 @@
-"""From the floor of short trials to a rate for the whole run. `docs/suggestion.md` gives the reasons.
-
-The constants were chosen on the benchmark's tuning tasks. Places and margins are in decades.
-"""
+"""A suggestion from a sweep or from a round of trials, with the reason to doubt it if there is one."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from lightning_lrsched.range_test.suggest.corrections import (
+    RANGE_ABOVE,
+    RANGE_BELOW,
+    Corrections,
+    Evidence,
+    range_scale,
+)
 from lightning_lrsched.range_test.suggest.reading import Reading
-from lightning_lrsched.range_test.suggest.trials import Stage
+from lightning_lrsched.range_test.suggest.trials import Round
 
-_SWEEP_MARGIN = 0.35  # the loss answers late to a rate that is too high
-_BLIND_MARGIN = 0.65  # below the sweep's floor, where no trial has learnt anything
-_OPEN_MARGIN = 0.25  # below a best trial that was also the lowest
-_LEAST_FRICTION = 0.03  # a trial is too short to feel a momentum above 0.97
-_FURTHEST = 1.8  # decades of length, past which the best rate has stopped drifting
-_SIGN_DRIFT, _WANDER_DRIFT = 0.5, 0.5  # a random walk of n steps gets as far at n ** -0.5 times the rate
-_WANDER_FROM, _WANDER_FULLY, _WANDER_UPDATES = 2.0, 6.0, 50  # travels, and the updates in which they are made
-_GOOD, _WIDER_IF_LONGER = 0.38, 0.14  # on each side of the suggestion, and more for each decade of length
-_WIDER_BELOW = 0.2  # what trials miss, such as overfitting, mostly lowers the best rate
-_WIDER_IF_FLAT, _WIDER_IN_DOUBT = 0.5, 1.0  # past an outermost trial that was good, and that was the best
+# In decades.
+_SWEEP_MARGIN = 0.35  # the sweep's loss answers late to a rate that is too high
+_FURTHEST = 1.8  # of run length, past which the best rate has stopped falling
+_RESOLUTION = 0.3  # what trials of the usual length cannot tell apart
+_STILL_FALLING = 2.0  # from the first half of the sweep's fall to the best rate; under 1.7 on supervised tasks
+# Distances, as multiples of the weights' norm, in trials of the usual length.
+_USUAL_LENGTH = 50
+_STALLED, _USUAL_DISTANCE, _LEARNING, _SCATTERED = 0.02, 0.05, 0.3, 10.0
+
+Doubt = Literal["no learning", "collapse", "unstable start"]
 
 
 class Scope(NamedTuple):
@@ -27,99 +31,121 @@ class Scope(NamedTuple):
     Attributes:
         highest_lr: The highest rate that it may try or suggest. The lowest is the sweep's first.
         run_length: The updates of the run that the rate is for, if they are known.
+        configured_lr: The peak rate that the run would have without the test.
         momentum: Heavy-ball momentum, which sums gradients.
+        has_fixed_steps, lacks_decay: See `Evidence`.
     """
 
     reading: Reading
     highest_lr: float
     run_length: int | None = None
+    configured_lr: float = 0.0
     momentum: float = 0.0
+    has_fixed_steps: bool = False
+    lacks_decay: bool = False
 
     @property
     def quarters(self) -> tuple[int, int]:
-        """The lowest and the highest that a trial can lie on."""
+        """The lowest and the highest rate that a trial can have, in quarter decades."""
         lowest, highest = 4 * math.log10(self.reading.lowest_lr), 4 * math.log10(self.highest_lr)
         return math.ceil(lowest - 1e-9), math.floor(highest + 1e-9)
 
-    @property
-    def memory(self) -> float:
-        """The gradients that momentum sums into each step."""
-        return 1 / max(1 - self.momentum, _LEAST_FRICTION)
-
-    def reach(self, updates: int) -> float:
-        """The decades by which the run is longer than trials of `updates`. One of unknown length counts as long."""
-        return min(max(math.log10((self.run_length or math.inf) / updates), 0), _FURTHEST)
-
 
 class Answer(NamedTuple):
-    """A peak rate, the rates that should train about as well, and what casts doubt on them.
+    """A peak rate, the rates among which the best one should lie, and what casts doubt on them.
 
     Attributes:
-        updates: Those of the trials that it rests on, or 0.
+        updates: The length of the trials that it rests on, or 0.
+        drop: The decades by which it lies below the trials' best rate.
         open_side: -1 or 1 if the best trial was the lowest or the highest.
         is_at_a_bound: Whether no trial may lie further out on that side.
-        has_learnt: False if there were trials, and they did not tell good rates from bad.
-        allowance: The decades by which it lies below the trials' floor, because the run is longer.
     """
 
     suggestion: float
     good_range: tuple[float, float]
     updates: int = 0
+    drop: float = 0.0
+    doubt: Doubt | None = None
     open_side: int = 0
     is_at_a_bound: bool = False
-    has_learnt: bool = True
-    allowance: float = 0.0
 
 
-def _within(scope: Scope, middle: float, low: float, high: float) -> Answer:
-    rates = [float(f"{10**place:.3g}") for place in (middle, low, high)]
+def _around(scope: Scope, middle: float, below: float, above: float) -> Answer:
+    rates = [float(f"{10**place:.3g}") for place in (middle, middle - below, middle + above)]
     rates = [min(max(rate, scope.reading.lowest_lr), scope.highest_lr) for rate in rates]
     return Answer(rates[0], (rates[1], rates[2]))
 
 
+def falls_for_too_long(reading: Reading, lr: float) -> bool:
+    """Return whether the loss was still falling far above the rates that did most of the learning."""
+    return math.log10(lr) - reading.half_fall > _STILL_FALLING
+
+
 def from_sweep(reading: Reading) -> Answer | None:
-    """The floor of the sweep's valley, less a margin."""
+    """Return the floor of the sweep's valley, less a margin."""
     if reading.problem is not None:
         return None
-    middle = reading.floor - _SWEEP_MARGIN
-    return _within(Scope(reading, reading.highest_lr), middle, middle - _WIDER_IN_DOUBT, reading.floor + _SWEEP_MARGIN)
+    answer = _around(Scope(reading, reading.highest_lr), reading.floor - _SWEEP_MARGIN, 1, 2 * _SWEEP_MARGIN)
+    return answer._replace(doubt="collapse") if falls_for_too_long(reading, 10**reading.floor) else answer
 
 
-def from_idle_trials(scope: Scope, stage: Stage) -> Answer | None:
-    """Safely below where the sweep broke down, unless nothing suggests that a longer run would learn."""
-    if scope.reading.problem is not None and (scope.reading.never_rose or not stage.is_on_a_plateau):
-        return None
-    middle = min(scope.reading.floor, stage.highest_harmless + _OPEN_MARGIN) - _BLIND_MARGIN
-    answer = _within(scope, middle, middle - _WIDER_IN_DOUBT, middle + 1.5 * _WIDER_IN_DOUBT)
-    return answer._replace(updates=stage.updates, has_learnt=False)
-
-
-def random_walk_drift(stage: Stage) -> float:
-    """The decades by which the best rate falls for each decade of length, because noise piles up in the weights.
-
-    Steps that go by a sign alone do not shrink when the gradient has become noise. And weights that end many times
-    their own size from the start, further at each higher rate, are wandering and not arriving.
-    """
-    travel = max(stage.best.travel * math.sqrt(min(_WANDER_UPDATES / stage.updates, 1)), _WANDER_FROM)
-    wandering = min(math.log(travel / _WANDER_FROM) / math.log(_WANDER_FULLY / _WANDER_FROM), 1)
-    return _SIGN_DRIFT * stage.best.is_sign_based + _WANDER_DRIFT * wandering * stage.travel_slope
-
-
-def from_stage(scope: Scope, stage: Stage, floor: float, middle: float) -> Answer:
-    """`middle`, moved lower if the best rate may lie below all trials, with a range as wide as the doubt about it."""
-    reach, side, is_level = scope.reach(stage.updates), stage.open_side, stage.is_level
-    allowance = max(floor - middle, 0)
-    is_at_a_bound = stage.best.quarter == scope.quarters[side > 0]
-    if stage.is_below_a_cliff:  # whose edge may lie anywhere past the best trial
-        middle = min(middle, stage.best.quarter / 4)
-    if side and not is_at_a_bound:
-        middle = min(middle, stage.best.quarter / 4 - _OPEN_MARGIN * (side < 0))
-    low, high = stage.good
-    least = _GOOD + _WIDER_IF_LONGER * reach + allowance / 2
-    below = max(
-        floor - low + _WIDER_IF_FLAT * (low == stage.decades[0]), least + _WIDER_BELOW, _WIDER_IN_DOUBT * (side < 0)
+def evidence_of(scope: Scope, trials: Round) -> Evidence:
+    """Return what a round in which the model has learnt says about the run."""
+    best = trials.best_rate
+    return Evidence(
+        best=best,
+        extrapolation=min(max(math.log10((scope.run_length or math.inf) / trials.updates), 0), _FURTHEST),
+        late_distance=math.log10(max(trials.best.late_distance, 1e-9)),
+        # Where the weights have hardly moved, a loss that rises shows the start's instability, which passes.
+        instability=float(trials.height(best + 0.35)) * min(trials.best.distance / _LEARNING, 1),
+        momentum_gain=-math.log10(max(1 - scope.momentum, 1 / _USUAL_LENGTH)),
+        has_fixed_steps=scope.has_fixed_steps,
+        lacks_decay=scope.lacks_decay,
     )
-    above = max(high - floor + _WIDER_IF_FLAT * (high == stage.decades[-1]), least, _WIDER_IN_DOUBT * (side > 0))
-    low, high = middle - below - _WIDER_IN_DOUBT * is_level, middle + above + _WIDER_IN_DOUBT * is_level
-    answer = _within(scope, middle, low, high)
-    return Answer(*answer[:2], stage.updates, side, is_at_a_bound, not is_level, allowance)
+
+
+def resolution(updates: int) -> float:
+    """Return the decades within which trials of this length cannot tell a rate from the configured one."""
+    return _RESOLUTION * math.sqrt(min(_USUAL_LENGTH / updates, 1))
+
+
+def from_trials(scope: Scope, trials: Round) -> Answer | None:
+    """Return the best rate of the trials, lowered for the length of the run."""
+    if not trials.has_learnt:
+        return _guess(scope, trials)
+    evidence, best, side = evidence_of(scope, trials), trials.best, trials.open_side
+    drop, doubt = float(Corrections().drop(evidence)), _doubt(scope, trials)
+    is_at_a_bound = best.quarter == scope.quarters[side > 0]
+    middle = evidence.best - max(drop, 0.25 * (side < 0 and not is_at_a_bound))
+    if doubt == "unstable start":
+        middle = math.log10(best.lr * _USUAL_DISTANCE / best.distance)
+    configured = scope.configured_lr
+    is_as_good = scope.reading.lowest_lr <= configured <= scope.highest_lr and not (doubt or side)
+    is_as_good = is_as_good and abs(math.log10(configured) - middle) < resolution(trials.updates)
+    scale = float(range_scale(evidence.extrapolation))
+    below, above = max(RANGE_BELOW * scale, side < 0), max(RANGE_ABOVE * scale, side > 0)
+    suggestion, good_range, *_ = _around(scope, middle, below + bool(doubt), above + bool(doubt))
+    return Answer(
+        configured if is_as_good else suggestion, good_range, trials.updates, drop, doubt, side, is_at_a_bound
+    )
+
+
+def _doubt(scope: Scope, trials: Round) -> Doubt | None:
+    best, growth = trials.best, math.sqrt(trials.updates / _USUAL_LENGTH)
+    if trials.is_level:
+        return "no learning"
+    if falls_for_too_long(scope.reading, best.lr) or best.late_distance > _SCATTERED * max(growth, 1):
+        return "collapse"
+    # SGD's steps grow with the gradient, which a pretrained net with a new head has very large at first.
+    if scope.momentum and trials.open_side < 1 and 0 < best.distance < _STALLED * min(growth, 1):
+        return "unstable start"
+    return None
+
+
+def _guess(scope: Scope, trials: Round) -> Answer | None:
+    """Return a rate safely below where training broke down, unless nothing suggests that a longer run would learn."""
+    if scope.reading.problem is not None and (scope.reading.never_rose or not trials.is_on_a_plateau):
+        return None
+    harmless = [trial.quarter for trial in trials.trials if not trials.is_harmful(trial)]
+    edge = min(scope.reading.floor, (max(harmless, default=trials.trials[0].quarter) + 1) / 4)
+    return _around(scope, edge - 2 * _SWEEP_MARGIN, 1, 1.5)._replace(updates=trials.updates, doubt="no learning")

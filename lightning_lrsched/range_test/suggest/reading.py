@@ -38,6 +38,7 @@ class Reading:
         floor: The middle of the valley's floor, as the rate's logarithm to base 10. Or where to look for a valley.
         start: The loss before the rate had any effect.
         fall: How far below that the valley's floor lies.
+        half_fall: Where the loss had first made half of that fall, like `floor`. Infinite if noise hides it.
         noise: The standard deviation of one point at the start.
         never_rose: Whether the loss was still at its lowest when the sweep ended.
         start_variance: That of `start`, as a share of one point's.
@@ -51,13 +52,14 @@ class Reading:
     floor: float = 0.0
     start: float = 0.0
     fall: float = 0.0
+    half_fall: float = math.inf
     noise: float = 0.0
     never_rose: bool = False
     start_variance: float = 0.0
     by_update: Sequence[tuple[float, float]] = ()
 
 
-def soft_minimum(decades: Array, heights: Array, width: float) -> float:
+def _soft_minimum(decades: Array, heights: Array, width: float) -> float:
     """The mean place of the lowest heights. Unlike the lowest one's place, it does not jump about a flat floor."""
     weights = np.exp(-(heights - heights.min()) / width)
     return float(weights @ decades / weights.sum())
@@ -84,8 +86,9 @@ def read_curve(lrs: ArrayLike, losses: ArrayLike, diverged: bool) -> Reading:
     # A coarse sweep has only a few points on its way down. If the loss then rises, the rate has clearly taken hold.
     needed = SIGNIFICANT / 2 if has_risen and count < _COARSE else SIGNIFICANT
     if fall > 0 and _fall_in_standard_errors(values[: lowest + 2], noise) > needed:
-        floor = soft_minimum(decades, (middle - middle[lowest]) / fall, _VALLEY_WIDTH)
-        return reading(None, floor=floor, fall=float(fall))
+        floor = _soft_minimum(decades, (middle - middle[lowest]) / fall, _VALLEY_WIDTH)
+        half_fall = decades[middle <= start - max(fall / 2, 2 * noise)].min(initial=math.inf)
+        return reading(None, floor=floor, fall=float(fall), half_fall=float(half_fall))
     if not has_risen:
         return reading(_FLAT.format(rates[0], rates[-1]), noise > 0, floor=float(decades[-1]) - _SEARCH_MARGIN)
     edge = int(np.flatnonzero(middle <= start + 2 * noise).max(initial=0))

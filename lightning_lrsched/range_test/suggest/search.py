@@ -1,79 +1,86 @@
-"""`method="auto"`: quick trials that refine the sweep's answer. `docs/suggestion.md` gives the reasons."""
+"""`method="auto"`: rounds of trials that bracket the best rate. The search asks for trials, and runs none itself."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_lrsched.range_test.suggest.answer import Answer, Scope, from_idle_trials, from_stage, random_walk_drift
-from lightning_lrsched.range_test.suggest.trials import Stage, Tried
+from lightning_lrsched.range_test.suggest.answer import Answer, Scope, from_sweep, from_trials
+from lightning_lrsched.range_test.suggest.trials import Round, Tried
 
-USUAL_SWEEP, USUAL_TRIAL, SHORTEST_TRIAL = 100, 50, 8
-
-# Chosen on the benchmark's tuning tasks. Margins are in decades.
-FIRST_TRIAL_MARGIN = 0.1  # below the sweep's floor, where the best trial lies most often
-_HOLD_MARGIN = 0.04  # above the trials' floor: their long hold is harsher than a run's decay
-_MOMENTUM_MARGIN = 0.45  # for each decade by which momentum enlarges the step, and by which the run is longer
-_RUSHED = 0.3  # the travel from which that margin counts in full
-_CLEAN_SWEEP = 10  # a fall of this many times the noise shows reliably where the loss turns up
+USUAL_TRIALS, USUAL_LENGTH, SHORTEST_TRIAL = 5, 50, 8
+_FEWEST_TRIALS = 3  # that can bracket a rate
+_FIRST_TRIAL_MARGIN = 0.1  # decades below the sweep's lowest loss, where the best trial lies most often
 
 
-class Allowed(NamedTuple):
-    """How many trials of how many updates."""
+class Plan(NamedTuple):
+    """A round of at most `trials` trials, each of `length` updates."""
 
     trials: int
     length: int
 
 
-def quick_trials(most_trials: int, length: int | None, swept: int, most_updates: float) -> Allowed:
-    """50 updates a trial, and those that an early end of the sweep has saved, but `most_updates` in all."""
-    updates = most_trials * USUAL_TRIAL + max(USUAL_SWEEP - swept, 0) if length is None else most_trials * length
-    updates = math.floor(min(updates, most_updates))
+def short_round(trials: int, length: int | None, updates: float) -> Plan:
+    """Plan the trials that need no budget. If `updates` is too little, they get shorter first, and then fewer."""
+    updates = math.floor(min(updates, trials * (length or USUAL_LENGTH)))
     if length is not None:
-        return Allowed(updates // length, length)
-    trials = min(most_trials, max(updates // USUAL_TRIAL, min(4, updates // SHORTEST_TRIAL)))
-    if trials <= 0 or trials < min(3, most_trials):  # two trials cannot bracket a rate
-        return Allowed(0, 0)
-    return Allowed(trials, min(updates // trials, 2 * USUAL_TRIAL))
+        return Plan(updates // length, length)
+    affordable = min(trials, updates // SHORTEST_TRIAL)
+    return Plan(affordable, updates // affordable) if affordable >= min(_FEWEST_TRIALS, trials) else Plan(0, 0)
 
 
-def nearest_rate(scope: Scope, place: float) -> float | None:
-    """The nearest quarter decade that a trial may lie on."""
-    lowest, highest = scope.quarters
-    return None if lowest > highest else 10 ** (min(max(round(4 * place), lowest), highest) / 4)
+def pays_for_two_rounds(updates: float) -> bool:
+    """Return whether the trials of a second round would be at least as long as those of the first."""
+    return updates >= 2 * USUAL_TRIALS * USUAL_LENGTH
 
 
-class Bracketing:
-    """Goes outward from the sweep's floor until the best trial has a worse one on each side, then fills the gaps."""
+class Search:
+    """Call `ask` and `tell` in turn, and `start_round` before trials of another length.
 
-    def __init__(self, scope: Scope, allowed: Allowed) -> None:
-        self._scope, self._allowed = scope, allowed
+    Attributes:
+        answer: The best one so far, or None if nothing has lowered the loss.
+        last_round: The round that the answer rests on, if any.
+    """
 
-    def stage(self, tried: Sequence[Tried]) -> Stage:
-        """Its trials, against the start of the sweep."""
-        return Stage(tried, self._scope.reading, self._scope.reading.start)
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.answer: Answer | None = from_sweep(scope.reading)
+        self.last_round: Round | None = None
+        self.start_round(scope.reading.start)
 
-    def next_trial(self, tried: Sequence[Tried], left: float) -> tuple[float, int] | None:
-        if len(tried) >= self._allowed.trials or left < self._allowed.length:
-            return None
-        if tried:
-            lr = self.stage(tried).next_rate(*self._scope.quarters, fills_gaps=True)
+    def long_round(self, trials: int | None, updates: float, overhead: float) -> int:
+        """Return the length of the trials that `updates` pays for, if judging one costs `overhead` updates."""
+        knows_where_to_start = self.last_round is not None and self.last_round.has_learnt
+        each = updates / (trials or USUAL_TRIALS - knows_where_to_start) - overhead
+        return math.floor(min(max(each, SHORTEST_TRIAL), self._scope.run_length or math.inf))
+
+    def start_round(self, untrained: float, follows_the_schedule: bool = False) -> None:
+        """Begin trials of a new length. `untrained` is the untrained model's score on their judged value."""
+        if follows_the_schedule:
+            self._scope = self._scope._replace(lacks_decay=False)
+        self._untrained, self._earlier_answer = untrained, self.answer if self.last_round else None
+        self._tried: list[Tried] = []
+        self._first = self._scope.reading.floor - _FIRST_TRIAL_MARGIN
+        if self._earlier_answer is not None:
+            self._first = math.log10(self._earlier_answer.suggestion) + self._earlier_answer.drop / 2
+
+    def ask(self) -> float | None:
+        """Return the peak rate of the next trial, or None if no rate is left that is worth one."""
+        lowest, highest = self._scope.quarters
+        if self._tried:
+            quarter = self._round().next_quarter(lowest, highest)
         else:
-            lr = nearest_rate(self._scope, self._scope.reading.floor - FIRST_TRIAL_MARGIN)
-        return None if lr is None else (lr, self._allowed.length)
+            quarter = min(max(round(4 * self._first), lowest), highest) if lowest <= highest else None
+        return None if quarter is None else 10 ** (quarter / 4)
 
-    def answer(self, tried: Sequence[Tried]) -> Answer | None:
-        scope, reading, stage = self._scope, self._scope.reading, self.stage(tried)
-        if not stage.has_learnt:
-            return from_idle_trials(scope, stage)
-        floor, reach = stage.soft_floor, scope.reach(stage.updates)
-        # If half a decade less leaves a trial far behind, the trials are short of time and favour a high rate. Under
-        # heavy-ball momentum that rate is unstable in a full run, whose steps grow by 1 / (1 - momentum).
-        hurry = float(stage.height(floor - 0.5)) * min(stage.best.travel / _RUSHED, 1)
-        for_momentum = _MOMENTUM_MARGIN * hurry * math.log10(scope.memory) * reach
-        floor += _HOLD_MARGIN
-        middle = floor - max(for_momentum, random_walk_drift(stage) * reach)
-        # A clean sweep shows where the loss turns up. Only a trial that got lower than it did may lead further.
-        is_clean = reading.problem is None and not reading.never_rose and _CLEAN_SWEEP * reading.noise < stage.fall
-        if is_clean and stage.fall < reading.fall and reading.floor < middle:
-            floor, middle = floor - (middle - reading.floor), reading.floor
-        return from_stage(scope, stage, floor, middle)
+    def tell(self, trial: Tried) -> None:
+        """Take in the trial that was asked for."""
+        self._tried.append(trial)
+        earlier, present = self._earlier_answer, self._round()
+        if earlier is not None and len(self._tried) < _FEWEST_TRIALS:
+            return
+        self.last_round, found = present, from_trials(self._scope, present)
+        if earlier is not None and not present.has_learnt:  # the earlier rate is the better guess
+            found = earlier._replace(doubt="no learning", updates=present.updates)
+        self.answer = found or earlier or from_sweep(self._scope.reading)
+
+    def _round(self) -> Round:
+        return Round(self._tried, self._scope.reading, self._untrained)

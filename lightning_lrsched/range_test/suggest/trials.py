@@ -1,4 +1,4 @@
-"""What trials of one length say. Rates are handled in decades, and trials lie on whole quarter decades."""
+"""What trials of one length show. Rates are handled in decades (log10), and trials lie on whole quarter decades."""
 
 import math
 from collections.abc import Sequence
@@ -6,32 +6,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_lrsched.range_test.suggest.reading import SIGNIFICANT, Reading, soft_minimum
+from lightning_lrsched.range_test.suggest.reading import SIGNIFICANT, Reading
 
-_RISE, _FALL = 0.15, 0.25  # shares of a trial
+_RISE, _FALL = 0.15, 0.25  # shares of a short trial
 _FEWEST_PAIRS, _UNMOVED = 4, 10  # at a rate this many times below a trial's, the sweep stands for the untrained model
 _CLEAR = 2.0  # standard errors
-_FLOOR_WIDTH = 0.01  # trials within about this share of the fall from the best count as its floor
-_GOOD_HEIGHT, _GOOD_UPDATES = 0.05, 50  # and within this as good, or less in proportion for longer trials
-_STIRRED, _REPLACED = 0.05, 1.0  # travels
+_CLEAN_SWEEP = 10  # a fall of this many times the noise
+_BARELY_MOVED = 0.05  # a distance
 
 
 class Tried(NamedTuple):
     """One finished trial.
 
     Attributes:
-        loss: What it is judged by. Lower is better, and infinite if it diverged.
+        loss: The value that it is judged by. Lower is better, and a trial that diverged has infinity.
         losses: The sweep's kind of loss along the way. Where there is one for each update, the batches are the sweep's.
-        travel: How far the weights ended from their start, as a multiple of their size there.
-        is_sign_based: Whether an update moved all weights equally far, whatever the size of their gradients.
+        distance: How far the weights ended from their start, as a multiple of their norm at the start.
+        late_distance: The same over the second half of the trial, scaled up to what the peak rate would have given.
     """
 
     lr: float
     updates: int
     loss: float
     losses: Sequence[float] = ()
-    travel: float = 0.0
-    is_sign_based: bool = False
+    distance: float = 0.0
+    late_distance: float = 0.0
 
     @property
     def quarter(self) -> int:
@@ -40,13 +39,13 @@ class Tried(NamedTuple):
 
 
 def trial_shape(updates: int) -> list[float]:
-    """A quick rise, a long hold that tests whether the rate is stable, and a fall that lets the loss settle."""
+    """Return a quick rise, a long hold that tests whether the rate is stable, and a fall that lets the loss settle."""
     rise, fall = math.ceil(_RISE * updates), math.ceil(_FALL * updates)
     return [min((index + 1) / rise, 1.0, (updates - index) / fall) for index in range(updates)]
 
 
 def late(losses: Sequence[float]) -> Sequence[float]:
-    """Those of the fall. Every trial sees the same batches, so their noise cancels in a comparison."""
+    """Return the losses of a trial's last quarter. All trials see the same batches, so their noise cancels."""
     return losses[-math.ceil(_FALL * len(losses)) :]
 
 
@@ -55,27 +54,28 @@ def _in_standard_errors(differences: Sequence[float], error: float | None = None
     return float(np.mean(differences)) / max(error, 1e-200)
 
 
-class Stage:
-    """Trials of one length, in the order of their rates. `start` is what the untrained model is judged at."""
+class Round:
+    """Trials of one length, in the order of their rates.
 
-    def __init__(self, trials: Sequence[Tried], reading: Reading, start: float) -> None:
+    Args:
+        untrained: The untrained model's score on the value that the trials are judged by.
+    """
+
+    def __init__(self, trials: Sequence[Tried], reading: Reading, untrained: float) -> None:
         self.trials, self._reading = sorted(trials), reading
         self.updates = trials[0].updates
         self.best = min(self.trials, key=lambda trial: trial.loss)
         self._best_index = self.trials.index(self.best)
-        self.fall = start - self.best.loss
+        self.fall, self._is_judged_like_the_sweep = untrained - self.best.loss, untrained == reading.start
         self.decades = np.array([trial.quarter for trial in self.trials]) / 4
 
-    def _around_the_best(self, below: int, above: int) -> list[Tried]:
-        """The best trial, with up to this many neighbours on each side."""
-        return self.trials[max(self._best_index - below, 0) : self._best_index + above + 1]
-
     def gain(self, trial: Tried) -> float:
-        """How far its loss fell below the untrained model's, in standard errors: on the same batches, if possible."""
+        """Return how far its loss fell below the untrained model's, in standard errors."""
         count = max(len(late(trial.losses)), min(len(trial.losses) // 2, 2 * _FEWEST_PAIRS))
         reading, ending = self._reading, trial.losses[-count:]
         if not math.isfinite(trial.loss):
             return -math.inf
+        # A comparison on the same batches has far less noise.
         swept = reading.by_update[trial.updates - len(ending) : trial.updates]
         pairs = [before - after for (lr, before), after in zip(swept, ending, strict=False) if lr * _UNMOVED < trial.lr]
         if len(pairs) >= _FEWEST_PAIRS and len(trial.losses) == trial.updates:
@@ -84,41 +84,23 @@ class Stage:
         return _in_standard_errors([reading.start - loss for loss in ending], error)
 
     def is_harmful(self, trial: Tried) -> bool:
-        """Whether it ended clearly worse than it began."""
+        """Return whether it ended clearly worse than it began."""
         return self.gain(trial) < -_CLEAR
 
     @property
-    def has_taken_hold(self) -> bool:
-        """Whether any trial's fall is more than noise."""
+    def loss_has_fallen(self) -> bool:
+        """Whether any trial has lowered the sweep's kind of loss by more than noise."""
         return max(map(self.gain, self.trials)) > SIGNIFICANT
 
     @property
     def has_learnt(self) -> bool:
-        """Whether the judged value has fallen too. It has not where all trials overfit."""
-        return self.fall > 0 and self.has_taken_hold
+        """Whether the best trial has improved the judged value too, and without ruining the loss."""
+        return self.fall > 0 and self.loss_has_fallen and not self.is_harmful(self.best)
 
     @property
     def is_on_a_plateau(self) -> bool:
         """Whether the weights could move far at no cost. They cannot in a model that is already trained."""
-        return any(trial.travel > _STIRRED and not self.is_harmful(trial) for trial in self.trials)
-
-    @property
-    def highest_harmless(self) -> float:
-        """In decades. If all trials did harm, the lowest."""
-        return (
-            max((trial.quarter for trial in self.trials if not self.is_harmful(trial)), default=self.trials[0].quarter)
-            / 4
-        )
-
-    @property
-    def travel_slope(self) -> float:
-        """From 0 if trials around the best all take the weights equally far, to 1 if the way grows with the rate."""
-        near = [trial for trial in self._around_the_best(0, 1) if trial.travel]
-        if len(near) < 2:
-            near = [trial for trial in self._around_the_best(1, 0) if trial.travel]
-        if len(near) < 2:
-            return 0.0
-        return min(max(math.log(near[1].travel / near[0].travel) / math.log(near[1].lr / near[0].lr), 0), 1)
+        return any(trial.distance > _BARELY_MOVED and not self.is_harmful(trial) for trial in self.trials)
 
     @property
     def is_level(self) -> bool:
@@ -137,25 +119,14 @@ class Stage:
         """-1 if no trial lies below the best, 1 if none lies above it, and 0 if it is bracketed."""
         return -1 if self.best is self.trials[0] else 1 if self.best is self.trials[-1] else 0
 
-    @property
-    def is_below_a_cliff(self) -> bool:
-        """Whether the next trial above the best did harm."""
-        return self.best is not self.trials[-1] and self.is_harmful(self.trials[self._best_index + 1])
-
     def height(self, decades: np.ndarray | float) -> np.ndarray:
-        """The loss above the best trial's, as a share of its fall, with straight lines between the trials."""
+        """Return the share of the best trial's improvement that is lost at a rate, interpolated between the trials."""
         heights = np.minimum([(trial.loss - self.best.loss) / self.fall for trial in self.trials], 1)
         return np.asarray(np.interp(decades, self.decades, heights))
 
     @property
-    def soft_floor(self) -> float:
-        """The middle of the lowest ground. It leans away from a steep edge."""
-        places = np.linspace(self.decades[0], self.decades[-1], 201)
-        return soft_minimum(places, self.height(places), _FLOOR_WIDTH)
-
-    @property
     def vertex(self) -> float:
-        """That of the parabola through the best trial and its neighbours."""
+        """The lowest point of the parabola through the best trial and its neighbours, in decades."""
         if self.open_side:
             return self.best.quarter / 4
         places = self.decades[self._best_index - 1 :][:3]
@@ -163,28 +134,28 @@ class Stage:
         return float(np.interp(0, slopes, middles))
 
     @property
-    def good(self) -> tuple[float, float]:
-        """The lowest and the highest rate that ended about as well as the best."""
-        places = np.union1d(np.linspace(self.decades[0], self.decades[-1], 201), self.decades)
-        good = places[self.height(places) <= _GOOD_HEIGHT * min(_GOOD_UPDATES / self.updates, 1)]
-        return float(good.min()), float(good.max())
+    def best_rate(self) -> float:
+        """The vertex, but no higher than where a clean sweep has turned upward, unless a trial got lower than that."""
+        sweep = self._reading
+        is_clean = sweep.problem is None and not sweep.never_rose and _CLEAN_SWEEP * sweep.noise < self.fall
+        is_capped = is_clean and self._is_judged_like_the_sweep and self.fall < sweep.fall
+        return min(self.vertex, sweep.floor) if is_capped else self.vertex
 
-    def next_rate(self, lowest: int, highest: int, fills_gaps: bool) -> float | None:
-        """Outward until the best trial has a worse one on each side, and then into the gaps beside it."""
+    def next_quarter(self, lowest: int, highest: int) -> int | None:
+        """Go outward until the best trial has a worse one on each side, and then into the gaps beside it."""
         first, last, best = self.trials[0], self.trials[-1], self.best.quarter
         wanted = []
-        if not self.has_taken_hold:  # so the order of the trials is noise
-            if self.is_harmful(first) or first.travel > _REPLACED:
-                wanted.append(first.quarter - min(max(round(4 * math.log10(max(first.travel, 1))), 4), 8))
+        if not self.loss_has_fallen:  # the order of the trials is noise, so go by how far the weights moved
+            if self.is_harmful(first) or first.distance > 1:
+                wanted.append(first.quarter - min(max(round(4 * math.log10(max(first.distance, 1))), 4), 8))
             elif not self.is_harmful(last):
-                wanted.append(last.quarter + (2 if last.travel > _STIRRED else 4))
+                wanted.append(last.quarter + (2 if last.distance > _BARELY_MOVED else 4))
         stride = 2 if len(self.trials) < 3 else 4
         wanted += [best - stride] * (self.best is first) + [best + stride] * (self.best is last)
         wanted = [min(max(quarter, lowest), highest) for quarter in wanted]
-        neighbours = sorted(self._around_the_best(1, 1), key=lambda trial: trial.loss)
-        gaps = [trial.quarter - best for trial in neighbours]
-        wanted += [best + gap // 2 for gap in [wide for wide in gaps if abs(wide) > 2] + gaps * fills_gaps]
-        wanted += [best - 2, best + 2] * fills_gaps
+        neighbours = self.trials[max(self._best_index - 1, 0) : self._best_index + 2]
+        gaps = [trial.quarter - best for trial in sorted(neighbours, key=lambda trial: trial.loss)]
+        wanted += [best + gap // 2 for gap in [wide for wide in gaps if abs(wide) > 2] + gaps]
+        wanted += [best - 2, best + 2]
         known = {trial.quarter for trial in self.trials}
-        new = [quarter for quarter in wanted if quarter not in known and lowest <= quarter <= highest]
-        return 10 ** (new[0] / 4) if new else None
+        return next((quarter for quarter in wanted if quarter not in known and lowest <= quarter <= highest), None)

@@ -11,11 +11,11 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.spike import TrainingSpikeException
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback
-from tests.benchmarks.guard.rates import Module
+from tests.benchmarks.guard.rates import PARTS, Module
 from tests.benchmarks.runs import QUIET
 from tests.benchmarks.suggestion import records
 from tests.benchmarks.suggestion.grid import Truth
-from tests.benchmarks.suggestion.score import PARTS, prepare_worker
+from tests.benchmarks.suggestion.score import prepare_worker
 from tests.benchmarks.suggestion.tasks import BY_NAME
 
 FACTORS = {"10,000 times the loss": 1e4, "NaN": math.nan}

@@ -17,9 +17,12 @@ from lightning_lrsched import LRGuardCallback, LRScheduleCallback
 from tests.benchmarks.runs import QUIET
 from tests.benchmarks.suggestion import records
 from tests.benchmarks.suggestion.grid import SEEDS, Truth
-from tests.benchmarks.suggestion.score import PARTS, prepare_worker
-from tests.benchmarks.suggestion.tasks import BY_NAME
+from tests.benchmarks.suggestion.score import prepare_worker
+from tests.benchmarks.suggestion.tasks import BY_NAME, TUNING
 
+# The guard was tuned on two thirds of the suggestion's first 93 tasks.
+_TASKS, _SET_ASIDE = TUNING[:93], TUNING[2:93:3]
+PARTS = {"tuning": [task for task in _TASKS if task not in _SET_ASIDE], "set-aside": _SET_ASIDE, "all": _TASKS}
 MULTIPLES = {"1/3": 1 / 3, "1": 1, "10": 10, "30": 30}
 
 

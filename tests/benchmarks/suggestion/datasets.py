@@ -1,11 +1,14 @@
 """The benchmark's data: real data sets that ship inside packages, each as (inputs, targets)."""
 
+import argparse
+import inspect
 from functools import cache
 from pydoc_data.topics import topics
 
 import numpy as np
 import torch
 from matplotlib import cbook
+from matplotlib.image import imread
 from sklearn import datasets as sklearn_data
 from torch.nn import functional
 
@@ -147,11 +150,6 @@ def next_character():
     return rows[:, :-1], rows[:, -1]
 
 
-def scaled_diabetes():
-    x, y = diabetes()
-    return x, _standardized(y)
-
-
 def few_mnist():
     return tuple(part[::4] for part in mnist())
 
@@ -198,3 +196,118 @@ def digit_views():
 
 def mnist_views():
     return _two_views(mnist()[0])
+
+
+def _windows(series, past):
+    windows = _floats(series).unfold(0, past + 1, 1)
+    return windows[:, :-1], windows[:, -1:]
+
+
+def carbon_dioxide():
+    """Next week's reading at Mauna Loa from the last 12. Inputs and targets are near 340, and not scaled."""
+    from statsmodels.datasets import co2
+
+    return _windows(co2.load_pandas().data["co2"].interpolate(), 12)
+
+
+def seasons():
+    """The next of 24 hourly readings that swing around 300. The targets are not scaled."""
+    hours = torch.arange(3000.0)
+    noise = torch.randn(3000, generator=torch.Generator().manual_seed(0))
+    x, y = _windows(300 + 40 * torch.sin(hours * torch.pi / 12) + 15 * torch.sin(hours * torch.pi / 84) + 3 * noise, 24)
+    return (x - 300) / 30, y
+
+
+def sea_temperatures():
+    """Next month's temperature of the Pacific from the last 12."""
+    from statsmodels.datasets import elnino
+
+    return _windows(_standardized(elnino.load_pandas().data.to_numpy()[:, 1:].flatten()), 12)
+
+
+def voters():
+    """Which of seven party preferences a voter of 1996 had."""
+    from statsmodels.datasets import anes96
+
+    table = anes96.load_pandas().data
+    return _standardized(table.drop(columns="PID")), _floats(table["PID"]).long()
+
+
+def _sea_floor():
+    heights = _floats(np.load(cbook.get_sample_data("topobathy.npz", asfileobj=False))["topo"])
+    return torch.cartesian_prod(*(torch.linspace(-2, 2, size) for size in heights.shape)), heights.reshape(-1, 1)
+
+
+def coast():
+    """Whether a place on a map lies above the sea."""
+    places, heights = _sea_floor()
+    return places, (heights[:, 0] > 0).long()
+
+
+def sea_floor():
+    places, heights = _sea_floor()
+    return places, _standardized(heights)
+
+
+def _portrait():
+    return _floats(imread(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)).copy()).permute(2, 0, 1) / 255
+
+
+def portrait_colours():
+    """A pixel's colour from waves of its coordinates."""
+    image = _portrait()[:, ::4, ::4]
+    places = torch.cartesian_prod(*(torch.linspace(0, torch.pi, size) for size in image.shape[1:]))
+    waves = [wave(places * frequency) for wave in (torch.sin, torch.cos) for frequency in (1, 2, 4, 8, 16)]
+    return torch.cat(waves, 1), image.flatten(1).T
+
+
+def portrait_patches():
+    cut = functional.unfold(_portrait()[None], 5, stride=6)[0].T
+    return cut, cut
+
+
+def noised_portrait():
+    return _noised(_standardized(portrait_patches()[0][:, :25]))
+
+
+def portrait_views():
+    return _two_views(_standardized(portrait_patches()[0]))
+
+
+def friedman():
+    """Friedman's (1991) first regression problem. Its targets lie between 0 and 30."""
+    x, y = sklearn_data.make_friedman1(6000, noise=1.0, random_state=0)
+    return _standardized(x), _floats(y)[:, None]
+
+
+def clusters():
+    """Eight classes of three clusters each, with 3% wrong labels."""
+    options = {"n_informative": 12, "n_classes": 8, "n_clusters_per_class": 3, "flip_y": 0.03, "class_sep": 1.5}
+    x, y = sklearn_data.make_classification(16_000, 32, random_state=0, **options)
+    return _standardized(x), torch.tensor(y)
+
+
+def shifted_digits():
+    """Each digit four times, at random places in a frame of 10 x 10."""
+    x, y = digits()
+    shifts = torch.randint(-1, 2, (4 * len(x), 2), generator=torch.Generator().manual_seed(0)).tolist()
+    framed = functional.pad(x.view(-1, 8, 8), (1, 1, 1, 1)).repeat(4, 1, 1)
+    moved = [image.roll(shift, (0, 1)) for image, shift in zip(framed, shifts, strict=True)]
+    return torch.stack(moved).flatten(1), y.repeat(4)
+
+
+def enlarged_digits():
+    x, y = digits()
+    return functional.interpolate(x.view(-1, 1, 8, 8), size=14, mode="bilinear").flatten(1), y
+
+
+def source_code():
+    """The next character of Python's `argparse` module."""
+    text = " ".join(inspect.getsource(argparse).split()).encode("ascii", "ignore")
+    rows = (torch.tensor(list(text)) - 32).unfold(0, 17, 17)
+    return rows[:, :-1], rows[:, 1:]
+
+
+def next_in_source_code():
+    rows = source_code()[0].flatten().unfold(0, 9, 2)
+    return rows[:, :-1], rows[:, -1]

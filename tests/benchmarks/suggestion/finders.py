@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import math
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_lrsched
-from lightning_lrsched import find_lr
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, find_lr
 
 from .records import recorded, trainable
 
@@ -21,9 +22,9 @@ QUIET = {"enable_progress_bar": False}
 
 
 class Module(pl.LightningModule):
-    def __init__(self, task, seed):
+    def __init__(self, task, seed, lr=1e-7):
         super().__init__()
-        self.task, self.net, self.lr = task, task.build(seed), 1e-7
+        self.task, self.net, self.lr = task, task.build(seed), lr
 
     def training_step(self, batch, batch_idx):
         return self.task.loss(self.net(batch[0]), batch[1])
@@ -54,6 +55,30 @@ def ours(task, seed, **options):
         return find_lr(Module(task, seed), device="cpu", run_steps=task.updates, trainer_kwargs=QUIET, **options)
 
     return recorded(("ours", _package_digest(), task.name, seed, options), run)
+
+
+class _StopInTheWarmup(pl.Callback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.lr, trainer.should_stop = optimizer.param_groups[0]["lr"], trainer.global_step == 1
+
+
+def applied(task, seed, budget=None):
+    """(the result, the peak rate that the run then trains at) of `apply=True` in a module with the habitual rate."""
+
+    def run():
+        test, stop, warmup = (
+            LRRangeTestCallback(apply=True, budget=budget),
+            _StopInTheWarmup(),
+            math.ceil(task.updates / 20),
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, **QUIET}
+            options |= {"accelerator": "cpu", "num_sanity_val_steps": 0, "default_root_dir": folder}
+            callbacks = [test, LRScheduleCallback("cosine", warmup=warmup), stop]
+            pl.Trainer(max_steps=task.updates, callbacks=callbacks, **options).fit(Module(task, seed, task.habitual_lr))
+        return test.result, stop.lr * warmup
+
+    return recorded(("applied", _package_digest(), task.name, seed, budget), run)
 
 
 def named_rules(task, seed):

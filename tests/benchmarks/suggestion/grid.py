@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .records import final_loss, validation_loss
+from .records import constant_rate_loss, final_loss, validation_loss
 
 GRID_FILE = Path(__file__).with_name("grid.json")
 SEEDS = (0, 1, 2)
@@ -84,3 +84,11 @@ class Truth:
         if not self.decades[0] <= math.log10(lr) <= self.decades[-1]:
             return self.excess_of_loss(final_loss(self.task, self.seed, lr))
         return math.exp(np.interp(math.log10(lr), self.decades, np.log(self.losses))) / self.losses.min() - 1
+
+
+def constant_rate_truth(task):
+    """One seed's full runs with no schedule, at the best peak rate of a cosine and up to 1.5 decades below it."""
+    top = round(4 * np.mean([math.log10(Truth(task, seed).best_lr) for seed in SEEDS]))
+    quarters = [top + offset for offset in (-6, -4, -3, -2, -1, 0)]
+    losses = [constant_rate_loss(task, 0, quarter) for quarter in quarters]
+    return Truth(task, 0, {"untrained": Truth(task, 0).untrained, "quarter_decades": quarters, "losses": losses})

@@ -59,3 +59,8 @@ def _orthogonalized(matrix):
         gram = matrix @ matrix.T
         matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
     return matrix
+
+
+# The rates that people write without looking: 0.1 for SGD, and otherwise the default of torch or of the paper.
+HABITUAL_RATES = {ADAMW: 1e-3, DECAYED_ADAMW: 1e-3, RMSPROP: 0.01, ADADELTA: 1.0, ADAGRAD: 0.01, Lion: 1e-4, Muon: 0.02}
+HABITUAL_RATES |= dict.fromkeys([SGD, MOMENTUM, NESTEROV, DECAYED_MOMENTUM], 0.1)

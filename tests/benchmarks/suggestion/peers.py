@@ -1,41 +1,15 @@
 """What people do in place of a range test, at a given cost in updates. Validation is free for them."""
 
 import math
-from functools import cache
 
-import numpy as np
-
-from .grid import SEEDS, Truth
 from .records import OTHER_BATCHES, cosine, final_loss, losses, recorded, trainable, validation_loss
-from .tasks import TUNING
 
 _HALF_DECADES = range(-3, 4)
 
 
-def _kind(task):
-    return getattr(task.optimizer, "func", task.optimizer), "momentum" in getattr(task.optimizer, "keywords", {})
-
-
-@cache
-def _habit(kind):
-    truths = [Truth(task, seed) for task in TUNING if _kind(task) == kind for seed in SEEDS]
-    harm = {
-        half: sum(
-            np.interp(half / 2, truth.decades, np.minimum(truth.losses / truth.losses.min(), 2)) for truth in truths
-        )
-        for half in range(-10, 3)
-    }
-    return 10 ** (min(harm, key=harm.get) / 2)
-
-
-def habitual_rate(task):
-    """The one rate that does best for this optimizer over the tuning tasks: a better habit than most people have."""
-    return _habit(_kind(task))
-
-
 def grid_of_short_runs(task, seed, cost):
     """Seven rates, half a decade apart around the habitual one, each with the whole schedule."""
-    rates = [habitual_rate(task) * 10 ** (half / 2) for half in _HALF_DECADES]
+    rates = [task.habitual_lr * 10 ** (half / 2) for half in _HALF_DECADES]
     ends = {lr: final_loss(task, seed, lr, cost // len(rates), seed + OTHER_BATCHES) for lr in rates}
     return min((lr for lr in rates if ends[lr] is not None), key=ends.get, default=None)
 
@@ -44,7 +18,7 @@ def optuna_with_pruning(task, seed, cost):
     """TPE over the same three decades, and successive halving of trials that are a fifth of the cost if they finish."""
     import optuna
 
-    length, left, habit = cost // 5, cost, habitual_rate(task)
+    length, left, habit = cost // 5, cost, task.habitual_lr
 
     def objective(trial):
         nonlocal left

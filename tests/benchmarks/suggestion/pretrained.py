@@ -3,7 +3,6 @@
 import copy
 from collections import OrderedDict
 from functools import cache
-from itertools import pairwise
 from pydoc_data.topics import topics
 
 import torch
@@ -14,7 +13,7 @@ from . import datasets
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
-RESNET = "timm/resnet18.a1_in1k"
+RESNETS = {18: "timm/resnet18.a1_in1k", 50: "timm/resnet50.a1_in1k"}
 
 
 @cache
@@ -27,6 +26,12 @@ def _chapter_words():
 def chapters():
     """Which chapter of Python's language reference eight words come from."""
     return _chapter_words()[1:]
+
+
+def word_order():
+    """Whether two pairs of neighbours among eight words were swapped."""
+    rows = _chapter_words()[1]
+    return torch.cat([rows, rows[:, [0, 2, 1, 3, 4, 6, 5, 7]]]), torch.arange(2).repeat_interleave(len(rows))
 
 
 @cache
@@ -82,29 +87,47 @@ class _Block(nn.Module):
         return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
 
 
+class _Bottleneck(nn.Module):
+    def __init__(self, fan_in, width):
+        super().__init__()
+        stride, inner = 2 if width == 2 * fan_in else 1, width // 4
+        self.conv1, self.bn1 = nn.Conv2d(fan_in, inner, 1, bias=False), nn.BatchNorm2d(inner)
+        self.conv2, self.bn2 = nn.Conv2d(inner, inner, 3, stride, 1, bias=False), nn.BatchNorm2d(inner)
+        self.conv3, self.bn3 = nn.Conv2d(inner, width, 1, bias=False), nn.BatchNorm2d(width)
+        shortcut = [nn.Conv2d(fan_in, width, 1, stride, bias=False), nn.BatchNorm2d(width)] if fan_in != width else []
+        self.downsample = nn.Sequential(*shortcut)
+
+    def forward(self, x):
+        inner = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())).relu()
+        return (self.bn3(self.conv3(inner)) + self.downsample(x)).relu()
+
+
 @cache
-def _resnet():
-    """timm's weights without timm, which needs a torchvision that was built for the same torch."""
+def _resnet(depth, stages):
+    """(the body, its width). timm's weights without timm, which needs a torchvision built for the same torch."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
+    block, first_width, counts = {18: (_Block, 64, (2, 2, 2, 2)), 50: (_Bottleneck, 256, (3, 4, 6, 3))}[depth]
+    layers, fan_in = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64)), 64
     layers |= {"act1": nn.ReLU(), "maxpool": nn.MaxPool2d(3, 2, 1)}
-    for stage, (fan_in, width) in enumerate(pairwise((64, 64, 128, 256, 512)), 1):
-        layers[f"layer{stage}"] = nn.Sequential(_Block(fan_in, width), _Block(width, width))
-    body, weights = nn.Sequential(layers), load_file(hf_hub_download(RESNET, "model.safetensors"))
-    body.load_state_dict({name: weight for name, weight in weights.items() if not name.startswith("fc.")})
-    return body
+    for stage, count in enumerate(counts[:stages]):
+        width = first_width * 2**stage
+        layers[f"layer{stage + 1}"] = nn.Sequential(*(block(width if at else fan_in, width) for at in range(count)))
+        fan_in = width
+    body, weights = nn.Sequential(layers), load_file(hf_hub_download(RESNETS[depth], "model.safetensors"))
+    body.load_state_dict({name: weights[name] for name in body.state_dict()})
+    return body, fan_in
 
 
 class ResNet(nn.Module):
-    """ResNet-18's first `stages` stages and a new head, all of it trained, on digits at 28 x 28."""
+    """A ResNet's first `stages` stages and a new head, all of it trained, on digits at 28 x 28."""
 
-    def __init__(self, stages):
+    def __init__(self, stages, depth=18):
         super().__init__()
         with torch.random.fork_rng():
-            self.body = copy.deepcopy(_resnet()[: 4 + stages])
-        self.head = nn.Linear(32 * 2**stages, 10)
+            self.body, width = copy.deepcopy(_resnet(depth, stages))
+        self.head = nn.Linear(width, 10)
 
     def forward(self, x):
         images = functional.interpolate(x.view(-1, 1, 14, 14), scale_factor=2, mode="bilinear")

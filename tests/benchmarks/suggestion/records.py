@@ -78,9 +78,9 @@ def cosine(updates):
     return [step / warmup for step in range(warmup)] + falls
 
 
-def full_run(task, seed, lr, updates=None, order=None):
+def full_run(task, seed, lr, updates=None, order=None, shape=cosine):
     """The validation loss after the task's schedule, squeezed into `updates`, or None if the run diverged."""
-    model, rates = task.build(seed), [lr * share for share in cosine(updates or task.updates)]
+    model, rates = task.build(seed), [lr * share for share in shape(updates or task.updates)]
     *_, last = losses(task, model, task.optimizer(trainable(model), lr=lr), rates, seed if order is None else order)
     final = validation_loss(task, model)
     return final if math.isfinite(last + final) else None
@@ -90,3 +90,9 @@ def final_loss(task, seed, lr, updates=None, order=None):
     """`full_run`, made once."""
     key = "final", task.name, seed, f"{lr:.4g}", updates or task.updates, seed if order is None else order
     return recorded(key, lambda: full_run(task, seed, lr, updates, order))
+
+
+def constant_rate_loss(task, seed, quarter):
+    """`full_run` with no schedule, made once. The rate is in quarter decades."""
+    key, lr = ("const", task.name, seed, quarter), 10 ** (quarter / 4)
+    return recorded(key, lambda: full_run(task, seed, lr, shape=lambda updates: [1] * updates))

@@ -13,35 +13,30 @@ def _by_finder(runs):
     }
 
 
-def _share(runs, chosen):
-    warned = [run["is_warned"] for run in runs if chosen(run["excess"])]
-    return f"{sum(warned)} of {len(warned)}"
-
-
 def tables(title, runs):
     print(f"\n{title}: {len({run['task'] for run in runs})} tasks\n")
-    print("| Finder | Median excess | 90th percentile | Within 10% | Lost |\n|---|---|---|---|---|")
+    print("| Finder | Median excess | 90th percentile | Lost | Over 10% worse than configured |\n" + "|---" * 5 + "|")
     for finder, own in _by_finder(runs).items():
-        excess = np.array([run["excess"] for run in own])
-        shares = f"{np.mean(excess <= GOOD):.0%} | {np.mean(excess > LOST):.1%}"
-        print(f"| {finder} | {np.median(excess):.1%} | {np.quantile(excess, 0.9):.0%} | {shares} |")
-    print("\n| Finder | Range holds the best | Median width | Lost and warned | Good and warned | Most of its limit |")
-    print("|---|---|---|---|---|---|")
+        excess, configured = (np.array([run[key] for run in own]) for key in ("excess", "configured_excess"))
+        counts = f"{sum(excess > LOST)} of {len(own)} | {np.mean((1 + excess) / (1 + configured) > 1 + GOOD):.1%}"
+        print(f"| {finder} | {np.median(excess):.1%} | {np.quantile(excess, 0.9):.0%} | {counts} |")
+    print("\n| Finder | Kept: unreliable | Kept: near | Range holds the best | Median width | Most of its limit |")
+    print("|---" * 6 + "|")
     for finder, own in _by_finder([run for run in runs if "range" in run]).items():
+        unreliable = np.mean([not run["is_reliable"] for run in own])
+        near = np.mean([run["is_reliable"] and np.isclose(run["lr"], run["configured"], atol=0) for run in own])
         holds = np.mean([bool(run["range"]) and run["range"][0] <= run["best"] <= run["range"][1] for run in own])
         width = np.median([np.log10(run["range"][1] / run["range"][0]) for run in own if run["range"]])
-        warned = f"{_share(own, lambda excess: excess > LOST)} | {_share(own, lambda excess: excess <= GOOD)}"
         used = max(run["cost"] / run["limit"] for run in own)
-        print(f"| {finder} | {holds:.0%} | {width:.2f} decades | {warned} | {used:.1%} |")
+        print(f"| {finder} | {unreliable:.0%} | {near:.0%} | {holds:.0%} | {width:.2f} decades | {used:.1%} |")
 
 
-def worst(runs, count=8):
+def worst(runs, count=12):
     print("\nThe worst runs of the range test:")
     for run in sorted((run for run in runs if "range" in run), key=lambda run: -run["excess"])[:count]:
         ratio = (run["lr"] or np.nan) / run["best"]
-        print(
-            f"  {run['finder']}, {run['task']}, seed {run['seed']}: {run['excess']:.0%}, at {ratio:.2g} times the best"
-        )
+        rate = f"{ratio:.2g} times the best{'' if run['is_reliable'] else ', which was the configured rate'}"
+        print(f"  {run['finder']}, {run['task']}, seed {run['seed']}: {run['excess']:.0%}, at {rate}")
 
 
 def wins(runs, ours):

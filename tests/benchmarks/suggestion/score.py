@@ -17,7 +17,7 @@ from .tasks import BY_NAME, SET_ASIDE, TASKS, TUNING
 
 PARTS = {"tuning": TUNING, "set-aside": SET_ASIDE, "all": TASKS}
 LONG, DEFAULT_COST = 3000, 350
-OURS, HABIT = "`auto`", "A habitual rate"
+OURS, HABIT = "`apply=True`", "The configured rate"
 
 
 def prepare_worker():
@@ -41,15 +41,20 @@ def row(family, budget):
 
 
 def our_runs(task, seed, replays):
+    """What `apply=True` trains at, and what `apply="always"` would."""
     for budget, limit in limits(task).items():
         if replays:
-            found = replay.answer(task, seed, budget and limit)
-            is_warned, cost = not found or bool(found.open_side) or not found.has_learnt, limit
+            found = replay.search(task, seed, budget and limit)[0].answer
+            is_reliable, cost = found is not None and not found.doubt, limit
+            lr = found.suggestion if is_reliable else task.habitual_lr
         else:
-            found = finders.ours(task, seed, budget=budget)
-            is_warned, cost = found.warning is not None, found.cost
-        answer = {"lr": found and found.suggestion, "range": found and found.good_range}
-        yield row(OURS, budget) | answer | {"is_warned": is_warned, "cost": cost, "limit": limit}
+            found, lr = finders.applied(task, seed, budget)
+            is_reliable, cost = found.reliable, found.cost
+        answer = {"lr": lr, "range": found and found.good_range, "is_reliable": is_reliable}
+        yield row(OURS, budget) | answer | {"cost": cost, "limit": limit}
+        if budget is None:
+            yield {"finder": '`apply="always"`', "lr": (found and found.suggestion) or task.habitual_lr}
+    yield row(HABIT, None) | {"lr": task.habitual_lr, "limit": 0}
 
 
 def peer_runs(task, seed):
@@ -61,7 +66,6 @@ def peer_runs(task, seed):
                 yield row(family, budget) | {"lr": search(task, seed, limit), "limit": limit}
         for family, train in {"Schedule-free AdamW": peers.schedule_free, "Prodigy": peers.prodigy}.items():
             yield row(family, None) | {"loss": train(task, seed), "limit": 0}
-    yield row(HABIT, None) | {"lr": peers.habitual_rate(task), "limit": 0}
     lrs = {"`auto`, `trials=0`": finders.ours(task, seed, trials=0).suggestion} | finders.named_rules(task, seed)
     for name, finder in {
         "Lightning's Tuner": finders.lightning_tuner,
@@ -80,6 +84,7 @@ def score(name, seed, arguments):
             run["loss"] = run["lr"] and final_loss(task, seed, run["lr"])
         run["excess"] = truth.excess_of_loss(run["loss"]) if "loss" in run else truth.excess_of_rate(run["lr"])
         run |= {"task": name, "seed": seed, "best": truth.best_lr, "updates": task.updates}
+        run |= {"configured": task.habitual_lr, "configured_excess": truth.excess_of_rate(task.habitual_lr)}
     return runs
 
 
@@ -95,7 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=PARTS, default="all", help="tune on the tuning part alone")
     parser.add_argument("--no-peers", action="store_true", help="score auto alone")
-    parser.add_argument("--replay", action="store_true", help="score auto's policies on recorded trials")
+    parser.add_argument("--replay", action="store_true", help="score auto's search on recorded trials")
     parser.add_argument("--exact", action="store_true", help="make a full run at each suggested rate")
     parser.add_argument("--regrid", action="store_true", help="measure the stored grid again; several core-hours")
     parser.add_argument("--save", type=Path, help="a JSON file for every single result")

@@ -1,4 +1,4 @@
-"""The benchmark's tasks. Every third one is set aside: nothing in `method="auto"` may be tuned on it."""
+"""The benchmark's tasks. Nothing in `method="auto"` may be tuned on those that are set aside."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from .optimizers import (
     ADAMW,
     DECAYED_ADAMW,
     DECAYED_MOMENTUM,
+    HABITUAL_RATES,
     MOMENTUM,
     NESTEROV,
     RMSPROP,
@@ -42,6 +43,10 @@ class Task:
     def can_go_negative(self):
         return self.loss in (net.gaussian_likelihood, net.poisson_likelihood)
 
+    @property
+    def habitual_lr(self):
+        return HABITUAL_RATES[self.optimizer]
+
     @cached_property
     def split(self):
         """(training, validation), the same for every seed."""
@@ -60,7 +65,7 @@ def new(maker, *args, **kwargs):
 
 
 # fmt: off
-TASKS = [
+TUNING = [
     Task("digits-mlp-adamw", data.digits, new(mlp, 64, 64, 10), ADAMW, 32, 600),
     Task("digits-mlp-sgd", data.digits, new(mlp, 64, 64, 64, 10), SGD, 32, 800),
     Task("mnist-mlp-momentum", data.mnist, new(mlp, 196, 64, 10), MOMENTUM, 64, 600),
@@ -166,9 +171,46 @@ TASKS = [
     Task("chars-transformer-adamw-long", data.characters, new(net.CharacterTransformer, True, depth=1), ADAMW, 4, 3000),
     Task("visits-poisson-adamw-longest", data.doctor_visits, new(mlp, 9, 48, 48, 1), ADAMW, 32, 12000,
          net.poisson_likelihood),
+    Task("resnet50-momentum", data.mnist, new(pretrained.ResNet, 2, 50), MOMENTUM, 8, 400, most_held=512),
+    Task("mnist-plain-deep-momentum", data.mnist, new(mlp, 196, *[48] * 6, 10), MOMENTUM, 32, 1500),
+    Task("seasons-unscaled-l1-adamw", data.seasons, new(mlp, 24, 16, 1), ADAMW, 32, 1000, l1_loss),
+]
+
+SET_ASIDE = [
+    Task("shifted-mlp-adamw", data.shifted_digits, new(mlp, 100, 96, 48, 10, activation=nn.GELU), ADAMW, 64, 800),
+    Task("shifted-cnn-bn-momentum", data.shifted_digits, new(cnn, 10, width=12), MOMENTUM, 32, 500),
+    Task("shifted-cnn-rmsprop", data.shifted_digits, new(cnn, 10, batch_norm=False), RMSPROP, 32, 500),
+    Task("shifted-gru-adamw", data.shifted_digits, new(net.Recurrent, nn.GRU, 20, 10), ADAMW, 32, 500),
+    Task("shifted-postnorm-adamw", data.shifted_digits, new(net.RowTransformer, 10, False, depth=1), ADAMW, 16, 600),
+    Task("shifted-plain-deep-nesterov", data.shifted_digits, new(mlp, 100, *[48] * 5, 10), NESTEROV, 32, 1200),
+    Task("clusters-mlp-sgd", data.clusters, new(mlp, 32, 64, 64, 8), SGD, 32, 1000),
+    Task("clusters-mlp-bn-adamw", data.clusters, new(mlp, 32, 64, 64, 8, norm=nn.BatchNorm1d), ADAMW, 64, 700),
+    Task("clusters-mlp-adadelta", data.clusters, new(mlp, 32, 96, 8), ADADELTA, 32, 700),
+    Task("voters-mlp-adamw", data.voters, new(mlp, 10, 32, 7, dropout=0.1), ADAMW, 32, 400),
+    Task("coast-mlp-momentum", data.coast, new(mlp, 2, 48, 48, 2), MOMENTUM, 64, 1000),
+    Task("source-lstm-adamw", data.source_code, new(net.CharacterRecurrent, nn.LSTM), ADAMW, 16, 600),
+    Task("source-prenorm-adamw", data.source_code, new(net.CharacterTransformer, True, depth=1), ADAMW, 16, 500),
+    Task("temperatures-rnn-sgd", data.sea_temperatures, new(net.Recurrent, nn.RNN, 3, 1), SGD, 16, 600, mse_loss),
+    Task("friedman-unscaled-momentum", data.friedman, new(mlp, 10, 48, 48, 1), MOMENTUM, 32, 800, mse_loss),
+    Task("friedman-likelihood-adamw", data.friedman, new(mlp, 10, 48, 2), ADAMW, 64, 1000, net.gaussian_likelihood),
+    Task("co2-unscaled-l1-adamw", data.carbon_dioxide, new(mlp, 12, 16, 1), ADAMW, 32, 800, l1_loss),
+    Task("portrait-autoencoder-adamw", data.portrait_patches, new(mlp, 75, 48, 8, 48, 75), ADAMW, 32, 1000, mse_loss),
+    Task("resnet50-nesterov", data.enlarged_digits, new(pretrained.ResNet, 2, 50), NESTEROV, 8, 300, most_held=256),
+    Task("bert-order-adapters-adamw", pretrained.word_order, new(pretrained.SentenceClassifier, data.PRETRAINED, 8),
+         ADAMW, 16, 300, most_held=512),
+    Task("clusters-mlp-adamw-long", data.clusters, new(mlp, 32, 64, 64, 8, dropout=0.1), ADAMW, 32, 4000),
+    Task("clusters-mlp-momentum-long", data.clusters, new(mlp, 32, 64, 8, norm=nn.LayerNorm), MOMENTUM, 16, 5000),
+    Task("shifted-mlp-sgd-long", data.shifted_digits, new(mlp, 100, 64, 10), SGD, 16, 4000),
+    Task("shifted-mlp-lion", data.shifted_digits, new(mlp, 100, 48, 10, dropout=0.1), Lion, 64, 3000),
+    Task("source-mlp-adamw-long", data.next_in_source_code, new(net.character_mlp, 48), ADAMW, 32, 6000),
+    Task("floor-mlp-nesterov-long", data.sea_floor, new(mlp, 2, 48, 48, 1), NESTEROV, 32, 5000, mse_loss),
+    Task("portrait-colours-adamw-long", data.portrait_colours, new(mlp, 20, 64, 64, 3), ADAMW, 64, 4000, mse_loss),
+    Task("portrait-denoiser-rmsprop", data.noised_portrait, new(mlp, 29, 64, 64, 25, activation=nn.SiLU), RMSPROP, 32,
+         4000, mse_loss),
+    Task("portrait-contrastive-adamw", data.portrait_views, new(mlp, 75, 64, 16), ADAMW, 32, 3000, net.contrastive),
+    Task("friedman-mlp-adagrad", data.friedman, new(mlp, 10, 64, 1, activation=nn.Tanh), ADAGRAD, 16, 8000, mse_loss),
 ]
 # fmt: on
 
-SET_ASIDE = TASKS[2::3]
-TUNING = [task for task in TASKS if task not in SET_ASIDE]
+TASKS = TUNING + SET_ASIDE
 BY_NAME = {task.name: task for task in TASKS}

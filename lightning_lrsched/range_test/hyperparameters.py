@@ -1,0 +1,199 @@
+"""Find the module's hyperparameters that set the learning rate, and change them along with it."""
+
+import copy
+import math
+import re
+import warnings
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import partial
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from lightning_lrsched._core.rates import Rates
+from lightning_lrsched._lightning.engines import optimizers_of
+from lightning_lrsched._lightning.flavour import LightningModule, Trainer
+from lightning_lrsched._lightning.loops import configure_optimizers_again
+from lightning_lrsched._lightning.set_aside import active_configs
+from lightning_lrsched._lightning.trainer import initial_hparams
+from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched.range_test.peaks import Outlook, look_ahead_under
+
+USUAL_NAMES = ("lr", "learning_rate")
+_RATE_NAME = re.compile(r"(lr|learning_?rate)$", re.IGNORECASE)
+_NUMBER = re.compile(r"\d*\.?\d+([eE]-?\d+)?")  # PyYAML reads `1e-3` as text
+_DEEPEST, _WIDEST = 4, 256  # of the nested configs that are searched
+
+ModuleRates = dict[str, dict[str, float]]
+"""Values by their holder ("attribute", "hparam" or "initial_hparam") and their dotted name."""
+
+
+class RateSources(NamedTuple):
+    """The module's values from which `configure_optimizers` builds the tested rates.
+
+    Attributes:
+        names: Their dotted names.
+        set_all_groups: Whether multiplying these values multiplies the peak rate of every tested group alike.
+    """
+
+    names: Sequence[str] = ()
+    set_all_groups: bool = False
+
+
+def _holders(module: LightningModule) -> dict[str, MutableMapping[str, Any]]:
+    return {"attribute": vars(module), "hparam": module.hparams, "initial_hparam": initial_hparams(module)}
+
+
+def _members(config: Any) -> Mapping[Any, Any]:
+    if isinstance(config, partial):
+        return config.keywords
+    if isinstance(config, (Namespace, SimpleNamespace)) or (is_dataclass(config) and not isinstance(config, type)):
+        return getattr(config, "__dict__", {})
+    return config if isinstance(config, Mapping) and len(config) <= _WIDEST else {}
+
+
+def _numbers(members: Mapping[Any, Any], depth: int = _DEEPEST) -> Iterator[tuple[str, float]]:
+    """Yield the dotted name and the value of each number that could be a rate."""
+    for name in [name for name in members if isinstance(name, str) and name.isidentifier() and name[0] != "_"]:
+        with suppress(Exception):  # OmegaConf raises for a value that is missing
+            value = members[name]
+            if isinstance(value, Real) or (isinstance(value, str) and _NUMBER.fullmatch(value)):
+                if 0 < float(value) < math.inf and not isinstance(value, bool):
+                    yield name, float(value)
+            elif depth > 1:
+                yield from ((f"{name}.{inner}", number) for inner, number in _numbers(_members(value), depth - 1))
+
+
+def _read(module: LightningModule) -> ModuleRates:
+    return {place: dict(_numbers(holder)) for place, holder in _holders(module).items()}
+
+
+def _replaced(config: Any, path: Sequence[str], value: float) -> Any:
+    """Return a copy of `config` with `value` at `path`. The caller may build other modules from the original."""
+    if not path:
+        return value
+    member = _replaced(_members(config)[path[0]], path[1:], value)
+    if isinstance(config, partial):
+        return partial(config, **{path[0]: member})
+    changed = copy.copy(config)
+    (changed if isinstance(changed, MutableMapping) else vars(changed))[path[0]] = member
+    return changed
+
+
+def write(holder: MutableMapping[str, Any], values: Mapping[str, float]) -> None:
+    """Set those of the dotted names that `holder` has."""
+    for name in values.keys() & dict(_numbers(holder)).keys():
+        first, *rest = name.split(".")
+        holder[first] = _replaced(holder[first], rest, values[name])
+
+
+def set_module_rates(module: LightningModule, rates: ModuleRates) -> None:
+    """Write the values to the module's attributes and hyperparameters."""
+    for place, holder in _holders(module).items() if rates else ():
+        write(holder, rates.get(place, {}))
+
+
+def has_other_rates(module: LightningModule, rates: ModuleRates) -> bool:
+    """Return whether the user has changed one of the values since they were written."""
+    now = _read(module) if rates else {}
+    return any(now[place].get(name, rate) != rate for place in rates for name, rate in rates[place].items())
+
+
+def scaled(module: LightningModule, names: Collection[str], factor: float) -> ModuleRates:
+    """Return the named values, multiplied by `factor`."""
+    return {
+        place: {name: tidy(value * factor) for name, value in values.items() if name in names}
+        for place, values in _read(module).items()
+    }
+
+
+def tidy(rate: float) -> float:
+    """Remove the rounding error of a division and a multiplication."""
+    return float(f"{rate:.14g}")
+
+
+def named_like_a_rate(module: LightningModule) -> list[str]:
+    """Return the hyperparameters with a name such as `lr` or `max_lr`, the usual names first."""
+    names = [name for name, _ in _numbers(module.hparams) if _RATE_NAME.search(name)]
+    return sorted(names, key=lambda name: name not in USUAL_NAMES)
+
+
+def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
+    """Double each candidate, call `configure_optimizers`, and keep the candidates that double the rates.
+
+    Names alone cannot tell: `lr` may be unused, or be overridden by the `max_lr` of `OneCycleLR`. This runs the user's
+    code, so call it only where the module's state will be restored.
+    """
+    module = trainer.lightning_module
+    values = _read(module)
+    hparams, attributes = values["hparam"], values["attribute"]
+    bases = [base for index in indices for base in Rates(optimizers_of(trainer)[index]).bases_as_given()]
+    named = {name: hparams[name] for name in named_like_a_rate(module)}
+    named |= {
+        name: attributes[name] for name in USUAL_NAMES if name in attributes and attributes[name] not in named.values()
+    }
+    # `__init__` may keep a value in attributes of other names. Those are doubled with it, unless it is ambiguous.
+    copies = {name: [name] for name in [*named, *(name for name in hparams if hparams[name] in bases)]}
+    for name, value in named.items():
+        if list(named.values()).count(value) == 1:
+            copies[name] += [other for other in attributes if attributes[other] == value and other not in hparams]
+
+    before = _built_with(trainer, indices, ()) if copies else None
+    found, set_all_groups = ([], False) if before is None else _that_double(trainer, indices, before, copies)
+    is_from_the_cli = "configure_optimizers" in vars(module)  # whose `--optimizer` knows nothing of the module
+    if not found and not is_from_the_cli and (before is None or _may_hide_a_rate(module)):
+        found, set_all_groups = [name for name in named if named[name] in bases], True
+    names = [*found, *(other for name in found for other in copies[name] if other in USUAL_NAMES)]
+    return RateSources(list(dict.fromkeys(names)), bool(found) and set_all_groups)
+
+
+def _that_double(
+    trainer: Trainer, indices: Sequence[int], before: Sequence[Outlook], candidates: Mapping[str, list[str]]
+) -> tuple[list[str], bool]:
+    """Return the candidates that each double more of the rates, and whether together they double every peak."""
+    found: list[str] = []
+    best, all_of_them = (0, 0), _count_scaled(before, before, 1)
+    # Twice, because a floor such as `min_lr` shows its effect only once the peak's hyperparameter is doubled.
+    for name in list(candidates) * 2:
+        if name not in found and best != all_of_them:
+            after = _built_with(trainer, indices, [each for key in (*found, name) for each in candidates[key]])
+            if (count := _count_scaled(before, after or [], 2)) > best:
+                found, best = [*found, name], count
+    return found, best[0] == all_of_them[0]
+
+
+def _built_with(trainer: Trainer, indices: Sequence[int], doubled: Collection[str]) -> list[Outlook] | None:
+    """Return the rates of newly built optimizers, or None if the module cannot build new ones."""
+    module = trainer.lightning_module
+    with suppress(Exception), Patches() as patches, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for place, values in scaled(module, doubled, 2).items():
+            holder = _holders(module)[place]
+            for first in {name.partition(".")[0] for name in values}:
+                patches.set(holder, first, holder[first])
+            write(holder, values)
+        optimizers, schedulers = configure_optimizers_again(trainer)
+        if not any(new is old for new in optimizers for old in optimizers_of(trainer)):
+            if len(active_configs(trainer)) < len(trainer.lr_scheduler_configs):  # `replace_scheduler=True`
+                return [Outlook([float(optimizers[index].defaults["lr"])]) for index in indices]
+            return [look_ahead_under(trainer, Rates(optimizers[index]), schedulers[index]) for index in indices]
+    return None
+
+
+def _count_scaled(before: Sequence[Outlook], after: Sequence[Outlook], factor: float) -> tuple[int, int]:
+    """Count the groups whose peak, and the optimizers whose whole curve, has been multiplied by `factor`."""
+    pairs, is_close = list(zip(before, after, strict=False)), partial(math.isclose, rel_tol=1e-6)
+    peaks = [pair for old, new in pairs for pair in zip(old.peaks, new.peaks, strict=False)]
+    return (
+        sum(is_close(factor * old, new) for old, new in peaks),
+        sum(is_close(factor * old.area, new.area) for old, new in pairs if old.area),
+    )
+
+
+def _may_hide_a_rate(module: LightningModule) -> bool:
+    """Return whether `__init__` may have put a hyperparameter into a closure, where doubling it has no effect."""
+    held = [value for name, value in vars(module).items() if name[0] != "_" and "opt" in name.lower()]
+    return any(callable(value) and not isinstance(value, type) for value in held)
