@@ -27,7 +27,7 @@ def measure_run(trainer: Trainer) -> Run:
         max_epochs = max_epochs and averaging.swa_end + 1  # it adds an epoch with no updates, for batch norm
     max_steps = None if trainer.max_steps == -1 else trainer.max_steps
     timer = time_limit(trainer) if max_epochs is None and max_steps is None else None
-    max_time = None if timer is None else round(_seconds_of(timer) * SECOND)
+    max_time = None if timer is None else round(seconds_of(timer) * SECOND)
     stretches, carries = tuple(sorted(accumulation.items())), carries_windows(trainer)
     max_steps = _steps_of_the_engine(trainer, max_steps) if carries and max_steps is not None else max_steps
     return Run(batches_per_epoch(trainer), max_epochs, max_steps, stretches, max_time=max_time, carries_windows=carries)
@@ -58,10 +58,11 @@ def _steps_of_the_engine(trainer: Trainer, max_steps: int) -> int | None:
 def time_limit(trainer: Trainer) -> Timer | None:
     """The timer behind `max_time`."""
     timers = [timer for timer in callbacks_of(trainer, Timer) if timer.time_remaining() is not None]
-    return min(timers, key=_seconds_of, default=None)
+    return min(timers, key=seconds_of, default=None)
 
 
-def _seconds_of(timer: Timer) -> float:
+def seconds_of(timer: Timer) -> float:
+    """Return the time that it allows the run."""
     return timer._duration or 0.0
 
 

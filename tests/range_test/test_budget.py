@@ -397,13 +397,17 @@ def test_no_trial_is_longer_than_the_run():
 
 
 def test_the_console_gives_the_plan_first_and_then_each_stage(lines):
-    result = search("25%", trainer={"max_steps": 4000})
+    class Agrees(Validates):
+        def report(self, loss):
+            self.log("val_loss", bowl(self.peak, -2))
+
+    result = search(1000, Agrees(), trainer={"max_steps": 5000})
     plan, quick, long, outcome, advice = lines()
     assert re.search("at most 1000 updates.*5% warmup and a cosine.*val_loss", plan)
     assert "training loss in trials" in quick and f"val_loss in trials of {result.stages[-1].updates} updates" in long
     assert all(f"{trial.loss:.4g} at {trial.lr:.2g}" in quick + long for trial in result.trials)
     assert "suggested lr" in outcome and "`budget='100%'`" in advice and result.advice in advice
-    assert result.extrapolation == 4000 / result.stages[-1].updates
+    assert result.extrapolation == 5000 / result.stages[-1].updates
 
 
 @pytest.mark.slow
@@ -413,12 +417,11 @@ def test_the_figure_shows_each_stage_and_names_the_values():
             self.log("$_^$", loss)
 
     result = search(3000, Dollars(), monitor="$_^$", trainer={"max_steps": 3000})
-    left, right = (figure := result.plot()).axes
-    figure.savefig("figure.png")
-    assert (left.get_ylabel(), right.get_ylabel()) == ("Training loss", "$_^$")
-    labels = [text.get_text() for text in right.get_legend().get_texts()]
-    assert len(result.stages) == len(list(groupby(trial.updates for trial in result.trials))) == 3
-    assert all(f"trials of {stage.updates} updates, by {stage.judged_by}" in labels for stage in result.stages)
+    (figure := result.plot()).savefig("figure.png")
+    assert [panel.get_ylabel() for panel in figure.axes] == ["Training loss", "Training loss", "$_^$"]
+    lengths = [updates for updates, _ in groupby(trial.updates for trial in result.trials)]
+    assert [panel.get_title() for panel in figure.axes] == ["Sweep", *(f"Trials of {each} updates" for each in lengths)]
+    assert "configured: 1" in [text.get_text() for text in figure.legends[0].get_texts()]
     assert RangeTestResult.load("lr_range_test/result.json") == result
 
 
@@ -449,7 +452,7 @@ def test_long_trials_on_a_stream_say_that_they_repeat_its_batches():
     assert any("went round its first 256 batches" in text for text in texts)
 
 
-UNDER_A_BUDGET = {"num_steps": 100, "trials": 5, "trial_steps": None, "budget": 70}
+UNDER_A_BUDGET = {"num_steps": 100, "trials": None, "trial_steps": None, "budget": 70}
 
 
 @pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in ("validation loss", "compiled")])

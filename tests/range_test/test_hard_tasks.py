@@ -37,12 +37,11 @@ def test_a_sentence_encoder_with_adapters():
 
 
 @pytest.mark.pretrained
-def test_a_resnet_whose_sweep_is_chaotic():
-    task = BY_NAME["resnet-momentum"]
-    result, best = found(task), Truth(task, 0).best_lr
-    is_told = "learnt nothing" in (result.warning or "")
-    assert result.good_range[0] <= best <= result.good_range[1] or is_told
-    assert abs(math.log10(result.suggestion / best)) <= 0.5 or is_told
+@pytest.mark.parametrize("name", ["resnet-momentum", "resnet50-momentum"])
+def test_a_pretrained_resnet_whose_first_updates_are_unstable_is_unreliable(name):
+    result = found(BY_NAME[name], seed=1)
+    assert not result.reliable and "stable only at rates that hardly move the weights" in result.warning
+    assert abs(math.log10(result.suggestion / Truth(BY_NAME[name], 1).best_lr)) <= 0.5
 
 
 def noisy_rows():

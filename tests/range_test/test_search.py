@@ -17,7 +17,7 @@ from tests.range_test.test_sweep import SEEN, Scripted, sweep, valley_at
 
 READING = Reading(None, lowest_lr=1e-7, highest_lr=10, floor=-1.9, start=1, fall=0.5, noise=0.01)
 LONG = {"trials": None, "trainer": {"max_steps": 1000}}
-WALK, HARMLESS, FIXED_STEPS, MOMENTUM, NO_DECAY, BELOW, ABOVE = 0.72, 0.67, 0.36, 0.42, 0.2, 0.5, 0.35
+WALK, HARMLESS, FIXED_STEPS, MOMENTUM, NO_DECAY, BELOW, ABOVE = 0.73, 0.58, 0.29, 0.28, 0.25, 0.64, 0.38
 
 
 def answer(run_length=500, ends=(0.5, 0, 0.5), distance=0.5, late_distance=0.1, updates=50, **scope):
@@ -58,12 +58,9 @@ def test_the_good_range_grows_with_the_length_of_the_run(run_length, scale):
     assert np.log10(answer(run_length).good_range) == pytest.approx(expected, abs=0.005)
 
 
-@pytest.mark.parametrize(
-    ("configured", "updates", "expected"),
-    [(0.0055, 50, 0.0055), (0.019, 50, 0.019), (0.0045, 50, 0.01), (0.0055, 200, 0.01), (0.008, 200, 0.008)],
-)
-def test_a_configured_rate_that_the_trials_cannot_tell_from_the_best_is_the_suggestion(configured, updates, expected):
-    assert answer(configured_lr=configured, updates=updates).suggestion == expected
+@pytest.mark.parametrize(("configured", "expected"), [(0.008, 0.008), (0.013, 0.013), (0.007, 0.01), (0.014, 0.01)])
+def test_a_configured_rate_that_the_trials_cannot_tell_from_the_best_is_the_suggestion(configured, expected):
+    assert answer(configured_lr=configured).suggestion == expected
 
 
 def test_a_start_that_is_unstable_under_momentum_gives_a_guess_that_moves_the_weights():
@@ -122,7 +119,7 @@ class Moves(Scripted):
     [({"momentum": 0.9}, True), ({"momentum": 0.9, "dampening": 0.9}, False)],
 )
 def test_only_momentum_that_sums_gradients_is_allowed_for(options, is_allowed_for):
-    plain, other = (sweep(Moves(valley_at(-3), **given), max_lr=1e-3, **LONG) for given in ({}, options))
+    plain, other = (sweep(Moves(valley_at(-3), **given), **LONG) for given in ({}, options))
     assert (other.suggestion < 0.8 * plain.suggestion) == is_allowed_for and other.trials == plain.trials
 
 

@@ -11,7 +11,7 @@ from torch.optim import Rprop
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.ranks import PeerError, Ranks, Status
-from lightning_lrsched._lightning.run_length import measure_run, step_tracker
+from lightning_lrsched._lightning.run_length import seconds_of, step_tracker, time_limit
 from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched._reporting.progress import progress
 from lightning_lrsched.range_test import doubt, report
@@ -32,7 +32,7 @@ from lightning_lrsched.range_test.sizes import Sizes, run_to_come
 from lightning_lrsched.range_test.suggest.answer import Answer, Scope
 from lightning_lrsched.range_test.suggest.curve import finite_part, sweep_rates
 from lightning_lrsched.range_test.suggest.search import USUAL_LENGTH, Search
-from lightning_lrsched.schedules.clocks import SECOND, STEP
+from lightning_lrsched.schedules.clocks import STEP
 from lightning_lrsched.schedules.description import describe
 
 _CLEARLY_HIGHER = 1.5  # nearly the quarter decade between two trials
@@ -53,8 +53,8 @@ def run_test(
     for rates in tested.values() if settings.momentum is not None else ():
         rates.require_momentum()
     meter, test = start_meter(settings.budget, run, trainer.accumulate_grad_batches, sizes), None
-    if settings.budget is None and not settings.stop_after and (max_time := measure_run(trainer).max_time):
-        meter = Stopwatch(_SHARE_OF_MAX_TIME * max_time / SECOND / len(settings.epochs))
+    if settings.budget is None and not settings.stop_after and (timer := time_limit(trainer)) is not None:
+        meter = Stopwatch(_SHARE_OF_MAX_TIME * seconds_of(timer) / len(settings.epochs))
     lrs = sweep_rates(settings.min_lr, settings.last_lr, settings.points(run, sizes), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
     peaks = {rates: look_ahead(trainer, rates).peaks for rates in tested.values()}

@@ -78,8 +78,8 @@ class Trials:
     def _run_round(
         self, search: Search, plan: Plan, judge: Judge, shape: Callable[[float, int], _Updates], overhead: float = 0.0
     ) -> None:
-        count = 0
-        while count < plan.trials and plan.length + overhead <= self._runner.left() and (lr := search.ask()):
+        count, cost = 0, plan.length + overhead - 1e-6  # rounding must not cost the last trial
+        while count < plan.trials and cost <= self._runner.left() and (lr := search.ask()):
             if (trial := self._try(lr, shape(lr, plan.length), judge)) is None:
                 break
             search.tell(trial)

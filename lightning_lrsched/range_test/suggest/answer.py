@@ -16,11 +16,11 @@ from lightning_lrsched.range_test.suggest.trials import Round
 # In decades.
 _SWEEP_MARGIN = 0.35  # the sweep's loss answers late to a rate that is too high
 _FURTHEST = 1.8  # of run length, past which the best rate has stopped falling
-_RESOLUTION = 0.3  # what trials of the usual length cannot tell apart
-_STILL_FALLING = 2.0  # from the first half of the sweep's fall to the best rate; under 1.7 on supervised tasks
+_RESOLUTION = 0.125  # half of the smallest step between two trials
+_STILL_FALLING = 2.0  # from half of the sweep's fall to its lowest loss; self-supervised nets take 2.5 to 4
 # Distances, as multiples of the weights' norm, in trials of the usual length.
 _USUAL_LENGTH = 50
-_STALLED, _USUAL_DISTANCE, _LEARNING, _SCATTERED = 0.02, 0.05, 0.3, 10.0
+_STALLED, _USUAL_DISTANCE, _LEARNING = 0.02, 0.05, 0.3
 
 Doubt = Literal["no learning", "collapse", "unstable start"]
 
@@ -76,17 +76,12 @@ def _around(scope: Scope, middle: float, below: float, above: float) -> Answer:
     return Answer(rates[0], (rates[1], rates[2]))
 
 
-def falls_for_too_long(reading: Reading, lr: float) -> bool:
-    """Return whether the loss was still falling far above the rates that did most of the learning."""
-    return math.log10(lr) - reading.half_fall > _STILL_FALLING
-
-
 def from_sweep(reading: Reading) -> Answer | None:
     """Return the floor of the sweep's valley, less a margin."""
     if reading.problem is not None:
         return None
     answer = _around(Scope(reading, reading.highest_lr), reading.floor - _SWEEP_MARGIN, 1, 2 * _SWEEP_MARGIN)
-    return answer._replace(doubt="collapse") if falls_for_too_long(reading, 10**reading.floor) else answer
+    return answer._replace(doubt="collapse") if reading.floor - reading.half_fall > _STILL_FALLING else answer
 
 
 def evidence_of(scope: Scope, trials: Round) -> Evidence:
@@ -104,11 +99,6 @@ def evidence_of(scope: Scope, trials: Round) -> Evidence:
     )
 
 
-def resolution(updates: int) -> float:
-    """Return the decades within which trials of this length cannot tell a rate from the configured one."""
-    return _RESOLUTION * math.sqrt(min(_USUAL_LENGTH / updates, 1))
-
-
 def from_trials(scope: Scope, trials: Round) -> Answer | None:
     """Return the best rate of the trials, lowered for the length of the run."""
     if not trials.has_learnt:
@@ -121,7 +111,7 @@ def from_trials(scope: Scope, trials: Round) -> Answer | None:
         middle = math.log10(best.lr * _USUAL_DISTANCE / best.distance)
     configured = scope.configured_lr
     is_as_good = scope.reading.lowest_lr <= configured <= scope.highest_lr and not (doubt or side)
-    is_as_good = is_as_good and abs(math.log10(configured) - middle) < resolution(trials.updates)
+    is_as_good = is_as_good and abs(math.log10(configured) - middle) < _RESOLUTION
     scale = float(range_scale(evidence.extrapolation))
     below, above = max(RANGE_BELOW * scale, side < 0), max(RANGE_ABOVE * scale, side > 0)
     suggestion, good_range, *_ = _around(scope, middle, below + bool(doubt), above + bool(doubt))
@@ -131,13 +121,19 @@ def from_trials(scope: Scope, trials: Round) -> Answer | None:
 
 
 def _doubt(scope: Scope, trials: Round) -> Doubt | None:
-    best, growth = trials.best, math.sqrt(trials.updates / _USUAL_LENGTH)
-    if trials.is_level:
+    best, reading = trials.best, scope.reading
+    # Under momentum, the rate that leaves a plateau soonest is often one at which the full run breaks down.
+    if trials.is_level or (scope.momentum and reading.problem is not None and trials.hardly_fell):
         return "no learning"
-    if falls_for_too_long(scope.reading, best.lr) or best.late_distance > _SCATTERED * max(growth, 1):
+    is_still_falling = max(reading.floor, best.quarter / 4) - reading.half_fall > _STILL_FALLING
+    if is_still_falling and any(trial.distance > 1 for trial in trials.trials):
         return "collapse"
     # SGD's steps grow with the gradient, which a pretrained net with a new head has very large at first.
-    if scope.momentum and trials.open_side < 1 and 0 < best.distance < _STALLED * min(growth, 1):
+    if (
+        scope.momentum
+        and trials.open_side < 1
+        and 0 < best.distance < _STALLED * min(trials.updates / _USUAL_LENGTH, 1)
+    ):
         return "unstable start"
     return None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-RANGE_BELOW, RANGE_ABOVE = 0.5, 0.35  # of `good_range`, for a run as short as its trials
+RANGE_BELOW, RANGE_ABOVE = 0.64, 0.38  # of `good_range`, for a run as short as its trials
 
 
 class Evidence(NamedTuple):
@@ -35,11 +35,11 @@ class Evidence(NamedTuple):
 class Corrections(NamedTuple):
     """How far each kind of evidence lowers the rate."""
 
-    random_walk: float = 0.72
-    harmless_walk: float = 0.67
-    fixed_steps: float = 0.36
-    momentum: float = 0.42
-    no_decay: float = 0.2
+    random_walk: float = 0.73
+    harmless_walk: float = 0.58
+    fixed_steps: float = 0.29
+    momentum: float = 0.28
+    no_decay: float = 0.25
 
     def drop(self, evidence: Evidence) -> Any:
         """Return the decades by which the run's best rate lies below that of the trials."""

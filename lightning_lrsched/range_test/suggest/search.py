@@ -49,7 +49,7 @@ class Search:
     def long_round(self, trials: int | None, updates: float, overhead: float) -> int:
         """Return the length of the trials that `updates` pays for, if judging one costs `overhead` updates."""
         knows_where_to_start = self.last_round is not None and self.last_round.has_learnt
-        each = updates / (trials or USUAL_TRIALS - knows_where_to_start) - overhead
+        each = updates / (trials or (_FEWEST_TRIALS if knows_where_to_start else USUAL_TRIALS)) - overhead
         return math.floor(min(max(each, SHORTEST_TRIAL), self._scope.run_length or math.inf))
 
     def start_round(self, untrained: float, follows_the_schedule: bool = False) -> None:
@@ -80,6 +80,8 @@ class Search:
         self.last_round, found = present, from_trials(self._scope, present)
         if earlier is not None and not present.has_learnt:  # the earlier rate is the better guess
             found = earlier._replace(doubt="no learning", updates=present.updates)
+        if earlier and found and not earlier.doubt and found.open_side > 0 and not found.is_at_a_bound:
+            found = found._replace(open_side=0)  # the earlier round has looked higher, and this answer errs low
         self.answer = found or earlier or from_sweep(self._scope.reading)
 
     def _round(self) -> Round:

@@ -112,7 +112,12 @@ class Round:
             if len(trial.losses) == len(self.best.losses) and math.isfinite(trial.loss)
             if _in_standard_errors(late(trial.losses) - ending) < _CLEAR
         ]
-        return max(alike) - min(alike) >= 4 and self._reading.start - ending.mean() < _CLEAR * self._reading.noise
+        return max(alike) - min(alike) >= 4 and self.hardly_fell
+
+    @property
+    def hardly_fell(self) -> bool:
+        """Whether the best trial's loss ended within the noise of a single batch from where it began."""
+        return self._reading.start - float(np.mean(late(self.best.losses))) < _CLEAR * self._reading.noise
 
     @property
     def open_side(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import minimize
 
-from lightning_lrsched.range_test.suggest.answer import evidence_of, resolution
+from lightning_lrsched.range_test.suggest.answer import evidence_of
 from lightning_lrsched.range_test.suggest.corrections import Corrections, Evidence, range_scale
 
 from . import replay
@@ -60,7 +60,6 @@ def rows_of(name, seed):
                 "family": next(key for key, words in FAMILIES.items() if any(word in name for word in words.split())),
                 "evidence": evidence_of(scope, search.last_round) if has_learnt else Evidence(*[0] * 7),
                 "doubt": (search.answer.doubt or "") if has_learnt else "no trials",
-                "resolution": resolution(search.last_round.updates) if has_learnt else 0,
                 "configured": math.log10(task.habitual_lr),
                 "best": math.log10(truth.best_lr),
                 "excess": excess,
@@ -73,10 +72,8 @@ class Runs:
     def __init__(self, rows):
         vars(self).update({key: np.array([row[key] for row in rows]) for key in rows[0]})
         self.evidence = Evidence(*self.evidence.astype(float).T)
-        # The cost weighs small excesses more than their size would, since the median counts too. It is smoothed over
-        # the rates, because each point of the grid is a single noisy run.
-        harm = np.log1p(np.minimum(self.excess, 3))
-        self.cost = gaussian_filter1d(0.5 * np.sqrt(harm + 0.02) + 0.3 * harm, 2, mode="nearest")
+        # The cost is smoothed over the rates, because each point of the grid is a single noisy run.
+        self.cost = gaussian_filter1d(np.log1p(np.minimum(self.excess, 3)), 1, mode="nearest")
 
     def at(self, table, places):
         position = np.clip((places - DECADES[0]) / 0.05, 0, len(DECADES) - 1.001)
@@ -107,7 +104,7 @@ class Runs:
         return places
 
     def trained_at(self, estimates, ignored_doubt="", keeps_a_near_rate=True):
-        is_near = (abs(estimates - self.configured) < self.resolution) & keeps_a_near_rate
+        is_near = (abs(estimates - self.configured) < 0.125) & keeps_a_near_rate
         return np.where(is_near | ~np.isin(self.doubt, ["", ignored_doubt]), self.configured, estimates)
 
     def table_row(self, name, places):
