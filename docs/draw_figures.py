@@ -56,7 +56,7 @@ def draw_range_test():
     from digits import Classifier
 
     pl.seed_everything(0)
-    find_lr(Classifier(), run_steps=900).plot().savefig(DOCS / "range-test.png")
+    find_lr(Classifier(lr=1e-3), run_steps=900).plot().savefig(DOCS / "range-test.png")
 
 
 def draw_guard():

@@ -30,7 +30,7 @@ def draw(result: Any, stages: Staged, ax: "Axes | None") -> "Figure":
         place = {"loc": "lower center", "ncols": 5}
     else:
         stages, bottom = stages[-1:], 0.1 if result.monitor_mode == "min" else 0.5
-        panels = [ax.inset_axes((0.12, bottom, 0.33, 0.36)) for _ in stages]
+        panels = [ax.inset_axes((0.17, bottom, 0.3, 0.34)) for _ in stages]
         ax.set_title(_outcome(result), fontsize=10)
         add_legend, place = ax.legend, {"loc": "upper left", "ncols": 2}
     _draw_sweep(ax, result)
@@ -103,7 +103,7 @@ def _draw_trials(ax: "Axes", stage: Stage, trials: list[Trial], result: Any) -> 
     _cover(ax, [result.suggestion, *(trial.lr for trial in trials)])
     sign = _SIGNS[stage.monitor_mode]
     losses = sorted(sign * trial.loss for trial in trials if math.isfinite(trial.loss))
-    worst = losses[0] + 20 * (losses[len(losses) // 2] - losses[0]) if losses else -math.inf
+    worst = losses[0] + 20 * (losses[len(losses) // 2] - losses[0]) + abs(losses[0]) if losses else -math.inf
     shown = sorted(trial for trial in trials if sign * trial.loss <= worst)
     failed = [trial.lr for trial in trials if trial not in shown]
     ax.plot([each.lr for each in shown], [each.loss for each in shown], "o-", color=figures.ORANGE, mec="white", ms=8)
@@ -127,9 +127,9 @@ def _mark_rates(ax: "Axes", result: Any) -> None:
     if result.suggestion is not None:
         label = f"{'suggestion' if result.reliable else 'unreliable suggestion'}: {result.suggestion:.3g}"
         ax.axvline(result.suggestion, color=colour, linewidth=1.8, label=label)
-    if result.good_range is not None:
+    if result.good_range is not None and result.reliable:
         low, high = result.good_range
-        ax.axvspan(low, high, color=colour, alpha=0.1, linewidth=0, label=f"good range: {low:.2g} to {high:.2g}")
+        ax.axvspan(low, high, color=figures.GREEN, alpha=0.1, linewidth=0, label=f"good range: {low:.2g} to {high:.2g}")
 
 
 def _label_axes(ax: "Axes", judged_by: str) -> None:

@@ -27,9 +27,15 @@ def _good(good_range: tuple[float, float] | None) -> str:
     return f", good from {good_range[0]:.2g} to {good_range[1]:.2g}" if good_range else ""
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def best_so_far(suggestion: float, good_range: tuple[float, float], trials: int) -> str:
     """For a test that did not finish."""
-    return f"stopped after the sweep and {trials} trial(s); best rate so far {suggestion:.3g}{_good(good_range)}"
+    return (
+        f"stopped after the sweep and {_counted(trials, 'trial')}; best rate so far {suggestion:.3g}{_good(good_range)}"
+    )
 
 
 def trial_lines(result: RangeTestResult) -> list[str]:
@@ -44,12 +50,12 @@ def trial_lines(result: RangeTestResult) -> list[str]:
 
 def headline(result: RangeTestResult) -> str:
     """The outcome in one line."""
-    trials = f" and {len(result.trials)} trial{'s' * (len(result.trials) > 1)}" if result.trials else ""
-    cost = f"{len(result.lrs)} points{trials}, {result.updates} updates"
+    trials = f" and {_counted(len(result.trials), 'trial')}" if result.trials else ""
+    cost = f"{_counted(len(result.lrs), 'point')}{trials}, {_counted(result.updates, 'update')}"
     if result.suggestion is None:
         return f"no suggestion ({cost})"
-    doubt = "" if result.reliable else ", but unreliable"
-    return f"suggested lr {result.suggestion:.3g}{_good(result.good_range)}{doubt} ({result.method}; {cost})"
+    verdict = _good(result.good_range) if result.reliable else ", but unreliable"
+    return f"suggested lr {result.suggestion:.3g}{verdict} ({result.method}; {cost})"
 
 
 def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path: str | None, hint: str | None) -> str:
@@ -59,7 +65,7 @@ def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path
         rates = ", ".join(f"{peak:.3g}" for peak in peaks)
         parts.append(f"applied, peak rate{'s' * (len(peaks) > 1)} {rates}, was {result.configured_lr:.3g}")
     else:
-        parts.append(f"the rate stays as it was, {result.configured_lr:.3g}")
+        parts.append(f"the rate was {result.configured_lr:.3g}, and stays")
     if silent:
         parts.append(f"tested without {', '.join(silent)} (see `with_callbacks`)")
     if path:

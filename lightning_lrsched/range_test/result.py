@@ -34,7 +34,7 @@ class RangeTestResult:
     Attributes:
         suggestion: The suggested peak rate, or None if the curve allows none.
         good_range: The lowest and highest rate between which the best one should lie.
-        stop_reason: Why the sweep ended: "completed", "diverged", "non_finite" or "error".
+        stop_reason: Why the sweep ended: "completed", "diverged", "non_finite", "error" or "max_time".
         error: The text of the module's error, where one counted as divergence.
         warning: Why there is no suggestion, or what casts doubt on it.
         method: The rule that made the suggestion.
