@@ -40,7 +40,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=30)
     pl.seed_everything(0)
-    # Not applied: the rate at which a critic learns fastest is an upper limit, not the best one for the game.
+    # The result is unreliable, and a warning says so: the rate at which a critic learns fastest is only an upper limit.
     range_test = LRRangeTestCallback(monitor="d_loss", optimizer_idx=0)
     schedules = [LRScheduleCallback("linear", warmup="5%", optimizer_idx=index) for index in (0, 1)]
     trainer = pl.Trainer(max_epochs=parser.parse_args().epochs, devices=1, callbacks=[range_test, *schedules])

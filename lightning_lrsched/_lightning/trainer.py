@@ -117,7 +117,7 @@ def remind_the_schedulers(trainer: Trainer) -> None:
             Rates(optimizer).remind([config.scheduler for config in configs])
 
 
-def initial_hparams(module: LightningModule) -> Any:
+def initial_hparams(module: object) -> Any:
     """The copy of the hyperparameters that is handed to loggers."""
     return getattr(module, "_hparams_initial", {})
 

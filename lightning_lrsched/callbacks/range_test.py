@@ -38,8 +38,10 @@ from lightning_lrsched.range_test.hparams_log import HparamsLog
 from lightning_lrsched.range_test.hyperparameters import (
     ModuleRates,
     RateSources,
+    align_the_datamodule,
     has_other_rates,
     named_like_a_rate,
+    scaled,
     set_module_rates,
 )
 from lightning_lrsched.range_test.kept_callbacks import left_out, taking_part
@@ -187,6 +189,7 @@ class LRRangeTestCallback(CallbackOfBoth):
                 leftovers.reset_tensors()
         self._patches = Patches()
         if self._applying_tests(trainer)[:1] == [self] and pl_module.hparams and not is_dry_run(trainer):
+            align_the_datamodule(trainer, self._applied_hparams(trainer))
             self._hparams_log = HparamsLog(self._patches, trainer, partial(self._applied_hparams, trainer))
 
     @override
@@ -248,7 +251,7 @@ class LRRangeTestCallback(CallbackOfBoth):
             self._upkeeps.resume(trainer, tested, bool(self._settings.apply), has_applied)
         set_module_rates(pl_module, self._module_rates)
         if self._results:
-            self._tell_the_caller(trainer)
+            self._send_to_the_parent(trainer)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -334,22 +337,22 @@ class LRRangeTestCallback(CallbackOfBoth):
             self._go_without_a_test(trainer, error)
             return
         if self._silenced is not None and (names := self._silenced.changers()) is not None:
-            result = self._without_callbacks(result, names)
+            result = self._as_unreliable(result, names)
         self._results.append(result)
         path = self._publish(trainer, suffix)
-        module_rates = self._module_rates
+        before = self._module_rates, scaled(trainer.lightning_module, sources.names, 1) if result.applied else {}
         peaks, hint = self._apply(trainer, result.suggestion, sources) if result.applied else ([], None)
         line = report.outcome(result, peaks, left_out(trainer, settings.callback_entries), path, hint)
         for each in filter(None, [*report.trial_lines(result), line, result.advice]):
             tell(each)
-        self._tell_the_caller(trainer)
+        self._send_to_the_parent(trainer)
         if result.suggestion is None and settings.on_failure == "error":
             raise RuntimeError(result.warning)
         self._warn_of(result)
         if result.applied and not hint:
             self._tell_what_to_set(trainer, sources, tell)
         if self._silenced is not None and result.reliable:
-            self._silenced.on_change = partial(self._withdraw, trainer, sources, module_rates, path)
+            self._silenced.on_change = partial(self._withdraw, trainer, sources, before, path)
 
     def _go_without_a_test(self, trainer: Trainer, error: BudgetTooSmallError) -> None:
         """Only the clock could show that there is too little time, and a run that can go on is not to be lost."""
@@ -366,7 +369,7 @@ class LRRangeTestCallback(CallbackOfBoth):
                 "warning": warning,
             }
             self._results.append(RangeTestResult(None, stop_reason="max_time", reliable=False, applied=False, **known))
-            self._tell_the_caller(trainer)
+            self._send_to_the_parent(trainer)
             if settings.on_failure == "error":
                 raise RuntimeError(warning) from None
             self._warn_of(self._results[-1])
@@ -376,22 +379,33 @@ class LRRangeTestCallback(CallbackOfBoth):
             self._has_told_of_a_miss = True
             rank_zero_warn(f"{error} Training keeps the configured rate.")
 
-    def _without_callbacks(self, result: RangeTestResult, names: list[str]) -> RangeTestResult:
+    def _as_unreliable(self, result: RangeTestResult, names: list[str]) -> RangeTestResult:
         """Return the result of a test that has lacked callbacks which change the task."""
         applied = self._settings.applies(result.suggestion, reliable=False)
         return replace(result, warning=doubt.silenced_callbacks(names), advice=None, reliable=False, applied=applied)
 
     def _withdraw(
-        self, trainer: Trainer, sources: RateSources, module_rates: ModuleRates, path: str | None, names: list[str]
+        self,
+        trainer: Trainer,
+        sources: RateSources,
+        before: tuple[ModuleRates, ModuleRates],
+        path: str | None,
+        names: list[str],
     ) -> None:
-        """Mark the latest result as unreliable and undo `apply=True`. No update has been made since the test."""
+        """Mark the latest result as unreliable and undo `apply=True`. No update has been made since the test.
+
+        Args:
+            before: What earlier tests had written to the module, and the values that this test has changed there.
+        """
         first = self._results[-1]
-        self._results[-1] = result = self._without_callbacks(first, names)
+        self._results[-1] = result = self._as_unreliable(first, names)
         if first.applied and not result.applied:
             self._apply(trainer, result.configured_lr, sources)
-            self._module_rates = module_rates
+            self._module_rates = before[0]
+            set_module_rates(trainer.lightning_module, before[1])
+            align_the_datamodule(trainer, sources.names)
         self._publish(trainer, self._suffix(trainer), path)
-        self._tell_the_caller(trainer)
+        self._send_to_the_parent(trainer)
         self._warn_of(result)
 
     def _warn_of(self, result: RangeTestResult) -> None:
@@ -408,11 +422,13 @@ class LRRangeTestCallback(CallbackOfBoth):
         """Tell the user if a module that is rebuilt from its hyperparameters would lack the applied rate."""
         module, result = trainer.lightning_module, self._results[-1]
         assert result.suggestion is not None
-        if module.hparams and not (sources.set_all_groups and self._module_rates.get("hparam")):
+        if sources.are_shared and (changed := list(self._module_rates.get("hparam", {}))):
+            warn_each_time(report.shared_rate(changed))
+        elif module.hparams and not (sources.are_complete and self._module_rates.get("hparam")):
             unused = [name for name in named_like_a_rate(module) if name not in self._applied_hparams(trainer)]
             (warn_each_time if unused or sources.names else tell)(report.what_to_set(result.suggestion, unused))
 
-    def _tell_the_caller(self, trainer: Trainer) -> None:
+    def _send_to_the_parent(self, trainer: Trainer) -> None:
         """Send the results and the applied values to the process that has spawned this one, if there is one."""
         self._mailbox.send(trainer, self.state_dict())
         courier.update_callers_module(trainer, self.state_key, partial(set_module_rates, rates=self._module_rates))
@@ -441,6 +457,7 @@ class LRRangeTestCallback(CallbackOfBoth):
         factor, self._module_rates, peaks = apply_suggestion(trainer, list(tested.values()), peak, names)
         for upkeep, rates in kept_up:
             upkeep.after_applying(trainer, rates)
+        align_the_datamodule(trainer, names)
         if (log := self._applying_tests(trainer)[0]._hparams_log) is not None:
             log.log_changes()
         if self._settings.stop_after:  # so the suggestion is meant for the next fit

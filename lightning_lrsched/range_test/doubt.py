@@ -16,12 +16,16 @@ _FULL_RUNS = "Only full runs at a few rates, compared by the task's own score, c
 
 RPROP = "Rprop reads the rate at its first update only, so the sweep says nothing of it. Keep its default."
 LOADER_RUNS_THE_NETWORK = (
-    "the training loader runs the network to make its batches, as in reinforcement learning, so a lower loss does not"
+    "the training loader calls the model to make its batches, as in reinforcement learning, so a lower loss does not"
     f" mean a better rate. {_FULL_RUNS}"
 )
 INPUTS_DEPEND_ON_THE_WEIGHTS = (
     "The network's inputs depend on its weights, as in reinforcement learning, so a lower loss does not mean a better"
     f" rate. {_FULL_RUNS}"
+)
+OPPONENTS = (
+    "The optimizers step on different losses, as those of a GAN do, so a lower loss for one of them does not mean a"
+    f" better rate. {_FULL_RUNS}"
 )
 COLLAPSE = (
     "The loss goes on falling at rates far above those at which the model learns. That happens when a self-supervised"
@@ -51,10 +55,10 @@ def wrong_direction(settings: Settings) -> str | None:
 
 
 def target_network(name: str) -> str:
-    """Explain that the loss is measured against a copy of the network."""
+    """Explain that the step calls a frozen copy of the network."""
     return (
-        f"The loss is measured against `{name}`, an untrained copy of the network, as in DQN or BYOL. So a lower loss"
-        f" does not mean a better rate. {_FULL_RUNS}"
+        f"The training step calls `{name}`, a frozen copy of the network, as DQN and BYOL do to get their targets. A"
+        f" lower loss against such a copy does not mean a better rate. {_FULL_RUNS}"
     )
 
 
@@ -103,7 +107,8 @@ def weak_trials(answer: Answer, scope: Scope, settings: Settings, cost: float) -
     if answer.doubt == "unstable start":
         return (
             f"The trials of {answer.updates} updates were stable only at rates that hardly move the weights, as happens"
-            f" at the start of fine-tuning. A full run often stands far more, so the suggestion is a guess. {cure}"
+            f" at the start of fine-tuning. A full run often does best at a far higher rate, so the suggestion is a"
+            f" guess. {cure}"
         )
     return None
 

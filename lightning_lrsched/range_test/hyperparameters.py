@@ -13,6 +13,7 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from lightning_lrsched._arguments import is_from_hydra
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer
@@ -36,11 +37,13 @@ class RateSources(NamedTuple):
 
     Attributes:
         names: Their dotted names.
-        set_all_groups: Whether multiplying these values multiplies the peak rate of every tested group alike.
+        are_complete: Whether multiplying these values multiplies the peak rate of every tested group alike.
+        are_shared: Whether an optimizer that was not tested is built from them too.
     """
 
     names: Sequence[str] = ()
-    set_all_groups: bool = False
+    are_complete: bool = False
+    are_shared: bool = False
 
 
 def _holders(module: LightningModule) -> dict[str, MutableMapping[str, Any]]:
@@ -78,9 +81,24 @@ def _replaced(config: Any, path: Sequence[str], value: float) -> Any:
     member = _replaced(_members(config)[path[0]], path[1:], value)
     if isinstance(config, partial):
         return partial(config, **{path[0]: member})
-    changed = copy.copy(config)
+    changed = _writable_copy(config)
     (changed if isinstance(changed, MutableMapping) else vars(changed))[path[0]] = member
     return changed
+
+
+def _writable_copy(config: Any) -> Any:
+    duplicate = copy.copy(config)
+    if is_from_hydra(duplicate):
+        duplicate._set_flag("readonly", False)
+    return duplicate
+
+
+def _own_hparams(module: Any) -> None:
+    """`save_hyperparameters(config)` keeps the caller's own OmegaConf object, from which other modules may be built."""
+    if is_from_hydra(module.hparams):
+        vars(module).update(
+            _hparams=_writable_copy(module.hparams), _hparams_initial=_writable_copy(initial_hparams(module))
+        )
 
 
 def write(holder: MutableMapping[str, Any], values: Mapping[str, float]) -> None:
@@ -92,8 +110,23 @@ def write(holder: MutableMapping[str, Any], values: Mapping[str, float]) -> None
 
 def set_module_rates(module: LightningModule, rates: ModuleRates) -> None:
     """Write the values to the module's attributes and hyperparameters."""
-    for place, holder in _holders(module).items() if rates else ():
-        write(holder, rates.get(place, {}))
+    if any(rates.values()):
+        _own_hparams(module)
+        for place, holder in _holders(module).items():
+            write(holder, rates.get(place, {}))
+
+
+def align_the_datamodule(trainer: Trainer, applied: Collection[str]) -> None:
+    """Give the datamodule the module's rates where it has saved the same arguments. Lightning refuses two values."""
+    module, datamodule = trainer.lightning_module, vars(trainer).get("datamodule")
+    names = {*applied, *named_like_a_rate(module)}
+    rates = {name: value for name, value in _numbers(initial_hparams(module)) if name in names}
+    if datamodule is not None and any(
+        rates.get(name, value) != value for name, value in _numbers(initial_hparams(datamodule))
+    ):
+        _own_hparams(datamodule)
+        for holder in (datamodule.hparams, initial_hparams(datamodule)):
+            write(holder, rates)
 
 
 def has_other_rates(module: LightningModule, rates: ModuleRates) -> bool:
@@ -128,6 +161,7 @@ def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
     code, so call it only where the module's state will be restored.
     """
     module = trainer.lightning_module
+    _own_hparams(module)
     values = _read(module)
     hparams, attributes = values["hparam"], values["attribute"]
     bases = [base for index in indices for base in Rates(optimizers_of(trainer)[index]).bases_as_given()]
@@ -135,19 +169,22 @@ def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
     named |= {
         name: attributes[name] for name in USUAL_NAMES if name in attributes and attributes[name] not in named.values()
     }
-    # `__init__` may keep a value in attributes of other names. Those are doubled with it, unless it is ambiguous.
-    copies = {name: [name] for name in [*named, *(name for name in hparams if hparams[name] in bases)]}
+    # Each candidate is doubled along with the attributes in which `__init__` may have kept it under another name.
+    candidates = {name: [name] for name in [*named, *(name for name in hparams if hparams[name] in bases)]}
     for name, value in named.items():
         if list(named.values()).count(value) == 1:
-            copies[name] += [other for other in attributes if attributes[other] == value and other not in hparams]
+            candidates[name] += [other for other in attributes if attributes[other] == value and other not in hparams]
 
-    before = _built_with(trainer, indices, ()) if copies else None
-    found, set_all_groups = ([], False) if before is None else _that_double(trainer, indices, before, copies)
+    before = _built_with(trainer, indices, ()) if candidates else None
+    found, are_complete = ([], False) if before is None else _that_double(trainer, indices, before, candidates)
     is_from_the_cli = "configure_optimizers" in vars(module)  # whose `--optimizer` knows nothing of the module
-    if not found and not is_from_the_cli and (before is None or _may_hide_a_rate(module)):
-        found, set_all_groups = [name for name in named if named[name] in bases], True
-    names = [*found, *(other for name in found for other in copies[name] if other in USUAL_NAMES)]
-    return RateSources(list(dict.fromkeys(names)), bool(found) and set_all_groups)
+    if not found and not is_from_the_cli and (before is None or _keeps_an_optimizer_factory(module)):
+        found, are_complete = [name for name in named if named[name] in bases], True
+    names = [*found, *(other for name in found for other in candidates[name] if _RATE_NAME.search(other))]
+    others = [index for index in range(len(trainer.optimizers)) if index not in indices]
+    doubled = [each for name in found for each in candidates[name]]
+    are_shared = bool(others and found) and _built_with(trainer, others, doubled) != _built_with(trainer, others, ())
+    return RateSources(list(dict.fromkeys(names)), bool(found) and are_complete, are_shared)
 
 
 def _that_double(
@@ -193,7 +230,7 @@ def _count_scaled(before: Sequence[Outlook], after: Sequence[Outlook], factor: f
     )
 
 
-def _may_hide_a_rate(module: LightningModule) -> bool:
+def _keeps_an_optimizer_factory(module: LightningModule) -> bool:
     """Return whether `__init__` may have put a hyperparameter into a closure, where doubling it has no effect."""
     held = [value for name, value in vars(module).items() if name[0] != "_" and "opt" in name.lower()]
     return any(callable(value) and not isinstance(value, type) for value in held)

@@ -65,7 +65,7 @@ def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path
         rates = ", ".join(f"{peak:.3g}" for peak in peaks)
         parts.append(f"applied, peak rate{'s' * (len(peaks) > 1)} {rates}, was {result.configured_lr:.3g}")
     else:
-        parts.append(f"the rate was {result.configured_lr:.3g}, and stays")
+        parts.append(f"not applied, the configured rate was {result.configured_lr:.3g}")
     if silent:
         parts.append(f"tested without {', '.join(silent)} (see `with_callbacks`)")
     if path:
@@ -76,11 +76,20 @@ def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path
 
 def what_to_set(lr: float, unused: list[str]) -> str:
     """Say that the applied rate is in no hyperparameter. `unused` are those that only look as if they set it."""
-    names = f" {', '.join(f'`{name}`' for name in unused)} does not set it, and is left as it is." if unused else ""
+    names = f" Changing {' or '.join(f'`{name}`' for name in unused)} would not help." if unused else ""
     return (
-        f"The module's hyperparameters do not hold the applied rate of every group.{names} A resume keeps the rate,"
-        f" but a module from `load_from_checkpoint` lacks it: in `configure_optimizers`, set the optimizer's `lr`, or"
-        f" the scheduler's `max_lr`, so that the peak is {lr:.3g}."
+        f"The module's hyperparameters do not set the whole of the applied rate.{names} A resume keeps the rate, but a"
+        " module from `load_from_checkpoint` lacks it: in `configure_optimizers`, set the optimizer's `lr`, or the"
+        f" scheduler's `max_lr`, so that the peak is {lr:.3g}."
+    )
+
+
+def shared_rate(names: list[str]) -> str:
+    """Say that the changed hyperparameters also set the rate of an optimizer that was not tested."""
+    return (
+        f"`{names[0]}` now holds the applied rate, but another optimizer is built from it too, and trains at another"
+        " rate in this run. A module from `load_from_checkpoint` would give the applied rate to both. Give each"
+        " optimizer a hyperparameter of its own, or test them together with `optimizer_idx='all'`."
     )
 
 

@@ -15,6 +15,7 @@ from tests.guard.reinforcement import ActorCritic, Dqn, Reinforce
 from tests.helpers import QUIET, Model, X, Y, console, fit, loader, on_ranks, our_warnings, told, untold
 from tests.package import Callback, Trainer
 from tests.range_test.other_kinds import MOMENTUM, Byol, Forecast, Job, RandomRows, SimSiam, digits, mlp
+from tests.range_test.scenarios import Gan
 from tests.range_test.test_budget import CLOCK, Remembers
 from tests.range_test.test_sweep import Scripted, sweep, valley_at
 
@@ -45,12 +46,12 @@ class Classifier(Job):
 
 
 DOUBTFUL = {
-    "BYOL": (Byol, "`teacher`, an untrained copy"),
+    "BYOL": (Byol, "`teacher`, a frozen copy"),
     "SimSiam": (SimSiam, "goes on falling"),
     "SimSiam with AdamW": (partial(SimSiam, lr=1e-3, optimizer=torch.optim.AdamW), "goes on falling"),
-    "DQN": (Dqn, "`target`, an untrained copy"),
+    "DQN": (Dqn, "`target`, a frozen copy"),
     "A2C": (ActorCritic, "inputs depend on its weights"),
-    "REINFORCE": (Reinforce, "loader runs the network"),
+    "REINFORCE": (Reinforce, "loader calls the model"),
     "a deep plain net": (partial(Classifier, lr=0.01, optimizer=MOMENTUM, widths=[48] * 6), "learnt nothing"),
 }
 
@@ -89,7 +90,48 @@ class WithAnAverage(Classifier):
         return super().training_step([nn.functional.dropout(batch[0], 0.1), batch[1]], batch_idx)
 
 
-@pytest.mark.parametrize("job", [Classifier, WithAnAverage])
+class Distils(Classifier):
+    """Its teacher has the student's shapes, and other weights."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.teacher = mlp(64, 32, 10).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        return (
+            super().training_step(batch, batch_idx) + 0.01 * (self.net(batch[0]) - self.teacher(batch[0])).abs().mean()
+        )
+
+
+class FeedsItsOwnPrediction(Classifier):
+    def training_step(self, batch, batch_idx):
+        guess = nn.functional.one_hot(self.net(batch[0]).argmax(1), 64)
+        return super().training_step([batch[0] + 0.1 * guess, batch[1]], batch_idx)
+
+
+class HasTwoOptimizersForOneLoss(Classifier):
+    automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [self.optimizer(layer.parameters(), self.lr) for layer in (self.net[0], self.net[-1])]
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(loss := super().training_step(batch, batch_idx))
+        for optimizer in self.optimizers():
+            optimizer.step()
+        return loss
+
+
+@pytest.mark.parametrize("index", [0, "all"])
+def test_a_gan_keeps_its_rates(index):
+    test = LRRangeTestCallback(apply=True, monitor="d_loss", optimizer_idx=index)
+    with told("step on different losses"):
+        fit(Gan(), [test, StopAtOnce()], max_steps=500)
+    assert test.result.suggestion and not test.result.applied
+
+
+@pytest.mark.parametrize("job", [Classifier, WithAnAverage, Distils, FeedsItsOwnPrediction, HasTwoOptimizersForOneLoss])
 def test_a_supervised_job_is_reliable_and_the_console_gives_the_old_rate(job):
     with untold(), console() as lines:
         result, lr = first_rate(job(0))
@@ -207,6 +249,13 @@ def test_a_silenced_callback_that_changes_the_task_keeps_the_configured_rate(kin
 def test_a_silenced_callback_that_changes_nothing_casts_no_doubt(order):
     with untold():
         assert beside(OnlyLooks(), order) == ({0.3}, 0.3, True, True)
+
+
+def test_taking_a_rate_back_restores_the_modules_own_value():
+    model, test = Saves(), LRRangeTestCallback(num_steps=3, method=lambda *_: 0.3, apply=True)
+    with told("Clips changes"):
+        fit(model, [test, LRScheduleCallback("constant", lr=0.05), Clips()])
+    assert set(model.lrs) == {0.05} and model.hparams.lr == model.hparams_initial.lr == 0.01
 
 
 def _one_rank_divides():

@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler as sched
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
 from tests import cli_app
 from tests.helpers import QUIET, Model, console, every_step, fit, loader, python, told, untold
-from tests.package import Trainer, loggers
+from tests.package import Trainer, loggers, pl
 from tests.range_test.test_apply import FOUND, finder
 from tests.test_loggers import mlflow, wandb  # noqa: F401
 
@@ -275,28 +275,71 @@ def test_the_user_is_told_if_no_hyperparameter_can_hold_the_rate(build, expected
     assert model.hparams.lr == expected
 
 
+class Two(Model):
+    automatic_optimization = False
+
+    def __init__(self, lr=0.1, second_lr=0.1):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def configure_optimizers(self):
+        return SGD(self.net[0].parameters(), self.hparams.lr), SGD(
+            self.net[2].parameters(), self.hparams.second_lr or self.hparams.lr
+        )
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(loss := self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+        return loss
+
+
 def test_the_rate_of_another_optimizer_is_left_alone():
-    class Two(Model):
-        automatic_optimization = False
-
-        def __init__(self, lr=0.1, second_lr=0.1):
-            super().__init__()
-            self.save_hyperparameters()
-
-        def configure_optimizers(self):
-            return SGD(self.net[0].parameters(), self.hparams.lr), SGD(self.net[2].parameters(), self.hparams.second_lr)
-
-        def training_step(self, batch, batch_idx):
-            self.manual_backward(loss := self.loss(batch))
-            for optimizer in self.optimizers():
-                optimizer.step()
-            return loss
-
     fit(model := Two(), finder(optimizer_idx=1))
     assert model.hparams == {"lr": 0.1, "second_lr": 0.3}
     logger = loggers.TensorBoardLogger("logs")
     fit(Two(), [finder(0.2), finder(optimizer_idx=1)], logger=logger)
     assert in_tensorboard(logger) == {"lr": 0.2, "second_lr": 0.3}
+
+
+def test_one_rate_for_two_optimizers_of_which_one_is_tested_gets_a_warning():
+    with told("`lr` now holds the applied rate, but another optimizer"):
+        fit(Two(second_lr=None), finder(optimizer_idx=1))
+
+
+class FromArguments(Plain):
+    def __init__(self, args):
+        Model.__init__(self)
+        self.save_hyperparameters(args)
+        self.args = args
+
+    def configure_optimizers(self):
+        return self.watched(SGD(self.parameters(), self.args.lr))
+
+
+def read_only_config(**values):
+    omegaconf = pytest.importorskip("omegaconf")
+    return omegaconf.OmegaConf.create(values, flags={"readonly": True})
+
+
+@pytest.mark.parametrize("kind", [Namespace, read_only_config])
+def test_a_config_that_the_caller_and_the_datamodule_share(kind):
+    class Data(pl.LightningDataModule):
+        def __init__(self, args):
+            super().__init__()
+            self.save_hyperparameters(args)
+
+        def train_dataloader(self):
+            return loader()
+
+        test_dataloader = train_dataloader
+
+    args, logger = kind(lr=0.01, width=16), loggers.CSVLogger("logs")
+    model, trainer = FromArguments(args), Trainer(**QUIET | {"logger": logger}, callbacks=[finder()], max_epochs=1)
+    with untold():
+        trainer.fit(model, Data(args))
+    trainer.test(model, Data(args), verbose=False)
+    assert (args.lr, model.args.lr, model.hparams.lr, in_the_yaml(logger)["lr"]) == (0.01, FOUND, FOUND, FOUND)
 
 
 def test_the_rate_of_a_replaced_scheduler_is_left_alone():

@@ -120,7 +120,7 @@ class Moves(Scripted):
 )
 def test_only_momentum_that_sums_gradients_is_allowed_for(options, is_allowed_for):
     plain, other = (sweep(Moves(valley_at(-3), **given), **LONG) for given in ({}, options))
-    assert (other.suggestion < 0.8 * plain.suggestion) == is_allowed_for and other.trials == plain.trials
+    assert (other.suggestion < 0.99 * plain.suggestion) == is_allowed_for and other.trials == plain.trials
 
 
 class Shifted(Scripted):

@@ -236,8 +236,8 @@ class Groups:
     def has_fixed_steps(self) -> bool:
         """Whether the optimizer is of a kind whose updates have one size, however small the gradient is."""
         optimizer = getattr(self.whole, "optim", self.whole)  # as in `ZeroRedundancyOptimizer`
-        names = " ".join(kind.__name__.lower() for kind in type(optimizer).__mro__)
-        return any(word in names for word in ("lion", "muon", "scion", "sign", "tiger"))
+        names = " ".join(kind.__name__ for kind in type(optimizer).__mro__)
+        return any(word in names for word in ("Lion", "Muon", "Scion", "Sign", "Tiger"))
 
     def heavy_ball(self) -> float:
         """Momentum that sums gradients. Adam's and dampened momentum average them, which does not enlarge the step."""

@@ -1,4 +1,4 @@
-"""Notice when the data or the targets come from the network itself, as in reinforcement learning or BYOL.
+"""Notice when the network makes its own data or targets, as in reinforcement learning, BYOL or a GAN.
 
 The loss of such a job does not measure its progress, so no loss curve can show which rate is good.
 """
@@ -10,11 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lightning_lrsched._restore.patches import Patches
-from lightning_lrsched._restore.torch_private import is_compiled, is_plain_tensor
+from lightning_lrsched._restore.torch_private import is_compiled, is_plain_tensor, local_shard
 
 _FIRST_STEPS = 10  # enough for each of several optimizers to have had its turn
+_ALIKE = 0.9  # a cosine similarity
 
 
 class FeedbackDetector:
@@ -22,17 +24,20 @@ class FeedbackDetector:
 
     Attributes:
         loader_runs_the_network: Whether a trainable layer was called while a batch was fetched.
+        target_network: The name of a part that is called but not trained, and is a copy of a trained part.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._phase: Literal["fetch", "step"] | None = None
         self.loader_runs_the_network = False
+        self.target_network: str | None = None
         self._called: set[nn.Module] = set()
         self._first_layer: nn.Module | None = None
-        self._input_sums: list[list[torch.Tensor]] = []  # of the first layer's calls, for each batch of this run
+        self._input_sums: list[list[torch.Tensor | None]] = []  # the first layer's calls in each batch of this run
         self._trials: list[list[str]] = []
         self._trained: set[nn.Module] = set()
+        self._optimizers_by_loss: list[set[int]] = []
         self._steps = 0
 
     def watch(self, patches: Patches) -> None:
@@ -70,41 +75,52 @@ class FeedbackDetector:
         self._called.add(layer)
         if self._first_layer is None and _is_trainable(layer):
             self._first_layer = layer
-        # An input with a gradient is an activation, and not data.
-        if (
-            layer is self._first_layer
-            and arguments
-            and is_plain_tensor(arguments[0])
-            and not arguments[0].requires_grad
-        ):
-            self._input_sums[-1].append(arguments[0].sum(dtype=torch.float32))
+        if layer is self._first_layer and arguments and is_plain_tensor(arguments[0]):
+            calls = self._input_sums[-1]
+            # Later calls are only counted, since a decoder may be fed its own predictions.
+            is_data = not calls and not arguments[0].requires_grad
+            calls.append(arguments[0].sum(dtype=torch.float32) if is_data else None)
 
-    def before_optimizer_step(self) -> None:
-        """Note which layers have gradients."""
+    def before_backward(self) -> None:
+        """Note that a new loss is about to give its gradients."""
+        if self._steps < _FIRST_STEPS:
+            self._optimizers_by_loss.append(set())
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Note which layers have gradients, and look for a target network while the weights have hardly moved."""
         self._steps += 1
-        for layer in self._called if self._steps <= _FIRST_STEPS else ():
-            if any(weight.grad is not None for weight in layer.parameters(recurse=False)):
-                self._trained.add(layer)
+        if self._steps > _FIRST_STEPS:
+            return
+        for stepped in self._optimizers_by_loss[-1:]:
+            stepped.add(id(optimizer))
+        self._trained |= {layer for layer in self._called if any(map(_has_a_gradient, layer.parameters(recurse=False)))}
+        if self._steps == _FIRST_STEPS:
+            self.target_network = self._find_target_network()
 
-    @property
-    def target_network(self) -> str | None:
-        """The name of a part that is called but not trained, and has the same shapes as a trained part."""
-        trained: set[tuple[torch.Size, ...]] = set()
-        untrained: dict[tuple[torch.Size, ...], str] = {}
+    def _find_target_network(self) -> str | None:
+        trained: dict[tuple[torch.Size, ...], nn.Module] = {}
+        frozen = []
         for name, part in self._module.named_modules():
-            # The layers of a stack have numbers for names. They are alike, and the first ones may be frozen.
-            is_in_a_stack = any(piece.isdigit() for piece in name.split("."))
-            if list(part.children()) and not is_in_a_stack and not self._called.isdisjoint(part.modules()):
+            if list(part.children()) and not self._called.isdisjoint(part.modules()):
                 shapes = tuple(weight.shape for weight in part.parameters() if not is_lazy(weight))
                 if self._trained.isdisjoint(part.modules()):
-                    untrained.setdefault(shapes, name)
+                    frozen.append((name, part, shapes))
                 else:
-                    trained.add(shapes)
-        return next((name for shapes, name in untrained.items() if shapes in trained), None)
+                    trained.setdefault(shapes, part)
+        alike = [(name, part, trained[shapes]) for name, part, shapes in frozen if shapes in trained]
+        return next((name for name, *pair in alike if "target" in name.lower() or _are_copies(*pair)), None)
+
+    @property
+    def has_opponents(self) -> bool:
+        """Whether two optimizers step on different losses, as those of a GAN do."""
+        stepped = list(filter(None, self._optimizers_by_loss))
+        return any(one.isdisjoint(other) for one in stepped for other in stepped)
 
     def end_trial(self) -> None:
         """Keep a checksum of the inputs of each of its batches."""
-        self._trials.append([str(torch.stack(sums).tolist()) if sums else "" for sums in self._input_sums])
+        firsts = [calls[0] if calls else None for calls in self._input_sums]
+        sums = [None if first is None else first.item() for first in firsts]
+        self._trials.append([f"{total} {len(calls)}" for total, calls in zip(sums, self._input_sums, strict=True)])
 
     @property
     def inputs_depend_on_the_weights(self) -> bool:
@@ -117,3 +133,13 @@ class FeedbackDetector:
 
 def _is_trainable(layer: nn.Module) -> bool:
     return any(weight.requires_grad for weight in layer.parameters(recurse=False))
+
+
+def _has_a_gradient(weight: nn.Parameter) -> bool:
+    return weight.grad is not None
+
+
+def _are_copies(one: nn.Module, other: nn.Module) -> bool:
+    """Compare their largest weights. A target network lags behind, so they need only point the same way."""
+    first, second = (local_shard(max(part.parameters(), key=torch.numel).detach()).flatten() for part in (one, other))
+    return float(torch.cosine_similarity(first.float(), second.float().to(first.device), dim=0)) > _ALIKE

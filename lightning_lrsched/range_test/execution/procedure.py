@@ -31,7 +31,8 @@ from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.sizes import Sizes, run_to_come
 from lightning_lrsched.range_test.suggest.answer import Answer, Scope
 from lightning_lrsched.range_test.suggest.curve import finite_part, sweep_rates
-from lightning_lrsched.range_test.suggest.search import USUAL_LENGTH, Search
+from lightning_lrsched.range_test.suggest.search import Search
+from lightning_lrsched.range_test.suggest.trials import USUAL_LENGTH
 from lightning_lrsched.schedules.clocks import STEP
 from lightning_lrsched.schedules.description import describe
 
@@ -192,6 +193,7 @@ class _Test:
         """Explain it if any rank has seen that the network makes its own data or targets."""
         seen = self.runner.feedback
         own = doubt.INPUTS_DEPEND_ON_THE_WEIGHTS if seen.inputs_depend_on_the_weights else None
+        own = doubt.OPPONENTS if seen.has_opponents else own
         own = doubt.target_network(seen.target_network) if seen.target_network else own
         return next(filter(None, self.runner.ranks.each(own)), None)
 
@@ -217,8 +219,8 @@ class _Test:
             edge = (max if answer.open_side > 0 else min)(
                 trial.lr for trial in trials[-self.trials.stages[-1].trials :]
             )
-            is_covered = (edge - scope.configured_lr) * answer.open_side >= 0
-            return doubt.not_bracketed(answer, scope, settings, runner.meter.cost), is_covered
+            is_better_than_configured = (edge - scope.configured_lr) * answer.open_side >= 0
+            return doubt.not_bracketed(answer, scope, settings, runner.meter.cost), is_better_than_configured
         if scope.reading.never_rose and all(trial.lr < suggestion * _CLEARLY_HIGHER for trial in trials):
             return doubt.sweep_never_rose(settings), callable(settings.method) or scope.configured_lr <= suggestion
         return None, True

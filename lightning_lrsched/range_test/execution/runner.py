@@ -75,12 +75,13 @@ class _Listener(CallbackOfBoth):
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         self.runner.ranks.check()
         self.runner.counter.note_backward()
+        self.runner.feedback.before_backward()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self.runner.write_rates()  # again, in case the step has written its own
         self.runner.counter.note_attempt(optimizer)
-        self.runner.feedback.before_optimizer_step()
+        self.runner.feedback.before_optimizer_step(optimizer)
 
     @override
     def on_validation_batch_start(

@@ -14,12 +14,13 @@ from lightning_lrsched.range_test.execution.runner import Judge, Outcome, Point,
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
 from lightning_lrsched.range_test.suggest.reading import FEWEST_POINTS, Reading, read_curve
+from lightning_lrsched.range_test.suggest.trials import FEWEST_TRIALS
 from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
 
 _MORE_POINTS = 0.25  # the share by which a sweep may grow past `max_lr`
 _COARSEST, _BUDGET_SHARE = 24, 0.4  # points, and the most of a budget that the default sweep takes
-_FEWEST_TRIALS, _SHORTEST_TRIAL = 3, 12  # that can bracket a rate
+_LEAST_FOR_A_TRIAL = 12  # updates, with its validation
 
 
 def require_enough(settings: Settings, run: Run, window: int) -> None:
@@ -30,8 +31,8 @@ def require_enough(settings: Settings, run: Run, window: int) -> None:
 
 
 def _least_for_trials(settings: Settings) -> int:
-    trials = min(settings.most_trials, _FEWEST_TRIALS) if settings.searches else 0
-    return trials * (settings.trial_steps or _SHORTEST_TRIAL)
+    trials = min(settings.most_trials, FEWEST_TRIALS) if settings.searches else 0
+    return trials * (settings.trial_steps or _LEAST_FOR_A_TRIAL)
 
 
 def _affordable_points(settings: Settings, points: int, point_cost: float, updates: float) -> int:

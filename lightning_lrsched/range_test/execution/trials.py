@@ -14,13 +14,12 @@ from lightning_lrsched.range_test.settings import MOST_TRIALS
 from lightning_lrsched.range_test.suggest.answer import Scope
 from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
 from lightning_lrsched.range_test.suggest.search import (
-    USUAL_LENGTH,
     Plan,
     Search,
     pays_for_two_rounds,
     short_round,
 )
-from lightning_lrsched.range_test.suggest.trials import Tried, late, trial_shape
+from lightning_lrsched.range_test.suggest.trials import USUAL_LENGTH, Tried, late, trial_shape
 
 _MOST_POINTS = 100  # in a trial: each one waits for the device
 _Updates = Sequence[tuple[float, float | None]]

@@ -11,7 +11,7 @@ from lightning_lrsched.range_test.suggest.corrections import (
     range_scale,
 )
 from lightning_lrsched.range_test.suggest.reading import Reading
-from lightning_lrsched.range_test.suggest.trials import Round
+from lightning_lrsched.range_test.suggest.trials import USUAL_LENGTH, Round
 
 # In decades.
 _SWEEP_MARGIN = 0.35  # the sweep's loss answers late to a rate that is too high
@@ -19,7 +19,6 @@ _FURTHEST = 1.8  # of run length, past which the best rate has stopped falling
 _RESOLUTION = 0.125  # half of the smallest step between two trials
 _STILL_FALLING = 2.0  # from half of the sweep's fall to its lowest loss; self-supervised nets take 2.5 to 4
 # Distances, as multiples of the weights' norm, in trials of the usual length.
-_USUAL_LENGTH = 50
 _STALLED, _USUAL_DISTANCE, _LEARNING = 0.02, 0.05, 0.3
 
 Doubt = Literal["no learning", "collapse", "unstable start"]
@@ -93,7 +92,7 @@ def evidence_of(scope: Scope, trials: Round) -> Evidence:
         late_distance=math.log10(max(trials.best.late_distance, 1e-9)),
         # Where the weights have hardly moved, a loss that rises shows the start's instability, which passes.
         instability=float(trials.height(best + 0.35)) * min(trials.best.distance / _LEARNING, 1),
-        momentum_gain=-math.log10(max(1 - scope.momentum, 1 / _USUAL_LENGTH)),
+        momentum_gain=-math.log10(max(1 - scope.momentum, 1 / USUAL_LENGTH)),
         has_fixed_steps=scope.has_fixed_steps,
         lacks_decay=scope.lacks_decay,
     )
@@ -129,11 +128,7 @@ def _doubt(scope: Scope, trials: Round) -> Doubt | None:
     if is_still_falling and any(trial.distance > 1 for trial in trials.trials):
         return "collapse"
     # SGD's steps grow with the gradient, which a pretrained net with a new head has very large at first.
-    if (
-        scope.momentum
-        and trials.open_side < 1
-        and 0 < best.distance < _STALLED * min(trials.updates / _USUAL_LENGTH, 1)
-    ):
+    if scope.momentum and trials.open_side < 1 and 0 < best.distance < _STALLED * min(trials.updates / USUAL_LENGTH, 1):
         return "unstable start"
     return None
 

@@ -1,6 +1,7 @@
 """From the best rate of short trials to the best rate of the whole run. `docs/suggestion.md` gives the reasons.
 
-`python -m tests.benchmarks.suggestion.fit` refits every constant in this file. All amounts are in decades.
+`python -m tests.benchmarks.suggestion.fit` refits every constant in this file. Rates, lengths and distances
+are in decades (log10).
 """
 
 from typing import Any, NamedTuple

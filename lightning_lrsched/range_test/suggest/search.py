@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 from lightning_lrsched.range_test.suggest.answer import Answer, Scope, from_sweep, from_trials
-from lightning_lrsched.range_test.suggest.trials import Round, Tried
+from lightning_lrsched.range_test.suggest.trials import FEWEST_TRIALS, USUAL_LENGTH, Round, Tried
 
-USUAL_TRIALS, USUAL_LENGTH, SHORTEST_TRIAL = 5, 50, 8
-_FEWEST_TRIALS = 3  # that can bracket a rate
+USUAL_TRIALS, _SHORTEST = 5, 8
 _FIRST_TRIAL_MARGIN = 0.1  # decades below the sweep's lowest loss, where the best trial lies most often
 
 
@@ -23,8 +22,8 @@ def short_round(trials: int, length: int | None, updates: float) -> Plan:
     updates = math.floor(min(updates, trials * (length or USUAL_LENGTH)))
     if length is not None:
         return Plan(updates // length, length)
-    affordable = min(trials, updates // SHORTEST_TRIAL)
-    return Plan(affordable, updates // affordable) if affordable >= min(_FEWEST_TRIALS, trials) else Plan(0, 0)
+    affordable = min(trials, updates // _SHORTEST)
+    return Plan(affordable, updates // affordable) if affordable >= min(FEWEST_TRIALS, trials) else Plan(0, 0)
 
 
 def pays_for_two_rounds(updates: float) -> bool:
@@ -49,8 +48,8 @@ class Search:
     def long_round(self, trials: int | None, updates: float, overhead: float) -> int:
         """Return the length of the trials that `updates` pays for, if judging one costs `overhead` updates."""
         knows_where_to_start = self.last_round is not None and self.last_round.has_learnt
-        each = updates / (trials or (_FEWEST_TRIALS if knows_where_to_start else USUAL_TRIALS)) - overhead
-        return math.floor(min(max(each, SHORTEST_TRIAL), self._scope.run_length or math.inf))
+        each = updates / (trials or (FEWEST_TRIALS if knows_where_to_start else USUAL_TRIALS)) - overhead
+        return math.floor(min(max(each, _SHORTEST), self._scope.run_length or math.inf))
 
     def start_round(self, untrained: float, follows_the_schedule: bool = False) -> None:
         """Begin trials of a new length. `untrained` is the untrained model's score on their judged value."""
@@ -75,7 +74,7 @@ class Search:
         """Take in the trial that was asked for."""
         self._tried.append(trial)
         earlier, present = self._earlier_answer, self._round()
-        if earlier is not None and len(self._tried) < _FEWEST_TRIALS:
+        if earlier is not None and len(self._tried) < FEWEST_TRIALS:
             return
         self.last_round, found = present, from_trials(self._scope, present)
         if earlier is not None and not present.has_learnt:  # the earlier rate is the better guess

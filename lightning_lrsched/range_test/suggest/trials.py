@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_lrsched.range_test.suggest.reading import SIGNIFICANT, Reading
 
+USUAL_LENGTH, FEWEST_TRIALS = 50, 3  # the updates in a short trial, and the trials that can bracket a rate
 _RISE, _FALL = 0.15, 0.25  # shares of a short trial
 _FEWEST_PAIRS, _UNMOVED = 4, 10  # at a rate this many times below a trial's, the sweep stands for the untrained model
 _CLEAR = 2.0  # standard errors
