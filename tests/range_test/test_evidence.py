@@ -150,6 +150,15 @@ def test_a_small_net_on_unscaled_targets_gets_a_rate_that_works(seed):
     assert error(LRRangeTestCallback(apply=True)) < 1.5 * error()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_trials_too_short_to_learn_cast_no_doubt_on_a_clear_sweep(seed):
+    module = Classifier(seed, 1e-5)
+    module.updates = 48
+    with our_warnings():
+        result, lr = first_rate(module)
+    assert {trial.updates for trial in result.trials} == {8} and result.reliable and 1e-3 < lr < 0.3
+
+
 def test_a_loop_over_seeds_is_told_each_time():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")

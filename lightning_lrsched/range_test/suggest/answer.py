@@ -122,7 +122,8 @@ def from_trials(scope: Scope, trials: Round) -> Answer | None:
 def _doubt(scope: Scope, trials: Round) -> Doubt | None:
     best, reading = trials.best, scope.reading
     # Under momentum, the rate that leaves a plateau soonest is often one at which the full run breaks down.
-    if trials.is_level or (scope.momentum and reading.problem is not None and trials.hardly_fell):
+    is_on_a_plateau = scope.momentum and reading.problem is not None and trials.hardly_fell
+    if is_on_a_plateau or (trials.is_level and not _sweep_counts_for_more(scope, trials)):
         return "no learning"
     is_still_falling = max(reading.floor, best.quarter / 4) - reading.half_fall > _STILL_FALLING
     if is_still_falling and any(trial.distance > 1 for trial in trials.trials):
@@ -139,4 +140,11 @@ def _guess(scope: Scope, trials: Round) -> Answer | None:
         return None
     harmless = [trial.quarter for trial in trials.trials if not trials.is_harmful(trial)]
     edge = min(scope.reading.floor, (max(harmless, default=trials.trials[0].quarter) + 1) / 4)
-    return _around(scope, edge - 2 * _SWEEP_MARGIN, 1, 1.5)._replace(updates=trials.updates, doubt="no learning")
+    swept = from_sweep(scope.reading)
+    doubt = swept.doubt if swept and _sweep_counts_for_more(scope, trials) else "no learning"
+    return _around(scope, edge - 2 * _SWEEP_MARGIN, 1, 1.5)._replace(updates=trials.updates, doubt=doubt)
+
+
+def _sweep_counts_for_more(scope: Scope, trials: Round) -> bool:
+    """Return whether the sweep has shown learning, and the trials of so short a run cannot be expected to."""
+    return scope.reading.problem is None and trials.updates < USUAL_LENGTH / 3
