@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
@@ -42,10 +43,6 @@ def _is_text(value: Any) -> bool:
     return any(isinstance(item, str) for item in (value[:1] if isinstance(value, (list, tuple)) else [value]))
 
 
-def _as_tensor(value: Any) -> Tensor:
-    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-
-
 class PlainModule(_Module):
     """Feeds tuples as (*inputs, target), and dicts by the names that `forward` accepts."""
 
@@ -57,7 +54,7 @@ class PlainModule(_Module):
         inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
         parameters = inspect.signature(inner.forward).parameters.values()
         self._accepted = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._has_doubles = False
+        self._has_doubles = any(each.dtype == torch.float64 for each in (*model.parameters(), *model.buffers()))
 
     def _columns(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
         """(the inputs, the key of the target)."""
@@ -71,25 +68,27 @@ class PlainModule(_Module):
             )
         return inputs or {key: row[key] for key in others}, target
 
-    @override
-    def on_fit_start(self) -> None:
-        self._has_doubles = any(each.dtype == torch.float64 for each in (*self.parameters(), *self.buffers()))
+    def _narrowed(self, value: Any) -> Any:
+        """Python's and numpy's floats would become float64, which MPS lacks and a float32 model refuses."""
+        is_double = isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype == np.float64)
+        return np.asarray(value, np.float64 if self._has_doubles else np.float32) if is_double else value
 
-    @override
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Python's and numpy's floats become float64, which MPS lacks and a float32 model refuses."""
-        if self._has_doubles:
+    def without_doubles(self, batch: Any, dataloader_idx: int) -> Any:
+        """Convert the float64 tensors of a batch to float32, unless the model computes in float64."""
+        if self._has_doubles or self.trainer.precision == "64-true":
             return batch
-        return apply_to_collection(batch, Tensor, lambda each: each.float() if each.dtype == torch.float64 else each)
+        return apply_to_collection(
+            batch, Tensor, lambda each: each.float() if each.dtype == torch.float64 else each, allow_frozen=True
+        )
 
     def collate(self, rows: Sequence[Any]) -> Any:
         """Stack rows, without the spare columns, which may be text or ragged."""
         if not isinstance(rows[0], Mapping):
-            return default_collate(list(rows))
+            return default_collate(apply_to_collection(list(rows), (float, np.ndarray), self._narrowed))
         inputs, target = self._columns(rows[0])
         try:
             keys = [*inputs, *([target] if target else [])]
-            return {key: torch.stack([_as_tensor(row[key]) for row in rows]) for key in keys}
+            return {key: torch.stack([torch.as_tensor(self._narrowed(row[key])) for row in rows]) for key in keys}
         except RuntimeError as error:
             raise ValueError(
                 f"Cannot stack the rows: {error}. Pad them, or pass a loader that collates them."

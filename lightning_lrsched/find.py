@@ -119,6 +119,8 @@ def find_lr(
         held_out = _as_loader("val_data", val_data, module, batch_size, shuffle=False)
         if held_out is not None and isinstance(source, LightningDataModule):
             raise ValueError("A LightningDataModule brings its own `val_dataloader`. Leave `val_data` out.")
+        if isinstance(module, PlainModule) and not isinstance(source, LightningDataModule):  # which has this hook too
+            vars(module)["on_before_batch_transfer"] = module.without_doubles
         if held_out is not None and isinstance(module, PlainModule):
             vars(module)["validation_step"] = module.training_step
         if held_out is not None and not is_overridden("validation_step", module):

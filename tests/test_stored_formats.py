@@ -208,6 +208,13 @@ def unpickled(name):
     return pickle.loads((V3 / f"{name}.pickle").read_bytes())
 
 
+def test_the_old_default_of_trials_in_a_pickle_is_no_bound_and_a_new_one_is():
+    objects = pickle.loads((V1 / "objects.pickle").read_bytes())
+    (old,) = (each for each in objects.values() if isinstance(each, LRRangeTestCallback))
+    new = pickle.loads(pickle.dumps(LRRangeTestCallback(max_lr=10, trials=5)))
+    assert (old._settings.trials, new._settings.trials, new._settings.max_lr) == (None, 5, 10)
+
+
 def test_pickled_curves_and_results_of_release_0_2_open_whole():
     assert unpickled("curves") == all_curves()
     results = unpickled("results")

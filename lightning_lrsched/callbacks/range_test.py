@@ -348,7 +348,7 @@ class LRRangeTestCallback(CallbackOfBoth):
         self._send_to_the_parent(trainer)
         if result.suggestion is None and settings.on_failure == "error":
             raise RuntimeError(result.warning)
-        self._warn_of(result)
+        report.warn_of(result, bool(self._settings.apply))
         if result.applied and not hint:
             self._tell_what_to_set(trainer, sources, tell)
         if self._silenced is not None and result.reliable:
@@ -358,21 +358,17 @@ class LRRangeTestCallback(CallbackOfBoth):
         """Only the clock could show that there is too little time, and a run that can go on is not to be lost."""
         settings = self._settings
         if settings.budget is None:
-            warning = (
-                "The range test has no suggestion: it takes at most a fifth of `max_time`, which is too little for it."
-                " Give it a `budget`, or find the rate in a run of its own, with `stop_after=True`."
-            )
             peaks = [look_ahead(trainer, rates).peaks for rates in settings.tested(optimizers_of(trainer)).values()]
             known: dict[str, Any] = {
                 "epoch": trainer.current_epoch,
                 "configured_lr": max(map(max, peaks)),
-                "warning": warning,
+                "warning": doubt.TOO_LITTLE_TIME,
             }
             self._results.append(RangeTestResult(None, stop_reason="max_time", reliable=False, applied=False, **known))
             self._send_to_the_parent(trainer)
             if settings.on_failure == "error":
-                raise RuntimeError(warning) from None
-            self._warn_of(self._results[-1])
+                raise RuntimeError(doubt.TOO_LITTLE_TIME) from None
+            report.warn_of(self._results[-1], bool(self._settings.apply))
         elif trainer.global_step == 0 or settings.stop_after or settings.on_failure == "error":
             raise error
         else:
@@ -406,17 +402,7 @@ class LRRangeTestCallback(CallbackOfBoth):
             align_the_datamodule(trainer, sources.names)
         self._publish(trainer, self._suffix(trainer), path)
         self._send_to_the_parent(trainer)
-        self._warn_of(result)
-
-    def _warn_of(self, result: RangeTestResult) -> None:
-        if result.warning is None:
-            return
-        parts = [result.warning]
-        if not result.applied and (self._settings.apply or result.suggestion is None):
-            parts.append(f"Training keeps the configured rate, {result.configured_lr:.3g}.")
-            if result.suggestion is not None:
-                parts.append(f"`apply='always'` would use the suggestion, {result.suggestion:.3g}.")
-        warn_each_time(" ".join(parts))
+        report.warn_of(result, bool(self._settings.apply))
 
     def _tell_what_to_set(self, trainer: Trainer, sources: RateSources, tell: Callable[[str], None]) -> None:
         """Tell the user if a module that is rebuilt from its hyperparameters would lack the applied rate."""

@@ -133,12 +133,13 @@ class Meter:
 
 
 class Stopwatch(Meter):
-    """A budget in time. It keeps enough back for one more batch, the last restore and the report."""
+    """A budget in time. Its reserve is for one more batch, the last restore and the report."""
 
     unit = "s"
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, keeps_a_reserve: bool = True) -> None:
         super().__init__(limit)
+        self._keeps_a_reserve = keeps_a_reserve
         self._start = self._last = time.monotonic()
         self._longest = self._training_seconds = 0.0
         self._timed_updates = 0
@@ -153,7 +154,8 @@ class Stopwatch(Meter):
         return max(self._training_seconds / max(self._timed_updates, 1), 1e-6)
 
     def left(self) -> float:
-        return _SLACK * self._seconds_left() / self.pace if self._timed_updates else math.inf
+        slack = _SLACK if self._keeps_a_reserve else 1
+        return slack * self._seconds_left() / self.pace if self._timed_updates else math.inf
 
     def note_training(self, updates: int) -> None:
         super().note_training(updates)
@@ -180,7 +182,8 @@ class Stopwatch(Meter):
         return self._last - before
 
     def _seconds_left(self) -> float:
-        return self.limit - self.used - 2 * self._longest - min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
+        reserve = 2 * self._longest + min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
+        return self.limit - self.used - reserve * self._keeps_a_reserve
 
 
 class Tally(Meter):

@@ -15,6 +15,10 @@ _COSTS = re.compile(r"loss|err|error|nll|mse|rmse|mae|perplexity|ppl|wer|cer|neg
 _FULL_RUNS = "Only full runs at a few rates, compared by the task's own score, can settle it."
 
 RPROP = "Rprop reads the rate at its first update only, so the sweep says nothing of it. Keep its default."
+TOO_LITTLE_TIME = (
+    "The range test has no suggestion: it takes at most a fifth of `max_time`, which is too little for it. Give it a"
+    " `budget`, or find the rate in a run of its own, with `stop_after=True`."
+)
 LOADER_RUNS_THE_NETWORK = (
     "the training loader calls the model to make its batches, as in reinforcement learning, so a lower loss does not"
     f" mean a better rate. {_FULL_RUNS}"

@@ -10,6 +10,7 @@ import fsspec
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._reporting import loggers
+from lightning_lrsched._reporting.console import warn_each_time
 from lightning_lrsched._reporting.figures import Picture
 from lightning_lrsched._reporting.folder import own_folder, place_of_reports
 from lightning_lrsched.range_test.result import RangeTestResult, staged
@@ -72,6 +73,17 @@ def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path
         parts.append(f"saved to {path}")
     line = "; ".join(parts)
     return f"{line}\n{hint}" if hint else line
+
+
+def warn_of(result: RangeTestResult, was_to_be_applied: bool) -> None:
+    """Give the result's warning, if it has one, and say which rate the run trains at."""
+    parts = [result.warning]
+    if not result.applied and (was_to_be_applied or result.suggestion is None):
+        parts.append(f"Training keeps the configured rate, {result.configured_lr:.3g}.")
+        if result.suggestion is not None:
+            parts.append(f"`apply='always'` would use the suggestion, {result.suggestion:.3g}.")
+    if result.warning is not None:
+        warn_each_time(" ".join(filter(None, parts)))
 
 
 def what_to_set(lr: float, unused: list[str]) -> str:

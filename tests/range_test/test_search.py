@@ -17,7 +17,7 @@ from tests.range_test.test_sweep import SEEN, Scripted, sweep, valley_at
 
 READING = Reading(None, lowest_lr=1e-7, highest_lr=10, floor=-1.9, start=1, fall=0.5, noise=0.01)
 LONG = {"trials": None, "trainer": {"max_steps": 1000}}
-WALK, HARMLESS, FIXED_STEPS, MOMENTUM, NO_DECAY, BELOW, ABOVE = 0.73, 0.58, 0.29, 0.28, 0.25, 0.64, 0.38
+WALK, HARMLESS, FIXED_STEPS, MOMENTUM, NO_DECAY, BELOW, ABOVE = 0.78, 0.59, 0.29, 0.28, 0.23, 0.64, 0.38
 
 
 def answer(run_length=500, ends=(0.5, 0, 0.5), distance=0.5, late_distance=0.1, updates=50, **scope):
@@ -49,7 +49,9 @@ def test_the_drops_that_grow_with_the_length_of_the_run(run_length, decades):
     assert decades_below(answer(run_length)) == 0
     assert decades_below(answer(run_length, has_fixed_steps=True)) == FIXED_STEPS * decades
     assert decades_below(answer(run_length, lacks_decay=True)) == NO_DECAY * decades
-    assert decades_below(answer(run_length, late_distance=8)) == WALK * (math.log10(8) + decades / 2 - HARMLESS)
+    assert decades_below(answer(run_length, late_distance=8)) == WALK * (math.log10(8) + decades / 2 - HARMLESS) * min(
+        decades, 1
+    )
 
 
 @pytest.mark.parametrize(("run_length", "scale"), [(50, 1), (500, 2**0.5)])

@@ -55,7 +55,10 @@ def run_test(
         rates.require_momentum()
     meter, test = start_meter(settings.budget, run, trainer.accumulate_grad_batches, sizes), None
     if settings.budget is None and not settings.stop_after and (timer := time_limit(trainer)) is not None:
-        meter = Stopwatch(_SHARE_OF_MAX_TIME * seconds_of(timer) / len(settings.epochs))
+        # A sweep of the user's own size cannot be made coarser, so it may use all of that share.
+        meter = Stopwatch(
+            _SHARE_OF_MAX_TIME * seconds_of(timer) / len(settings.epochs), settings.is_default("num_steps")
+        )
     lrs = sweep_rates(settings.min_lr, settings.last_lr, settings.points(run, sizes), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
     peaks = {rates: look_ahead(trainer, rates).peaks for rates in tested.values()}

@@ -121,6 +121,9 @@ def from_trials(scope: Scope, trials: Round) -> Answer | None:
 
 def _doubt(scope: Scope, trials: Round) -> Doubt | None:
     best, reading = trials.best, scope.reading
+    # SGD's steps grow with the gradient, which a pretrained net with a new head has very large at first.
+    if scope.momentum and trials.open_side < 1 and 0 < best.distance < _STALLED * min(trials.updates / USUAL_LENGTH, 1):
+        return "unstable start"
     # Under momentum, the rate that leaves a plateau soonest is often one at which the full run breaks down.
     is_on_a_plateau = scope.momentum and reading.problem is not None and trials.hardly_fell
     if is_on_a_plateau or (trials.is_level and not _sweep_counts_for_more(scope, trials)):
@@ -128,9 +131,6 @@ def _doubt(scope: Scope, trials: Round) -> Doubt | None:
     is_still_falling = max(reading.floor, best.quarter / 4) - reading.half_fall > _STILL_FALLING
     if is_still_falling and any(trial.distance > 1 for trial in trials.trials):
         return "collapse"
-    # SGD's steps grow with the gradient, which a pretrained net with a new head has very large at first.
-    if scope.momentum and trials.open_side < 1 and 0 < best.distance < _STALLED * min(trials.updates / USUAL_LENGTH, 1):
-        return "unstable start"
     return None
 
 

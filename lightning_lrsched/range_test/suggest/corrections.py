@@ -36,22 +36,23 @@ class Evidence(NamedTuple):
 class Corrections(NamedTuple):
     """How far each kind of evidence lowers the rate."""
 
-    random_walk: float = 0.73
-    harmless_walk: float = 0.58
+    random_walk: float = 0.78
+    harmless_walk: float = 0.59
     fixed_steps: float = 0.29
     momentum: float = 0.28
-    no_decay: float = 0.25
+    no_decay: float = 0.23
 
     def drop(self, evidence: Evidence) -> Any:
         """Return the decades by which the run's best rate lies below that of the trials."""
         # Weights that still move late in a trial go on like a random walk, which grows with the root of its length.
-        walk = evidence.late_distance + evidence.extrapolation / 2
+        walk = np.maximum(evidence.late_distance + evidence.extrapolation / 2 - self.harmless_walk, 0)
+        walk = walk * np.minimum(evidence.extrapolation, 1)  # a trial as long as the run needs no correction
         for_each_decade = (
             self.fixed_steps * evidence.has_fixed_steps
             + self.momentum * evidence.momentum_gain * evidence.instability
             + self.no_decay * evidence.lacks_decay
         )
-        return self.random_walk * np.maximum(walk - self.harmless_walk, 0) + for_each_decade * evidence.extrapolation
+        return self.random_walk * walk + for_each_decade * evidence.extrapolation
 
 
 def range_scale(extrapolation: Any) -> Any:

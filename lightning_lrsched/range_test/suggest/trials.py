@@ -96,7 +96,14 @@ class Round:
     @property
     def has_learnt(self) -> bool:
         """Whether the best trial has improved the judged value too, and without ruining the loss."""
-        return self.fall > 0 and self.loss_has_fallen and not self.is_harmful(self.best)
+        if not (self.fall > 0 and self.loss_has_fallen) or self.is_harmful(self.best):
+            return False
+        # A value that is no loss can favour a rate at which most of a lower rate's progress is lost.
+        falls = [self._loss_fall(trial) for trial in self.trials[: self._best_index + 1] if math.isfinite(trial.loss)]
+        return self._is_judged_like_the_sweep or falls[-1] >= max(falls) / 2
+
+    def _loss_fall(self, trial: Tried) -> float:
+        return self._reading.start - float(np.mean(late(trial.losses)))
 
     @property
     def is_on_a_plateau(self) -> bool:
@@ -118,7 +125,7 @@ class Round:
     @property
     def hardly_fell(self) -> bool:
         """Whether the best trial's loss ended within the noise of a single batch from where it began."""
-        return self._reading.start - float(np.mean(late(self.best.losses))) < _CLEAR * self._reading.noise
+        return self._loss_fall(self.best) < _CLEAR * self._reading.noise
 
     @property
     def open_side(self) -> int:
