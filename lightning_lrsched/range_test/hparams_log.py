@@ -60,7 +60,8 @@ class HparamsLog:
         params = dict(params if isinstance(params, Mapping) else vars(params) if params else {})
         write(params, self._applied())
         log(self._for_mlflow(logger, params) if isinstance(logger, MLFlowLogger) else params, *args, **kwargs)
-        if isinstance(logger, TensorBoardLogger):  # which writes this file only if it does not exist
+        # TensorBoard's logger writes this file only if it does not exist, and has written it while the calls waited.
+        if isinstance(logger, TensorBoardLogger) and self._trainer.state.fn == "fit":
             with warn_on_failure(logger.NAME_HPARAMS_FILE):
                 save = own(logger, "core.saving.save_hparams_to_yaml")
                 save(os.path.join(logger.log_dir, logger.NAME_HPARAMS_FILE), logger.hparams)

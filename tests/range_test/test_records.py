@@ -122,6 +122,13 @@ def test_mlflow_gets_a_new_parameter_where_it_has_the_old_rate_already(tmp_path,
     assert in_mlflow(logger) == {"lr": 1e-3, "lr_applied": 0.3, "lr_applied_2": 0.2, "width": 16}
 
 
+def test_testing_a_fresh_module_leaves_the_yaml_of_the_fit_alone():
+    fit(Plain(), [finder(), every_step()], logger=loggers.TensorBoardLogger("logs", version=0))
+    logger = loggers.TensorBoardLogger("logs", version=0)
+    Trainer(**QUIET | {"logger": logger}, callbacks=[finder()]).test(Plain(), loader(1), verbose=False)
+    assert in_the_yaml(logger)["lr"] == FOUND
+
+
 def test_a_test_in_mid_run_rewrites_the_yaml():
     logger = loggers.TensorBoardLogger("logs")
     fit(Plain(), finder(at_epochs=1), loader(3), logger=logger, max_epochs=2)
