@@ -41,7 +41,8 @@ def test_a_sentence_encoder_with_adapters():
 def test_a_pretrained_resnet_whose_first_updates_are_unstable_is_unreliable(name):
     result = found(BY_NAME[name], seed=1)
     assert not result.reliable and "stable only at rates that hardly move the weights" in result.warning
-    assert abs(math.log10(result.suggestion / Truth(BY_NAME[name], 1).best_lr)) <= 0.5
+    median_best = sorted(Truth(BY_NAME[name], seed).best_lr for seed in SEEDS)[1]  # one seed's is noisy
+    assert abs(math.log10(result.suggestion / median_best)) <= 0.5
 
 
 def noisy_rows():
