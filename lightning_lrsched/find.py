@@ -119,7 +119,8 @@ def find_lr(
         held_out = _as_loader("val_data", val_data, module, batch_size, shuffle=False)
         if held_out is not None and isinstance(source, LightningDataModule):
             raise ValueError("A LightningDataModule brings its own `val_dataloader`. Leave `val_data` out.")
-        if isinstance(module, PlainModule) and not isinstance(source, LightningDataModule):  # which has this hook too
+        # Lightning warns if a module has this hook while a datamodule is in use.
+        if isinstance(module, PlainModule) and not isinstance(source, LightningDataModule):
             vars(module)["on_before_batch_transfer"] = module.without_doubles
         if held_out is not None and isinstance(module, PlainModule):
             vars(module)["validation_step"] = module.training_step

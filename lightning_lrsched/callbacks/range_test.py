@@ -85,7 +85,8 @@ class LRRangeTestCallback(CallbackOfBoth):
             with a budget as many more as it pays for.
         budget: The most that the whole test may cost: "25%" of the run, "2000 steps", "50M tokens" or "10 min". It buys
             longer trials, with the run's own schedule, judged on validation data.
-        apply: Make the suggestion the peak rate of the run, if `result.reliable` is true. With "always", also if not.
+        apply: Make the suggestion the peak rate of the run, if `result.reliable` is true. "always" applies any
+            suggestion.
         stop_after: Return from `fit` after the test, with no update made.
         on_failure: What to do if there is no suggestion: warn, or error.
         monitor: A logged value to use as the loss, in place of what `training_step` returns.
@@ -355,7 +356,7 @@ class LRRangeTestCallback(CallbackOfBoth):
             self._silenced.on_change = partial(self._withdraw, trainer, sources, before, path)
 
     def _go_without_a_test(self, trainer: Trainer, error: BudgetTooSmallError) -> None:
-        """Only the clock could show that there is too little time, and a run that can go on is not to be lost."""
+        """Handle a test that has run out of time or budget: raise, or warn and train on at the configured rate."""
         settings = self._settings
         if settings.budget is None:
             peaks = [look_ahead(trainer, rates).peaks for rates in settings.tested(optimizers_of(trainer)).values()]

@@ -93,8 +93,8 @@ def _writable_copy(config: Any) -> Any:
     return duplicate
 
 
-def _own_hparams(module: Any) -> None:
-    """`save_hyperparameters(config)` keeps the caller's own OmegaConf object, from which other modules may be built."""
+def _unshare_hparams(module: Any) -> None:
+    """Replace OmegaConf hyperparameters by a copy, since `save_hyperparameters(config)` keeps the caller's object."""
     if is_from_hydra(module.hparams):
         vars(module).update(
             _hparams=_writable_copy(module.hparams), _hparams_initial=_writable_copy(initial_hparams(module))
@@ -111,7 +111,7 @@ def write(holder: MutableMapping[str, Any], values: Mapping[str, float]) -> None
 def set_module_rates(module: LightningModule, rates: ModuleRates) -> None:
     """Write the values to the module's attributes and hyperparameters."""
     if any(rates.values()):
-        _own_hparams(module)
+        _unshare_hparams(module)
         for place, holder in _holders(module).items():
             write(holder, rates.get(place, {}))
 
@@ -124,7 +124,7 @@ def align_the_datamodule(trainer: Trainer, applied: Collection[str]) -> None:
     if datamodule is not None and any(
         rates.get(name, value) != value for name, value in _numbers(initial_hparams(datamodule))
     ):
-        _own_hparams(datamodule)
+        _unshare_hparams(datamodule)
         for holder in (datamodule.hparams, initial_hparams(datamodule)):
             write(holder, rates)
 
@@ -161,7 +161,7 @@ def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
     code, so call it only where the module's state will be restored.
     """
     module = trainer.lightning_module
-    _own_hparams(module)
+    _unshare_hparams(module)
     values = _read(module)
     hparams, attributes = values["hparam"], values["attribute"]
     bases = [base for index in indices for base in Rates(optimizers_of(trainer)[index]).bases_as_given()]
@@ -176,7 +176,7 @@ def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
             candidates[name] += [other for other in attributes if attributes[other] == value and other not in hparams]
 
     before = _built_with(trainer, indices, ()) if candidates else None
-    found, are_complete = ([], False) if before is None else _that_double(trainer, indices, before, candidates)
+    found, are_complete = ([], False) if before is None else _choose_candidates(trainer, indices, before, candidates)
     is_from_the_cli = "configure_optimizers" in vars(module)  # whose `--optimizer` knows nothing of the module
     if not found and not is_from_the_cli and (before is None or _keeps_an_optimizer_factory(module)):
         found, are_complete = [name for name in named if named[name] in bases], True
@@ -187,7 +187,7 @@ def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
     return RateSources(list(dict.fromkeys(names)), bool(found) and are_complete, are_shared)
 
 
-def _that_double(
+def _choose_candidates(
     trainer: Trainer, indices: Sequence[int], before: Sequence[Outlook], candidates: Mapping[str, list[str]]
 ) -> tuple[list[str], bool]:
     """Return the candidates that each double more of the rates, and whether together they double every peak."""

@@ -16,7 +16,6 @@ from lightning_lrsched._lightning.flavour import Callback, CallbackOfBoth, Light
 from lightning_lrsched._lightning.ranks import gather
 from lightning_lrsched._lightning.trainer import callbacks_of, has_a_users_hook
 from lightning_lrsched._restore.kinds import Machinery
-from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched._restore.torch_private import local_shard
 from lightning_lrsched.range_test.kept_callbacks import taking_part
 
@@ -31,11 +30,11 @@ class _Marker(CallbackOfBoth):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._report("on_train_batch_start", lambda: _copies(batch))
+        self._report("on_train_batch_start", lambda: _cloned_tensors(batch))
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
-        self._report("on_before_backward", lambda: _copies(loss))
+        self._report("on_before_backward", lambda: _cloned_tensors(loss))
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -59,7 +58,8 @@ class SilencedCallbacks:
     """
 
     def __init__(self, trainer: Trainer, kept: Sequence[Any]) -> None:
-        self._trainer, self._patches = trainer, Patches()
+        self._trainer = trainer
+        self._marker_ids: set[int] = set()
         self.on_change: Callable[[list[str]], None] | None = None
         self._before: list[torch.Tensor] = []
         self._changers: list[str] = []
@@ -69,12 +69,13 @@ class SilencedCallbacks:
         suspects = {id(each) for each in callbacks if id(each) not in heard and has_a_users_hook(each, _HOOKS)}
         self.is_active = self._on_any_rank(bool(suspects))
         if self.is_active:
-            marked = [each for one in callbacks for each in (self._around(one) if id(one) in suspects else [one])]
+            marked = [
+                each for one in callbacks for each in (self._between_markers(one) if id(one) in suspects else [one])
+            ]
             vars(trainer)["callbacks"] = [*marked, _Marker(self._decide)]
-            added = {id(each) for each in vars(trainer)["callbacks"]} - set(map(id, callbacks))
-            self._patches.callback(self._remove, added)
+            self._marker_ids = set(map(id, vars(trainer)["callbacks"])) - set(map(id, callbacks))
 
-    def _around(self, callback: Callback) -> list[Callback]:
+    def _between_markers(self, callback: Callback) -> list[Callback]:
         def before(hook: str, read: Callable[[], list[torch.Tensor]]) -> None:
             self._before = read() if has_a_users_hook(callback, [hook]) else []
 
@@ -110,16 +111,15 @@ class SilencedCallbacks:
         if names is not None and self.on_change is not None:
             self.on_change(names)
 
-    def _remove(self, added: set[int]) -> None:
-        vars(self._trainer)["callbacks"] = [each for each in vars(self._trainer)["callbacks"] if id(each) not in added]
-
     def close(self) -> None:
-        """Stop observing."""
-        self.is_active = False
-        self._patches.close()
+        """Stop observing, and take the markers out of the Trainer's callbacks."""
+        if self.is_active:
+            self.is_active = False
+            callbacks = vars(self._trainer)["callbacks"]
+            vars(self._trainer)["callbacks"] = [each for each in callbacks if id(each) not in self._marker_ids]
 
 
-def _copies(data: Any) -> list[torch.Tensor]:
+def _cloned_tensors(data: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     apply_to_collection(
         data, torch.Tensor, lambda tensor: found.append(local_shard(tensor).detach()), allow_frozen=True
@@ -133,6 +133,7 @@ def _gradient_norms(module: LightningModule) -> list[torch.Tensor]:
 
 
 def _are_equal(before: list[torch.Tensor], after: list[torch.Tensor]) -> bool:
+    """A value that was NaN before counts as unchanged."""
     return len(before) == len(after) and all(
         old.shape == new.shape and bool(((old == new.to(old.device)) | (old != old)).all())
         for old, new in zip(before, after, strict=True)

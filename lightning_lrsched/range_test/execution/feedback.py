@@ -91,8 +91,8 @@ class FeedbackDetector:
         self._steps += 1
         if self._steps > _FIRST_STEPS:
             return
-        for stepped in self._optimizers_by_loss[-1:]:
-            stepped.add(id(optimizer))
+        if self._optimizers_by_loss:
+            self._optimizers_by_loss[-1].add(id(optimizer))
         self._trained |= {layer for layer in self._called if any(map(_has_a_gradient, layer.parameters(recurse=False)))}
         if self._steps == _FIRST_STEPS:
             self.target_network = self._find_target_network()
@@ -117,7 +117,7 @@ class FeedbackDetector:
         return any(one.isdisjoint(other) for one in stepped for other in stepped)
 
     def end_trial(self) -> None:
-        """Keep a checksum of the inputs of each of its batches."""
+        """Keep a checksum of the inputs of each batch of the trial that has just ended."""
         firsts = [calls[0] if calls else None for calls in self._input_sums]
         sums = [None if first is None else first.item() for first in firsts]
         self._trials.append([f"{total} {len(calls)}" for total, calls in zip(sums, self._input_sums, strict=True)])

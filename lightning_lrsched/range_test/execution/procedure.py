@@ -57,7 +57,8 @@ def run_test(
     if settings.budget is None and not settings.stop_after and (timer := time_limit(trainer)) is not None:
         # A sweep of the user's own size cannot be made coarser, so it may use all of that share.
         meter = Stopwatch(
-            _SHARE_OF_MAX_TIME * seconds_of(timer) / len(settings.epochs), settings.is_default("num_steps")
+            _SHARE_OF_MAX_TIME * seconds_of(timer) / len(settings.epochs),
+            keeps_a_reserve=settings.is_default("num_steps"),
         )
     lrs = sweep_rates(settings.min_lr, settings.last_lr, settings.points(run, sizes), settings.mode, settings.power)
     run_length = STEP.length(run.as_automatic())
@@ -126,9 +127,15 @@ class _Test:
             self.trials = Trials(runner, judges, display)
             sweep.run(display)
             reading = sweep.read(sweep.outcome.diverged)
-            fixed_steps = any(rates.has_fixed_steps for rates in runner.tested)
-            of_the_run = run_length, runner.configured_lr, momentum, fixed_steps, lacks_decay
-            scope = Scope(reading, settings.highest_lr, *of_the_run)
+            scope = Scope(
+                reading,
+                settings.highest_lr,
+                run_length=run_length,
+                configured_lr=runner.configured_lr,
+                momentum=momentum,
+                has_fixed_steps=any(rates.has_fixed_steps for rates in runner.tested),
+                lacks_decay=lacks_decay,
+            )
             self._search = Search(scope)
             may_learn = self.answer or (reading.may_hide_a_fall and not self._is_misread(sweep))
             if settings.searches and may_learn:
@@ -222,8 +229,8 @@ class _Test:
             edge = (max if answer.open_side > 0 else min)(
                 trial.lr for trial in trials[-self.trials.stages[-1].trials :]
             )
-            is_better_than_configured = (edge - scope.configured_lr) * answer.open_side >= 0
-            return doubt.not_bracketed(answer, scope, settings, runner.meter.cost), is_better_than_configured
+            covers_the_configured_rate = (edge - scope.configured_lr) * answer.open_side >= 0
+            return doubt.not_bracketed(answer, scope, settings, runner.meter.cost), covers_the_configured_rate
         if scope.reading.never_rose and all(trial.lr < suggestion * _CLEARLY_HIGHER for trial in trials):
             return doubt.sweep_never_rose(settings), callable(settings.method) or scope.configured_lr <= suggestion
         return None, True

@@ -70,7 +70,7 @@ class Trials:
                 judge, overhead = self._judges.quick, overhead * settings.validates
             else:
                 untrained = outcome.losses[0]
-        length = settings.trial_steps or search.long_round(settings.trials, runner.left(), overhead)
+        length = settings.trial_steps or search.long_trial_length(settings.trials, runner.left(), overhead)
         search.start_round(untrained, follows_the_schedule=True)
         self._run_round(search, Plan(settings.trials or MOST_TRIALS, length), judge, outline.squeezed, overhead)
 

@@ -85,7 +85,7 @@ def from_sweep(reading: Reading) -> Answer | None:
 
 def evidence_of(scope: Scope, trials: Round) -> Evidence:
     """Return what a round in which the model has learnt says about the run."""
-    best = trials.best_rate
+    best = trials.best_decade
     return Evidence(
         best=best,
         extrapolation=min(max(math.log10((scope.run_length or math.inf) / trials.updates), 0), _FURTHEST),
@@ -121,12 +121,12 @@ def from_trials(scope: Scope, trials: Round) -> Answer | None:
 
 def _doubt(scope: Scope, trials: Round) -> Doubt | None:
     best, reading = trials.best, scope.reading
-    # SGD's steps grow with the gradient, which a pretrained net with a new head has very large at first.
+    # SGD's steps grow with the gradient, and a pretrained net with a new head starts with very large gradients.
     if scope.momentum and trials.open_side < 1 and 0 < best.distance < _STALLED * min(trials.updates / USUAL_LENGTH, 1):
         return "unstable start"
     # Under momentum, the rate that leaves a plateau soonest is often one at which the full run breaks down.
-    is_on_a_plateau = scope.momentum and reading.problem is not None and trials.hardly_fell
-    if is_on_a_plateau or (trials.is_level and not _sweep_counts_for_more(scope, trials)):
+    is_stuck_under_momentum = scope.momentum and reading.problem is not None and trials.hardly_fell
+    if is_stuck_under_momentum or (trials.is_level and not _sweep_counts_for_more(scope, trials)):
         return "no learning"
     is_still_falling = max(reading.floor, best.quarter / 4) - reading.half_fall > _STILL_FALLING
     if is_still_falling and any(trial.distance > 1 for trial in trials.trials):

@@ -45,7 +45,7 @@ class Search:
         self.last_round: Round | None = None
         self.start_round(scope.reading.start)
 
-    def long_round(self, trials: int | None, updates: float, overhead: float) -> int:
+    def long_trial_length(self, trials: int | None, updates: float, overhead: float) -> int:
         """Return the length of the trials that `updates` pays for, if judging one costs `overhead` updates."""
         knows_where_to_start = self.last_round is not None and self.last_round.has_learnt
         each = updates / (trials or (FEWEST_TRIALS if knows_where_to_start else USUAL_TRIALS)) - overhead

@@ -147,7 +147,7 @@ class Round:
         return float(np.interp(0, slopes, middles))
 
     @property
-    def best_rate(self) -> float:
+    def best_decade(self) -> float:
         """The vertex, but no higher than where a clean sweep has turned upward, unless a trial got lower than that."""
         sweep = self._reading
         is_clean = sweep.problem is None and not sweep.never_rose and _CLEAN_SWEEP * sweep.noise < self.fall

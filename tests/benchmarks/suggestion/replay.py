@@ -71,7 +71,7 @@ def search(task, seed, budget=None, lacks_decay=False):
         if budget:
             overhead = _VALIDATION_SHARE * (budget - cost)
             left = budget - cost - overhead
-            plan = Plan(MOST_TRIALS, found.long_round(None, left, overhead))
+            plan = Plan(MOST_TRIALS, found.long_trial_length(None, left, overhead))
             found.start_round(untrained, follows_the_schedule=True)
             _run_round(found, task, seed, plan, cosine, left, overhead)
     return found, scope
