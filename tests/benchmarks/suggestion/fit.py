@@ -3,6 +3,7 @@
 Each family of tasks is scored with constants that were fitted on the other families. The first run records its trials.
 """
 
+import argparse
 import math
 import multiprocessing
 
@@ -115,6 +116,7 @@ class Runs:
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with multiprocessing.get_context("spawn").Pool(initializer=prepare_worker) as pool:
         jobs = [(task.name, seed) for task in TUNING for seed in SEEDS]
         runs = Runs([row for rows in pool.starmap(rows_of, jobs, 1) for row in rows])
