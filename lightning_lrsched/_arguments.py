@@ -6,8 +6,9 @@ import pkgutil
 import re
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import wraps
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 P = ParamSpec("P")
@@ -16,6 +17,43 @@ if TYPE_CHECKING:
     Count = int
 else:  # so that the command line takes `1e3`, and leaves it to `whole` to refuse `1.5`
     Count = int | float
+
+
+MOST_ITEMS, DEEPEST, LONGEST_TEXT = 1_000_000, 16, 10_000
+
+
+def check_sizes(arguments: Mapping[str, Any]) -> None:
+    """Refuse an argument that is too large or nests too deeply, before anything copies or prints it."""
+    for name, argument in arguments.items():
+        _count_items(f"`{name}`", argument, depth=0, counts={})
+
+
+def _count_items(what: str, value: Any, depth: int, counts: dict[int, tuple[Any, int]]) -> int:
+    """Return the number of items at all depths. `counts` spares a second look into a list that is held many times."""
+    if isinstance(value, (str, bytes)):
+        if len(value) > LONGEST_TEXT:
+            raise ValueError(f"{what} holds a text of more than {LONGEST_TEXT:,} characters.")
+        return 0
+    if isinstance(value, (int, float)) or not isinstance(value, Collection):
+        return 0
+    if depth == DEEPEST:
+        raise ValueError(f"{what} nests more than {DEEPEST} deep.")
+    if id(value) not in counts:
+        if hasattr(value, "shape"):
+            count = math.prod(value.shape)
+        else:
+            count = len(value[: MOST_ITEMS + 1] if isinstance(value, range) else value)  # a range's can overflow
+            _check_count(what, count)
+            parts = [*value, *value.values()] if isinstance(value, Mapping) else value
+            count += sum(_count_items(what, part, depth + 1, counts) for part in parts)
+        _check_count(what, count)
+        counts[id(value)] = value, count  # with the value, so that its id is not used again
+    return counts[id(value)][1]
+
+
+def _check_count(what: str, count: int) -> None:
+    if count > MOST_ITEMS:
+        raise ValueError(f"{what} holds more than {MOST_ITEMS:,} items.")
 
 
 def is_from_hydra(value: Any) -> bool:
@@ -114,7 +152,11 @@ def text(name: str, value: Any) -> str:
 def listed(value: Any) -> tuple[Any, ...]:
     """The items of a collection, or the one value that stands in its place."""
     value = plain(value)
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (value,)
+    items = tuple(islice(value, MOST_ITEMS + 1))  # an iterator may never end
+    _check_count("An argument", len(items))
+    return items
 
 
 def _bare(spelling: str) -> str:

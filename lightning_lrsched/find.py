@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_lrsched._arguments import listed, whole
+from lightning_lrsched._arguments import check_sizes, listed, whole
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.flavour import (
     PACKAGES,
@@ -29,6 +28,7 @@ from lightning_lrsched._lightning.flavour import (
 from lightning_lrsched._plain_module import PlainModule, as_lightning_module
 from lightning_lrsched._reporting import loggers
 from lightning_lrsched._reporting.figures import Picture
+from lightning_lrsched._restore.patches import ignoring_warnings
 from lightning_lrsched._restore.snapshot import Snapshot
 from lightning_lrsched._restore.storage import MemoryStore
 from lightning_lrsched._restore.torch_private import choose_cuda_device
@@ -84,6 +84,7 @@ def find_lr(
         trainer_kwargs: Arguments for the Trainer, such as `precision` or `accumulate_grad_batches`.
         options: Arguments for `LRRangeTestCallback`, such as `budget` or `max_lr`.
     """
+    check_sizes({"batch_size": batch_size, "run_steps": run_steps, "device": device, "shuffle": shuffle})
     if unsupported := options.keys() & {"apply", "stop_after", "at_epochs"}:
         raise ValueError(f"`find_lr` only returns a result. For `{unsupported.pop()}`, use `LRRangeTestCallback`.")
     if not isinstance(model, nn.Module):
@@ -219,8 +220,7 @@ def _quiet(package: str) -> Iterator[None]:
     for logger in loggers:
         logger.addFilter(is_ours)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", name_in(package, "utilities.warnings.PossibleUserWarning"))
+        with ignoring_warnings(category=name_in(package, "utilities.warnings.PossibleUserWarning")):
             yield
     finally:
         for logger in loggers:

@@ -9,13 +9,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
-from lightning_lrsched._arguments import check_fields, check_version, optional, whole
+from lightning_lrsched._arguments import check_fields, check_sizes, check_version, optional, whole
 from lightning_lrsched._core import futile
 from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import DECAY, MOMENTUM, RATE, Rates, leftovers
 from lightning_lrsched._core.resume import START, differences
 from lightning_lrsched._core.settings import Settings, read_settings
+from lightning_lrsched._core.stepping import SteppingCheck
 from lightning_lrsched.schedules import Schedule, Span
 from lightning_lrsched.schedules.clocks import Clock
 from lightning_lrsched.schedules.doubts import doubt_about
@@ -40,6 +41,8 @@ def make_scheduler(
     warmup_start: float | str = 0.0,
     warmup_shape: str = "linear",
     momentum_total: DurationLike | None = None,
+    end_lr: float | None = None,
+    warmup_start_lr: float | None = None,
 ) -> LRScheduler:
     """A torch scheduler with the values of `LRScheduleCallback`. Call its `step()` after each update.
 
@@ -62,6 +65,7 @@ def make_scheduler(
         total: The updates of warmup and curve together. None for a curve without an end, such as inverse_sqrt.
         steps_per_epoch: The updates in an epoch, for durations in epochs and for cosine_restarts.
     """
+    check_sizes(locals())
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"`make_scheduler` takes the optimizer first, got {optimizer!r}.")
     settings = read_settings(
@@ -75,6 +79,8 @@ def make_scheduler(
         warmup_start=warmup_start,
         warmup_shape=warmup_shape,
         momentum_total=momentum_total,
+        end_lr=end_lr,
+        warmup_start_lr=warmup_start_lr,
     )
     per_epoch = optional(whole)("steps_per_epoch", steps_per_epoch)
     if total is not None and parse_duration(positive_duration("total", total)).unit == "share":
@@ -127,8 +133,21 @@ class _Scheduler(LRScheduler):
         self._last_lr = self.get_lr()
         driver = self._drive(bases)
         doubts = [*futile.of_the_optimizer(driver, rates), *futile.of_the_frequency(driver, run.max_steps)]
+        doubts += [*futile.of_shares_that_look_like_values(driver, rates), *futile.of_absolute_rates(driver)]
         for text in filter(None, [*dict(doubts).values(), doubt_about(settings.schedule, max(bases))]):
             warnings.warn(text, stacklevel=1)
+        self._stepping = SteppingCheck(self)
+
+    def _stop_counting_updates(self) -> None:
+        """Expect no more steps, because `replace_scheduler=True` has set this scheduler aside."""
+        self._stepping.close()
+
+    def _after_rescaling(self) -> None:
+        """Write the rates anew, since `end_lr` and `warmup_start_lr` must not follow the bases."""
+        if (self._settings.end_lr or self._settings.warmup_start_lr) and self._last_lr == Rates(self.optimizer).read(
+            RATE
+        ):
+            self._last_lr = self.get_lr()
 
     def _drive(self, bases: list[float]) -> Driver:
         driver = self._driver
@@ -141,6 +160,7 @@ class _Scheduler(LRScheduler):
     @override
     def step(self, epoch: int | None = None) -> None:
         rates = Rates(self.optimizer)
+        leftovers.clear_copied_keys(rates, len(self.base_lrs))
         is_watching = self._step_count > 1 and epoch is None and not self._has_told_of_a_writer
         if is_watching and not rates.are_tensors and (found := rates.foreign_write()):
             self._has_told_of_a_writer = True
@@ -148,6 +168,7 @@ class _Scheduler(LRScheduler):
         super().step(epoch)
         if self._step_count > 1:  # only now, because a `SequentialLR` builds all its phases first
             rates.claim_as_given(self._given)
+            self._stepping.note_step()
         self._tell_of_a_dead_end()
 
     @override

@@ -26,5 +26,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    if marker := item.get_closest_marker("gpu"):
+        kind = marker.args[0] if marker.args else "cuda"
+        if not getattr(torch, kind).is_available():
+            pytest.skip(f"no {kind.upper()} device")

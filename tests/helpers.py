@@ -125,7 +125,7 @@ def told(pattern):
 def untold():
     with our_warnings() as texts:
         yield
-    assert texts == []
+    assert texts == [], texts
 
 
 @contextmanager

@@ -1,6 +1,9 @@
 """What goes wrong on an accelerator, where a CPU can show the cause. `test_gpu.py` has the rest."""
 
 import math
+import re
+import traceback
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -14,10 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, find_lr
+from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback, find_lr
+from lightning_lrsched._lightning.asserts import let_nan_through_bce
+from lightning_lrsched._restore.patches import Patches
 from tests.guard.runs import Learner, Stream, at, explode, guarded, poison
 from tests.helpers import Model, X, cosine, fit, loader, on_ranks
-from tests.package import pl
+from tests.package import CSVLogger, LearningRateMonitor, pl
 from tests.range_test.scenarios import SHORT
 
 
@@ -36,10 +41,6 @@ class Operations(TorchDispatchMode):
         finally:
             if self.matches(function.__name__, args, output):
                 self.found.append(function.__name__)
-
-
-def trips_the_assert(name, arguments, _):
-    return name.startswith("binary_cross_entropy.") and bool(arguments[0].isnan().any())
 
 
 class Vae(pl.LightningModule):
@@ -64,25 +65,36 @@ def digits():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_nan_reaches_bce_in_a_test(seed):
+def test_the_range_check_of_bce_ends_a_sweep_as_divergence(seed):
     test = LRRangeTestCallback(1e-4, 1e4, num_steps=30, trial_steps=15, early_stop_threshold=None, stop_after=True)
-    with Operations(trips_the_assert) as asserts:
-        fit(Vae(seed), test, digits(), max_epochs=20)
-    assert asserts.found == [] and test.result.error is None and not math.isfinite(test.result.losses[-1])
+    fit(Vae(seed), test, digits(), max_epochs=20)
+    assert test.result.suggestion and test.result.stop_reason in ("error", "non_finite")
 
 
-def test_no_nan_reaches_bce_under_the_guard():
-    with Operations(trips_the_assert) as asserts:
-        _, rollbacks, _ = guarded(at(45, poison), model=Vae(), data=digits(), max_epochs=2)
-    assert asserts.found == [] and [event.cause for event in rollbacks] == ["not finite"]
+def test_the_guard_survives_the_range_check_of_bce():
+    _, rollbacks, _ = guarded(at(45, poison), model=Vae(), data=digits(), max_epochs=2)
+    assert [event.cause for event in rollbacks] == ["not finite"]
 
 
-def test_bce_is_itself_again_after_a_fit():
-    with Operations(trips_the_assert) as asserts:
-        fit(Vae(), [LRRangeTestCallback(**SHORT), LRGuardCallback()], digits(), max_steps=2)
-        with pytest.raises(RuntimeError, match="between 0 and 1"):
-            nn.functional.binary_cross_entropy(torch.tensor([math.nan]), torch.ones(1))
-    assert len(asserts.found) == 1
+@pytest.mark.parametrize("value", [math.nan, 2.0])
+def test_it_drops_a_nan_batch_there_but_does_not_hide_a_target_out_of_range(value):
+    data, guard = digits(), LRGuardCallback()
+    data.dataset[7] = value
+    with nullcontext() if math.isnan(value) else pytest.raises(RuntimeError, match="between 0 and 1"):
+        guarded(model=Vae(), data=data, guard=guard)
+    assert (guard.spikes, guard.rollbacks) == (int(math.isnan(value)), [])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_on_cuda_nan_is_kept_from_the_kernel_of_bce_and_other_inputs_keep_their_bits(reduction):
+    def has_nan(name, arguments, _):
+        return name.startswith("binary_cross_entropy.") and bool(arguments[0].isnan().any())
+
+    bce = partial(nn.functional.binary_cross_entropy, target=torch.tensor([1.0, 0.3]), reduction=reduction)
+    with Patches() as patches, Operations(has_nan) as asserts:
+        let_nan_through_bce(patches, torch.device("cuda"))
+        good, bad = bce(torch.tensor([0.2, 0.9])), bce(torch.tensor([math.nan, 0.9]))
+    assert asserts.found == [] and bad.isnan().sum() == 1 and torch.equal(good, bce(torch.tensor([0.2, 0.9])))
 
 
 class Head(nn.Module):
@@ -92,10 +104,11 @@ class Head(nn.Module):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_module_with_bce_can_be_scripted_in_a_guarded_fit_and_after_it():
-    heads = []
-    guarded(at(2, lambda _: heads.append(torch.jit.script(Head()))), steps=4)
-    for head in (heads[0], torch.jit.script(Head())):
+def test_a_module_with_bce_can_be_scripted_meanwhile_and_afterwards():
+    with Patches() as patches:
+        let_nan_through_bce(patches, torch.device("cuda"))
+        first = torch.jit.script(Head())
+    for head in (first, torch.jit.script(Head())):
         assert float(head(torch.zeros(1), torch.ones(1))) == pytest.approx(math.log(2))
 
 
@@ -133,6 +146,40 @@ def test_a_sweep_waits_for_the_device_once_an_update(monkeypatch):
         return len(reads) + len(items.found)
 
     assert waits(30) - waits(10) == 20
+
+
+def is_called_by_us():
+    """Whether the innermost caller outside torch and the standard library is this package."""
+    files = [frame.filename for frame in traceback.extract_stack() if frame.filename != __file__]
+    return "lightning_lrsched" in next(file for file in reversed(files) if re.search(r"lightning|tests", file))
+
+
+def scheduled_and_logged(model, *callbacks, **options):
+    """Train for 200 updates in two epochs, with every kind of schedule and with a logger at each step."""
+    schedule = LRScheduleCallback(
+        total="12.8k samples", warmup=5, end_lr=1e-4, momentum=(0.9, 0.8), cool_down_before_stop=5
+    )
+    callbacks = [schedule, ValueScheduleCallback("optimizer.eps", 1e-8, warmup=3, interval="batch"), *callbacks]
+    fit(model, callbacks, Stream(100), max_epochs=2, logger=CSVLogger("."), log_every_n_steps=1, **options)
+
+
+def test_whole_steps_of_a_schedule_read_no_tensor():
+    with Operations(lambda name, *_: name.startswith("_local_scalar_dense") and is_called_by_us()) as reads:
+        scheduled_and_logged(Learner())
+        assert reads.found == []
+        fit(Model(lr=torch.tensor(0.1)), LRScheduleCallback(lr_scheduler="CosineAnnealingLR"))
+    assert len(reads.found) >= 10  # one of the waits that the manual lists
+
+
+def _collectives_of_the_manual_clock():
+    schedule, groups, gather = LRScheduleCallback(interval="manual", total=5), [], torch.distributed.all_gather
+    torch.distributed.all_gather = lambda rows, own, group=None: (groups.append(group), gather(rows, own, group))
+    fit(Model(), schedule, loader(12), strategy="ddp", devices=2)
+    return [group is None for group in groups]
+
+
+def test_ranks_compare_their_positions_on_the_host_and_only_their_plans_on_the_device():
+    assert on_ranks(2, _collectives_of_the_manual_clock) == [[True] + [False] * 6] * 2
 
 
 class Replayed(Learner):
@@ -215,6 +262,12 @@ def test_a_compiled_step_takes_each_rate_without_a_recompilation():
     torch.manual_seed(0)
     fit(eager := Model(lr=0.01), LRScheduleCallback(), loader(12, 32))
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_lightnings_rate_monitor_keeps_each_of_those_rates():
+    monitor = LearningRateMonitor("step")
+    train_compiled(torch.optim.SGD, LRScheduleCallback(total=12), monitor, logger=CSVLogger("."), log_every_n_steps=1)
+    assert list(map(float, monitor.lrs["lr-SGD"])) == pytest.approx([0.01 * cosine(tick, 12) for tick in range(12)])
 
 
 @pytest.mark.slow

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from lightning_lrsched.cli import LRSchedCLI
 from tests import cli_app
 from tests.helpers import FIXTURES, console, cosine, python
-from tests.package import Trainer
+from tests.package import NAME, Trainer
 from tests.scheduling.test_clocks import ByHand
 
 SCHEDULE = "--trainer.callbacks+=lightning_lrsched.LRScheduleCallback"
@@ -111,6 +112,17 @@ CHAIN = """schedule:
         ("schedule: constant\nplateau: {monitor: val_loss, patience: 1e1}", [1] * 10),
         ("lr_scheduler: torch.optim.lr_scheduler.CosineAnnealingLR", [cosine(t, 10) for t in range(10)]),
         ("lr_scheduler: StepLR\nlr_scheduler_kwargs: {step_size: 5, gamma: 5e-1}", [1] * 5 + [0.5] * 5),
+        ("lr_scheduler: {class_path: CosineAnnealingLR}", [cosine(t, 10) for t in range(10)]),
+        (
+            "lr_scheduler: {class_path: torch.optim.lr_scheduler.CosineAnnealingLR, init_args: {eta_min: 5e-1}}",
+            [0.5 + cosine(t, 10) / 2 for t in range(10)],
+        ),
+        ("lr_scheduler: [{class_path: CosineAnnealingLR}]\ntotal: null", [cosine(t, 10) for t in range(10)]),
+        (f"lr_scheduler: {{class_path: {NAME}.cli.ReduceLROnPlateau, init_args: {{monitor: val_loss}}}}", [1] * 10),
+        (
+            "schedule: linear\nwarmup: 5\nwarmup_start_lr: 5e-1\nend_lr: '0.5'\ncool_down_before_stop: 10%",
+            [0.5 + share / 2 for share in HALF_WARMUP],
+        ),
         ("lr_scheduler: {class_path: torch.optim.lr_scheduler.StepLR, init_args: {step_size: 5}}", [1] * 5 + [0.1] * 5),
     ],
 )
@@ -122,6 +134,64 @@ def test_rich_settings_run_and_their_saved_config_runs_again(settings, expected)
 def test_a_wrapped_schedulers_arguments_from_flags():
     flags = ["lr_scheduler=StepLR", "lr_scheduler_kwargs.step_size=5", "lr_scheduler_kwargs.gamma=0.5"]
     assert run(*(f"--lr_schedule.{flag}" for flag in flags), short=True) == [1] * 5 + [0.5] * 5
+
+
+def built(*flags):
+    cli = LRSchedCLI(cli_app.App, run=False, seed_everything_default=0, args=list(flags))
+    return {type(each).__name__: each for each in cli.trainer.callbacks if "lrsched" in type(each).__module__}
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        (["--lr_guard=true"], ["LRGuardCallback"]),
+        (["--lr_guard", "True", "--lr_range_test=yes"], ["LRRangeTestCallback", "LRGuardCallback"]),
+        (["--lr_guard=false"], []),
+        (["--lr_guard.factor=0.3", "--lr_guard=false", "--lr_schedule=null"], []),
+        (["--lr_schedule=true"], ["LRScheduleCallback"]),
+        (["--lr_schedule=LRScheduleCallback"], ["LRScheduleCallback"]),
+        (
+            ["--config={lr_guard: true, lr_range_test: false, lr_schedule: wsd}"],
+            ["LRScheduleCallback", "LRGuardCallback"],
+        ),
+        (["--config={lr_guard: true}", "--lr_guard=false"], []),
+    ],
+)
+def test_a_short_flag_takes_true_and_false(flags, names):
+    assert list(built(*flags)) == names
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--lr_schedule=linear", "--lr_schedule.warmup=50%"],
+        ["--lr_schedule.warmup=50%", "--lr_schedule=Linear"],
+        ["--config={lr_schedule: linear}", "--lr_schedule.warmup=5", "--lr_schedule=true"],
+    ],
+)
+def test_a_short_flag_takes_a_curves_name(flags):
+    assert run(*flags, short=True) == pytest.approx(HALF_WARMUP)
+    assert run("--config=lightning_logs/version_0/config.yaml", short=True) == pytest.approx(HALF_WARMUP)
+
+
+def test_a_misspelt_name_there_gets_the_nearest_one():
+    with pytest.raises(ValueError, match="Did you mean 'cosine'"):
+        built("--lr_schedule=cosien")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: [SCHEDULE, "--trainer.callbacks.total=1:30:00"],
+        lambda: [config('total: "1:30:00"')],
+        lambda: [config("total: '00:01:30:00'")],
+    ],
+)
+def test_a_time_with_colons_is_a_time_also_in_the_saved_config(arguments):
+    with console() as lines:
+        run(*arguments())
+        run("--config=lightning_logs/version_0/config.yaml")
+    assert sum("total 1.5 h" in line for line in lines) == 2
 
 
 def quarter(lrs, losses):
@@ -235,7 +305,7 @@ def test_a_value_and_a_test_of_all_optimizers_from_flags_and_then_from_the_saved
 
 
 @pytest.mark.parametrize(
-    "flag", ["--lr_guard=LRGuardCallback", "--lr_guard.factor=25%", "--lr_guard.max_rollbacks=1e1"]
+    "flag", ["--lr_guard=true", "--lr_guard=LRGuardCallback", "--lr_guard.factor=25%", "--lr_guard.max_rollbacks=1e1"]
 )
 def test_the_guard_from_a_flag_and_then_from_the_saved_config(flag):
     for arguments in ([flag], ["--config=lightning_logs/version_0/config.yaml"]):

@@ -73,7 +73,7 @@ def test_a_copy_of_a_used_callback_starts_a_new_run_afresh(duplicate, moment):
     callbacks, copies, model = [a_test(), LRScheduleCallback()], [], Model()
 
     def take(*_):
-        if (callbacks[0].on_train_end is None) == (moment == "in the test"):
+        if (callbacks[0].result is None) == (moment == "in the test"):
             copies.append(duplicate(callbacks))
 
     model.on_train_batch_end = take

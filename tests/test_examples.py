@@ -56,6 +56,11 @@ def test_guard(example):
     assert figure("without the guard:", output) < 80 and figure("with the guard:", output) >= 95
 
 
+def test_early_stopping(example):
+    output = example("early_stopping.py")
+    assert figure("with a cooldown:", output) < figure("with a plain stop:", output)
+
+
 def test_gan(example):
     assert "Final rates: [[0.0], [0.0]]" in example("gan.py", "--epochs=1")
 

@@ -1,4 +1,5 @@
 import math
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -9,10 +10,10 @@ from torch.utils.data import TensorDataset
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, find_lr
 from tests.guard.runs import Learner, Scaled, States, Stream, assert_same, at, guarded, held_out_loss, poison
 from tests.helpers import Model, X, Y, cosine, fit, told
-from tests.package import Callback, MixedPrecision
+from tests.package import MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, SHORT, differences
 from tests.scheduling.test_clocks import Overflows, ticks
-from tests.test_accelerators import Vae, digits, train_compiled
+from tests.test_accelerators import Vae, digits, is_called_by_us, scheduled_and_logged, train_compiled
 
 pytestmark = pytest.mark.gpu
 CUDA = {"accelerator": "cuda", "devices": 1}
@@ -45,17 +46,21 @@ def test_nothing_extra_on_the_device():
     assert peak(LRRangeTestCallback(**SHORT)) <= 1.01 * peak()
 
 
-def test_scheduling_never_waits_for_the_device():
-    class Forbids(Callback):
-        def __init__(self, mode):
-            self.mode = mode
-
-        def on_train_batch_end(self, trainer, *_):
-            torch.cuda.set_sync_debug_mode(self.mode if trainer.global_step > 1 else "default")
-
-    schedule = LRScheduleCallback(momentum=(0.9, 0.8))
-    fit(Model(), [Forbids("error"), schedule, Forbids("default")], **CUDA)
-    assert schedule.last_lr == [0]
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_whole_steps_wait_for_the_device_only_at_the_guards_checks(is_guarded):
+    model, steps = Learner(), set()
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda text, *_: (
+            "synchroniz" in str(text) and is_called_by_us() and steps.add(model.global_step)
+        )
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            scheduled_and_logged(model, *[LRGuardCallback()] * is_guarded, **CUDA)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    later = {step for step in steps if step > 1}
+    assert all(step % 10 == 0 for step in later) and bool(later) == is_guarded
 
 
 @pytest.mark.parametrize(("home", "device"), [("cpu", None), ("cuda", "cpu"), ("cuda", None)])
@@ -121,14 +126,23 @@ def test_a_compiled_step_on_the_device_stays_compiled():
     assert model.compiler.frame_count <= 4
 
 
+class Recurrent(Model):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(lr=0.01)
+        self.lstm = nn.LSTM(8, 8, 2, dropout=0.5)
+
+    def loss(self, batch):
+        return super().loss([self.lstm(batch[0])[0], batch[1]])
+
+
+@pytest.mark.parametrize("make", [lambda: LRRangeTestCallback(**SHORT), LRGuardCallback])
+def test_an_rnn_with_dropout_keeps_its_bits(make):
+    fit(plain := Recurrent(), [], max_epochs=5, **CUDA)
+    fit(other := Recurrent(), make(), max_epochs=5, **CUDA)
+    assert_same(other.state_dict(), plain.state_dict())
+
+
 def test_a_test_in_mid_run_says_that_it_changes_the_dropout_of_cudnn():
-    class Recurrent(Model):
-        def __init__(self):
-            super().__init__(lr=0.01)
-            self.lstm = nn.LSTM(8, 8, 2, dropout=0.5)
-
-        def loss(self, batch):
-            return super().loss([self.lstm(batch[0])[0], batch[1]])
-
     with told("cuDNN keeps the random state"):
         fit(Recurrent(), LRRangeTestCallback(num_steps=5, method=lambda *_: 0.1, at_epochs=1), max_epochs=2, **CUDA)

@@ -21,12 +21,15 @@ _A_COUNT = re.compile(r"steps|iters|epochs|_t$")
 
 def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory]:
     """The factories that `lr_scheduler` and `lr_scheduler_kwargs` stand for."""
-    factories = [_factory(item) for item in listed([] if given is None else given)]
+    given = plain(given)
+    factories = [
+        _factory(item) for item in ([given] if isinstance(given, Mapping) else listed(() if given is None else given))
+    ]
     for factory in factories:
         if not callable(factory):
             raise ValueError(
-                f"`lr_scheduler` takes an import path or a function of the optimizer, got {factory!r}."
-                " Write `lr_scheduler=lambda optimizer: StepLR(optimizer, 10)`."
+                f"`lr_scheduler` takes an import path, a `class_path` mapping or a function of the optimizer,"
+                f" got {factory!r}. Write `lr_scheduler=lambda optimizer: StepLR(optimizer, 10)`."
             )
     if kwargs:
         if not isinstance(kwargs, Mapping):
@@ -36,16 +39,40 @@ def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory
                 f"`lr_scheduler_kwargs` goes with exactly one `lr_scheduler`, got {len(factories)}."
                 " For several, give each its arguments with `functools.partial`."
             )
-        factories = [partial(factories[0], **{name: _numeric(_builtin(value)) for name, value in kwargs.items()})]
-        accepted = inspect.signature(factories[0].func).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-            for name in kwargs.keys() - accepted.keys():
-                meant = choice("lr_scheduler_kwargs key", name, accepted)
-                raise ValueError(f"Unknown `lr_scheduler_kwargs` key {name!r}. Did you mean {meant!r}?")
+        factories = [_with_arguments(factories[0], "lr_scheduler_kwargs", kwargs)]
     return factories
 
 
+def _with_arguments(factory: Factory, label: str, arguments: Mapping[str, Any]) -> Factory:
+    bound = partial(factory, **{name: _numeric(_builtin(value)) for name, value in arguments.items()})
+    accepted = inspect.signature(bound.func).parameters
+    if bound.func is lr_scheduler.ReduceLROnPlateau and "monitor" in arguments:
+        return partial(reduce_lr_on_plateau, **bound.keywords)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        for name in arguments.keys() - accepted.keys():
+            meant = choice(f"{label} key", name, accepted)
+            raise ValueError(f"Unknown `{label}` key {name!r}. Did you mean {meant!r}?")
+    return bound
+
+
+def _from_a_config(config: Mapping[str, Any]) -> Factory:
+    """Read `{class_path, init_args}`. The command line puts further arguments beside those two keys."""
+    arguments = dict(config)
+    if not isinstance(path := arguments.pop("class_path", None), str):
+        raise ValueError(
+            "A mapping as `lr_scheduler` needs a `class_path`, as in `{'class_path': 'torch.optim.lr_scheduler.StepLR',"
+            f" 'init_args': {{'step_size': 10}}}}`, got the keys {list(config)}."
+        )
+    for key in ("init_args", "dict_kwargs"):
+        if not isinstance(nested := arguments.pop(key, None) or {}, Mapping):
+            raise ValueError(f"`{key}` of `lr_scheduler` takes a mapping, got {nested!r}.")
+        arguments = {**nested, **arguments}
+    return _with_arguments(_import(path), "init_args", arguments)
+
+
 def _factory(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return _from_a_config(given)
     if isinstance(given, partial) and any(map(is_from_hydra, given.keywords.values())):
         return partial(given, **{name: plain(value) for name, value in given.keywords.items() if is_from_hydra(value)})
     return _import(given) if isinstance(given, str) else given
@@ -82,6 +109,13 @@ def _numeric(value: Any) -> Any:
     return value
 
 
+def reduce_lr_on_plateau(optimizer: Optimizer, monitor: str, **arguments: Any) -> Any:
+    """Build torch's scheduler with a `monitor`, as the class of that name in LightningCLI has one."""
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, **arguments)
+    vars(scheduler)["monitor"] = monitor
+    return scheduler
+
+
 def blanks(factory: Factory) -> list[str]:
     """The arguments that the factory has left for the callback."""
     parameters = inspect.signature(factory).parameters
@@ -92,7 +126,7 @@ def blanks(factory: Factory) -> list[str]:
     }
     if "steps_per_epoch" in parameters.keys() - empty:  # OneCycleLR's other way to be told its length
         empty.discard("total_steps")
-    return [name for name in (*LENGTHS, WARMUP, "max_lr") if name in empty]
+    return [name for name in (*LENGTHS, WARMUP, "max_lr", "monitor") if name in empty]
 
 
 def require_stretchable(factories: Sequence[Factory]) -> None:
@@ -110,7 +144,11 @@ def require_stretchable(factories: Sequence[Factory]) -> None:
 def build(factory: Factory, optimizer: Optimizer, values: Mapping[str, Any]) -> Any:
     """One scheduler, with its blanks taken from `values`."""
     filled = {name: values[name] for name in blanks(factory)}
-    by_name = inspect.signature(factory).parameters.get("optimizer")
+    parameters = inspect.signature(factory).parameters
+    given = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    if "t_initial" in filled and given.get("warmup_prefix"):  # timm then starts to count after its own warmup
+        filled["t_initial"] = max(filled["t_initial"] - given.get("warmup_t", 0), 1)
+    by_name = parameters.get("optimizer")
     if by_name is not None and by_name.kind is not by_name.POSITIONAL_ONLY:
         scheduler = factory(optimizer=optimizer, **filled)
     else:

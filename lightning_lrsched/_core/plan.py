@@ -1,6 +1,7 @@
 """A callback's settings, resolved against one run."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -68,7 +69,8 @@ class Plan:
             return
         if WARMUP in wanted:
             # The scheduler warms up by itself, as far as it can: its curve may depend on the warmup's length.
-            is_plain = (timing.warmup_start, timing.warmup_shape, self.settings.plateau) == (0, "linear", None)
+            is_bent = timing.warmup_start or settings.warmup_start_lr or timing.warmup_shape != "linear"
+            is_plain = not is_bent and settings.plateau is None
             lengths[WARMUP] = 0
             if is_plain and self.rate.warmup.clock is self.rate.clock and self.rate.span.length != 0:
                 lengths[WARMUP] = math.ceil(self.rate.span.lead / timing.frequency)
@@ -80,6 +82,11 @@ class Plan:
     def measures(self) -> set[Clock]:
         """The measured clocks that it needs."""
         return {clock for timeline in self.timelines.values() for clock in timeline.measures}
+
+    def clear_absolute_rates(self) -> None:
+        """Take `end_lr` and `warmup_start_lr` out of the curve, so that neither can count as its peak."""
+        end_lr, start_lr = self.settings.end_lr, self.settings.warmup_start_lr
+        self.rate.set_shares(end_lr and sys.float_info.min, start_lr and 0.0)  # an exponential cannot end at 0
 
     def move_to(self, counts: Counts) -> None:
         """Follow the clocks."""
@@ -131,4 +138,8 @@ class Plan:
         if settings.momentum_timing != Timing(timing.interval, timing.frequency, timing.total):
             data["momentum clock"] = settings.momentum_timing
         data |= {"weight decay": settings.weight_decay, "plateau": settings.plateau, "restart": settings.restart}
-        return {name: as_data(value) for name, value in data.items() if value}
+        data = {name: as_data(value) for name, value in data.items() if value}
+        if settings.end_lr is not None:
+            data["curve"].get("options", {}).pop("end", None)
+        absolute = {"end lr": settings.end_lr, "warmup start lr": settings.warmup_start_lr}
+        return data | {name: rate for name, rate in absolute.items() if rate is not None}

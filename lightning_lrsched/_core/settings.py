@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_lrsched._arguments import choice, flag, is_path, level, listed, number, plain, positive, whole
+from lightning_lrsched._arguments import choice, flag, is_path, level, listed, number, optional, plain, positive, whole
 from lightning_lrsched.schedules import Schedule
 from lightning_lrsched.schedules.clocks import CLOCKS, INTERVALS, Clock
 from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
 from lightning_lrsched.schedules.easing import easing
-from lightning_lrsched.schedules.names import as_schedule
+from lightning_lrsched.schedules.names import as_schedule, has_an_end, warn_of_an_unused_end
 from lightning_lrsched.schedules.plateau import Plateau
-from lightning_lrsched.schedules.shapes import Constant
+from lightning_lrsched.schedules.shapes import Constant, ExponentialGrowth
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,13 @@ class Timing:
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything that decides the values which a callback writes."""
+    """Everything that decides the values which a callback writes.
+
+    Attributes:
+        share: This optimizer's largest base over that of all the schedule's optimizers.
+        cooldown_end: The argument `end`, for a curve that has no end of its own.
+        bare_shares: The name and value of `end` and `warmup_start`, where they were written without a percent sign.
+    """
 
     schedule: Schedule
     timing: Timing
@@ -46,6 +52,12 @@ class Settings:
     restart: bool = False
     replace_scheduler: bool = False
     stop_at_total: bool = False
+    end_lr: float | None = None
+    warmup_start_lr: float | None = None
+    share: float = 1.0
+    cool_down_before_stop: DurationLike | None = None
+    cooldown_end: float = 0.0
+    bare_shares: Sequence[tuple[str, float]] = ()
 
     def other_curves(self) -> dict[str, tuple[Schedule, Timing]]:
         """The curve of each value beside the rate, by the name of its target."""
@@ -68,6 +80,8 @@ def read_settings(
     warmup_start: Any,
     warmup_shape: Any,
     momentum_total: Any,
+    end_lr: Any,
+    warmup_start_lr: Any,
     total: Any = None,
     interval: Any = "step",
     momentum_interval: Any = None,
@@ -76,14 +90,30 @@ def read_settings(
     restart: Any = False,
     replace_scheduler: Any = False,
     stop_at_total: Any = False,
+    cool_down_before_stop: Any = None,
 ) -> Settings:
     """The arguments as the user has typed them. Those with a default only make sense under a Trainer."""
-    if factories and (schedule is not None or end is not None):
-        raise ValueError(
-            f"`{'end' if schedule is None else 'schedule'}` and `lr_scheduler` would both shape the rate."
-            " Give one of them. `warmup` and `plateau` work with either."
-        )
+    for name, value in {"schedule": schedule, "end": end, "end_lr": end_lr}.items():
+        if factories and value is not None:
+            raise ValueError(
+                f"`{name}` and `lr_scheduler` would both shape the rate."
+                " Give one of them. `warmup` and `plateau` work with either."
+            )
     timing = read_timing(interval, frequency, total, warmup, warmup_start, warmup_shape)
+    end_lr, start_lr = optional(number)("end_lr", end_lr), optional(number)("warmup_start_lr", warmup_start_lr)
+    for name, share, rate in (("end", end, end_lr), ("warmup_start", timing.warmup_start or None, start_lr)):
+        if share is not None and rate is not None:
+            raise ValueError(
+                f"`{name}` is a share of the peak rate, and `{name}_lr` is the same setting as an absolute rate."
+                " Give one of them."
+            )
+    before_stop = optional(positive_duration)("cool_down_before_stop", cool_down_before_stop)
+    curve = Constant() if factories else as_schedule("cosine" if schedule is None else schedule, end, end_lr=end_lr)
+    if not has_an_end(curve) and before_stop is None:
+        warn_of_an_unused_end(curve, optional(level)("end", end), end_lr)
+    if isinstance(curve, ExponentialGrowth) or not (has_an_end(curve) or before_stop):
+        end = end_lr = None
+    shares = {"end": end, "warmup_start": warmup_start}
     if flag("stop_at_total", stop_at_total) and total is None:
         raise ValueError("`stop_at_total=True` needs a `total`, such as `total='2B tokens'`.")
     momentum_curve = _read_momentum(momentum)
@@ -96,7 +126,7 @@ def read_settings(
     frequency, total = (timing.frequency, timing.total) if own_interval == timing.interval else (1, None)
     total = total if momentum_total is None else positive_duration("momentum_total", momentum_total)
     return Settings(
-        schedule=Constant() if factories else as_schedule("cosine" if schedule is None else schedule, end),
+        schedule=curve,
         timing=timing,
         lr=None if lr is None else positive("lr", lr),
         momentum=momentum_curve,
@@ -107,6 +137,11 @@ def read_settings(
         restart=flag("restart", restart),
         replace_scheduler=flag("replace_scheduler", replace_scheduler),
         stop_at_total=flag("stop_at_total", stop_at_total),
+        end_lr=end_lr,
+        warmup_start_lr=start_lr,
+        cool_down_before_stop=before_stop,
+        cooldown_end=0.0 if has_an_end(curve) else level("end", end or 0),
+        bare_shares=[(name, level(name, share)) for name, share in shares.items() if share and "%" not in str(share)],
     )
 
 

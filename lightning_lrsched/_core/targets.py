@@ -39,9 +39,44 @@ class Rate(Target):
         self.cooldown: Cooldown | None = None
         self._settings, self._stops_at_total = plan.settings, bool(plan.lengths) or plan.rate.timing.total is not None
         self._stretched_steps = plan.stretched_steps
+        plan.clear_absolute_rates()
         self._low, self._high = plan.rate.bounds()
+        self._has_absolute_rates = (self._settings.end_lr, self._settings.warmup_start_lr) != (None, None)
+        self._fitted_to: float | None = None
         self.highest = self._factor = 0.0  # the largest rate of the last write, and the first group's factor
         rates.note_peak(self._high)
+
+    @property
+    def peak(self) -> float:
+        """The highest rate of the curve, before any plateau drop."""
+        return self.rates.largest_base * self._high
+
+    def _share_of(self, rate: float | None, base: float) -> float | None:
+        """Return an absolute rate as a multiple of `base`, but never more than the curve's peak."""
+        return rate and min(rate * self._settings.share / base, self._high)
+
+    def _fit_absolute_rates(self, timeline: Timeline) -> None:
+        """Keep `end_lr` and `warmup_start_lr` where they are, though a suggestion or a cut has changed the bases."""
+        if self.wrapped is None:
+            base = self.rates.largest_base
+        else:  # the warmup multiplies the schedulers' first rate
+            base = max(filter(None, self.wrapped.loan.output()), default=0.0)
+        if base and base != self._fitted_to and not (self.wrapped and timeline.warm):
+            self._fitted_to, settings = base, self._settings
+            timeline.set_shares(self._share_of(settings.end_lr, base), self._share_of(settings.warmup_start_lr, base))
+            self._low = timeline.bounds()[0]
+
+    def end_share(self, timeline: Timeline) -> float:
+        """Return the multiple of the base at which a cooldown ends. It is 0 for a curve that does not fall."""
+        absolute = self._share_of(self._settings.end_lr, self.rates.largest_base or 1)
+        end = self._settings.cooldown_end or timeline.schedule._last_value()
+        if absolute is None and end >= self._high:
+            return 0.0
+        return (end if absolute is None else absolute) * self.plateau.scale
+
+    def lowest(self, timeline: Timeline) -> float:
+        """Return the rate at which a cooldown of the largest group would end."""
+        return self.end_share(timeline) * self.rates.largest_base + (self.wrapped.lowest_rate if self.wrapped else 0.0)
 
     def check(self, metric: float) -> None:
         """Take one more value of the watched metric."""
@@ -62,10 +97,9 @@ class Rate(Target):
         return math.ceil(int(tick) / timeline.timing.frequency)
 
     def cool_down(self, cooldown: Cooldown, timeline: Timeline) -> None:
-        """Let it fall from the rates that the timeline gives now. A curve that does not fall ends at 0."""
+        """Let it fall from the rates that the timeline gives now."""
         self.write(timeline)
-        end = timeline.schedule._last_value()
-        end = end * self.plateau.scale if end < self._high else 0.0
+        end = self.end_share(timeline)
         floor = self.wrapped.lowest_rate if self.wrapped else 0.0
         for rate, base in zip(self.rates.read(RATE), self.rates.own_bases(), strict=True):
             top = rate / (base or 1)
@@ -82,6 +116,8 @@ class Rate(Target):
 
     @override
     def write(self, timeline: Timeline) -> None:
+        if self._has_absolute_rates:
+            self._fit_absolute_rates(timeline)
         if self.cooldown is not None:
             self._write_cooldown(self.cooldown)
             return

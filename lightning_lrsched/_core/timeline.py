@@ -11,6 +11,7 @@ from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, GLOBAL_STEP, MANUAL, Clock
 from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.easing import FALLS, mix
+from lightning_lrsched.schedules.names import ending_at, has_an_end
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
 from lightning_lrsched.schedules.shapes import Constant
 
@@ -132,6 +133,13 @@ class Timeline:
     def _curve_uses_epochs(self) -> bool:
         without = replace(self.run, batches_per_epoch=None, accumulation=self.run.accumulation[:1])
         return self._fails_on(replace(self.span, run=without))
+
+    def set_shares(self, end: float | None = None, warmup_start: float | None = None) -> None:
+        """Move the curve's end or the warmup's start, as an absolute rate needs when the base changes."""
+        if end is not None and has_an_end(self.schedule):
+            self.schedule = ending_at(self.schedule, end)
+        if warmup_start is not None:
+            self.timing = replace(self.timing, warmup_start=warmup_start)
 
     def end_warmup(self, at: int) -> None:
         """Take the warmup as finished, with the curve starting at tick `at`."""

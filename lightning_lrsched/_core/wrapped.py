@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,10 +15,19 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import CyclicLR, ReduceLROnPlateau
 
 from lightning_lrsched._arguments import listed
-from lightning_lrsched._core.factories import Factory, build
+from lightning_lrsched._core.factories import LENGTHS, Factory, build
+from lightning_lrsched._core.plan import Plan
 from lightning_lrsched._core.rates import Loan, Rates
-from lightning_lrsched._core.rates.schedulers import cycle_momentum, is_deepspeeds, rate_attributes, with_nested
+from lightning_lrsched._core.rates.schedulers import (
+    cycle_momentum,
+    is_deepspeeds,
+    rate_attributes,
+    with_nested,
+)
+from lightning_lrsched._restore.patches import ignoring_warnings
 
+_MANY_STEPS = 10  # in an epoch
+_NEGLIGIBLE = 1e-12  # of the base rate, half way through the run
 # Their `step(epoch)` gives the rate at any position.
 _WITH_A_FORMULA = {
     *(lr_scheduler.ConstantLR, lr_scheduler.CosineAnnealingLR, CyclicLR, lr_scheduler.ExponentialLR),
@@ -41,7 +49,11 @@ class WrappedSchedulers:
         self._hides_scales = saved is None or saved.get("hides_scales", False)
         self.loan = Loan(rates, len(self._built_at), self._hides_scales)
         with self.loan.building(self._built_at), _with_the_step_of_its_class(rates.optimizer):
-            values = {**lengths, "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0]}
+            values: dict[str, Any] = {
+                **lengths,
+                "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0],
+            }
+            values["monitor"] = None  # the callback's own then holds
             self.schedulers = [build(factory, rates.optimizer, values) for factory in factories]
             # OneCycleLR keeps its peak in the groups, and CyclicLR in itself.
             peaks = [max(s.max_lrs) for s in with_nested(self.schedulers) if isinstance(s, CyclicLR)]
@@ -72,6 +84,32 @@ class WrappedSchedulers:
         return len(self._clocked) < len(self.schedulers)
 
     @property
+    def monitors(self) -> set[str]:
+        """The metrics that the schedulers name themselves, as LightningCLI's `ReduceLROnPlateau` does."""
+        named = [getattr(scheduler, "monitor", None) for scheduler in filter(_needs_metric, self.schedulers)]
+        return {name for name in named if isinstance(name, str)}
+
+    def length_in_epochs(self, plan: Plan) -> str | None:
+        """Return an argument that only makes sense in epochs, if the schedulers are stepped much more often."""
+        timing, epochs, steps = plan.settings.timing, plan.run.max_epochs, plan.settings.timing.clock.length(plan.run)
+        if not epochs or not steps or timing.total or steps < _MANY_STEPS * epochs * timing.frequency:
+            return None
+        for held in map(vars, with_nested(self.schedulers)):
+            if name := next((name for name in LENGTHS if held.get(name) == epochs), None):
+                return f"`{name}={epochs}`"
+            if isinstance(drops := held.get("milestones"), Counter) and drops and max(drops) <= epochs:
+                return f"last milestone, {max(drops)},"
+            gamma, every = held.get("gamma", 1), held.get("step_size", 1)
+            is_steady = drops is None and isinstance(gamma, float) and isinstance(every, int) and 0 < every <= epochs
+            if (
+                is_steady
+                and 0 < gamma < 1
+                and gamma ** (steps // 2 // every) < _NEGLIGIBLE <= gamma ** (epochs // every)
+            ):
+                return f"`step_size={every}`" if "step_size" in held else f"`gamma={gamma:g}`"
+        return None
+
+    @property
     def follows_the_clock(self) -> bool:
         """Whether one of them does."""
         return bool(self._clocked)
@@ -100,9 +138,8 @@ class WrappedSchedulers:
         if self.moves:
             self._step_until(moves)
             return
-        with warnings.catch_warnings():
-            # torch's check of the call order misreads a catch-up, and a first update that a scaler skipped.
-            warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+        # torch's check of the call order misreads a catch-up, and a first update that a scaler skipped.
+        with ignoring_warnings(r".*`optimizer\.step\(\)`"):
             self._step_until(moves)
 
     @property

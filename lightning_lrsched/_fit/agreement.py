@@ -53,10 +53,10 @@ def may_drift_apart(plan: Plan) -> bool:
     return by_epoch or any(timeline.timing.clock is MANUAL for timeline in timelines)
 
 
-def require_one_position(trainer: Trainer, plan: Plan, value: float) -> None:
+def require_one_position(trainer: Trainer, plan: Plan, value: float, group: Any) -> None:
     """Raise on every rank unless all are about to use the same values."""
     positions = [tick for line in plan.timelines.values() for tick in (line.position, line.risen)]
-    rates, *others = gather(trainer, [value, *positions])
+    rates, *others = gather(trainer, [value, *positions], group)
     if any(len(set(values)) > 1 for values in (rates, *others)):
         raise RuntimeError(
             f"The ranks have come to different places in the schedule, with the values {_listed(rates)}, and their"

@@ -1,4 +1,4 @@
-"""The usual batch, with few hooks and calls. On a tiny model those are all that a schedule costs."""
+"""The usual batch, with few calls. On a tiny model those are all that a schedule costs."""
 
 from typing import Any
 
@@ -8,30 +8,22 @@ from lightning_lrsched._core.driver import Driver
 from lightning_lrsched._fit.position import Position
 from lightning_lrsched._fit.rate_checks import RateChecks
 from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.trainer import user_acts_between_batches
 from lightning_lrsched._lightning.updates import UpdateCounter
-from lightning_lrsched._restore.patches import Patches
 
 
 class Cruise:
     """A stretch of batches that each make one update of one optimizer, under a curve that moves the rate alone.
 
     Whenever it meets anything else it says so, and the fit takes over in the same hook.
-
-    Attributes:
-        idle_hooks: Those of the callback that it can do without.
-        patches: Undone when it ends.
     """
 
     def __init__(self, trainer: Trainer, position: Position, driver: Driver, checks: RateChecks) -> None:
         assert isinstance(position.updates, UpdateCounter)
-        self.patches, self._strategy, self._loop = Patches(), trainer.strategy, trainer.fit_loop.epoch_loop
+        self._strategy, self._loop = trainer.strategy, trainer.fit_loop.epoch_loop
         self._position, self._updates, self._checks = position, position.updates, checks
         self._odometer = position.consumption.odometer
         self._rate, self._rates, self._timeline = driver.rate, driver.rates, driver.plan.rate
         self._optimizers, self._max_steps = list(self._strategy.optimizers), self._loop.max_steps
-        needs_the_start = self._odometer is not None or user_acts_between_batches(trainer)
-        self.idle_hooks = ["on_before_backward", *([] if needs_the_start else ["on_train_batch_start"])]
 
     @staticmethod
     def suits(driver: Driver) -> bool:

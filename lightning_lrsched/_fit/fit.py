@@ -18,6 +18,7 @@ from lightning_lrsched._fit.state import Remains
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.odometer import Counter
+from lightning_lrsched._lightning.ranks import retire, side_group
 from lightning_lrsched._lightning.run_length import batches_done, epoch_has_finished
 from lightning_lrsched._lightning.updates import lightning_steps
 from lightning_lrsched._reporting.preview import PerBatch
@@ -60,6 +61,8 @@ class Fit(ABC):
             self.close()
             raise
         self._may_drift = trainer.world_size > 1 and agreement.may_drift_apart(self.plan)
+        self._group = side_group(trainer) if self._may_drift else None
+        self.patches.callback(retire, self._group)
         self._follows_epochs = any(line.timing.clock.is_coarse for line in self.plan.timelines.values())
 
     @property
@@ -98,15 +101,9 @@ class Fit(ABC):
     def _measure_what_the_plan_needs(self) -> None:
         self.position.consumption.measure_whole_run(self.plan.measures, self.plan.origin["batch"], self._restart_hint)
 
-    def end_cruise(self) -> None:
-        """If there is one."""
-        if self.cruise is not None:
-            self.cruise.patches.close()
-            self.cruise = None
-
     def _advance(self) -> None:
         """Take in all that has happened, and write the values for the next update."""
-        self.end_cruise()
+        self.cruise = None
         self._is_stale = self.position.window_is_open
         if not self._is_stale and self.is_in_charge:
             self._move()
@@ -123,7 +120,7 @@ class Fit(ABC):
             if lightning_steps(self.trainer, old) and not any(optimizer is old for optimizer in present):
                 self.checks.tell_of_an_optimizer_that_is_not_stepped(index)
                 continue
-            self.end_cruise()
+            self.cruise = None
             self._optimizers[index] = optimizer_at(present, index)
             self.position.count_updates_of(list(self._optimizers.values()))
             self._take_optimizer(index)
@@ -149,7 +146,7 @@ class Fit(ABC):
 
     def before_epoch(self) -> None:
         """Take in what happened between batches, and the end of an epoch whose hook a resume has skipped."""
-        self.end_cruise()
+        self.cruise = None
         self._is_epoch_start = True
         if self.trainer.current_epoch > self.position.counts["epoch"]:
             self.position.reach_epoch(self.trainer.current_epoch)
@@ -171,7 +168,7 @@ class Fit(ABC):
         if self._groups_have_changed() or self._is_stale:
             self._advance()
         if self._may_drift:
-            agreement.require_one_position(self.trainer, self.plan, self._value_to_compare)
+            agreement.require_one_position(self.trainer, self.plan, self._value_to_compare, self._group)
 
     @property
     @abstractmethod
@@ -194,7 +191,7 @@ class Fit(ABC):
 
     def before_update(self, announced: Optimizer) -> Optimizer | None:
         """Count the attempt. Returns the optimizer that makes it, if that is one of ours."""
-        self.end_cruise()
+        self.cruise = None
         if (optimizer := self._engine.about_to_step(announced)) is None:
             return None
         if optimizer not in self._optimizers.values():
@@ -213,7 +210,7 @@ class Fit(ABC):
 
     def after_epoch(self) -> None:
         """Tick, unless `max_steps` or a stop cut the epoch short."""
-        self.end_cruise()
+        self.cruise = None
         self._is_epoch_start = True
         if epoch_has_finished(self.trainer):
             self.position.after_batch()  # a batch that the module refused has no hook at its end
@@ -238,7 +235,7 @@ class Fit(ABC):
 
     def close(self) -> None:
         """Let go of the optimizers."""
-        self.end_cruise()
+        self.cruise = None
         self.position.close()
         self.patches.close()
 

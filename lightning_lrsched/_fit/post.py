@@ -1,20 +1,23 @@
 """One optimizer's part of a rate schedule."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_lrsched._core import resume
 from lightning_lrsched._core.driver import Driver
-from lightning_lrsched._core.rates import RATE, AsBuilt, Rates, leftovers
+from lightning_lrsched._core.rates import Rates, leftovers, replaced
 from lightning_lrsched._core.rates.schedulers import is_deepspeeds
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._fit.rate_checks import RateChecks
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import BackboneFinetuning, StochasticWeightAveraging, Trainer
+from lightning_lrsched._lightning.look_ahead import peaks_if_kept
 from lightning_lrsched._lightning.set_aside import configs_of, set_aside
-from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._lightning.trainer import applied_suggestions, callbacks_of
 from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched.schedules.run import Run
 
@@ -36,10 +39,9 @@ class Post:
         settings: Settings,
         checks: RateChecks,
         patches: Patches,
-        as_built: AsBuilt,
     ) -> None:
         self._trainer, self.index, self._groups, self._settings = trainer, index, groups, settings
-        self._checks, self._patches, self._as_built = checks, patches, as_built
+        self._checks, self._patches = checks, patches
         self._is_restored = trainer.ckpt_path is not None
         self.rates, self.share = self._find_rates(), 1.0
 
@@ -62,9 +64,22 @@ class Post:
         cooldown = other["cooldown"] and {**other["cooldown"], "falls": other["cooldown"]["falls"][:1]}
         return {**other, "plan": plan, "cooldown": cooldown, "lr": None, "wrapped": None, "groups": []}
 
+    def check_the_modules_rate(self, built: float, saved: Mapping[str, Any]) -> None:
+        """On a resume, warn if the module has been given another rate, since the checkpoint's overrides it."""
+        if not saved["groups"]:  # version 1 of the state does not say what the module had asked for
+            return
+        given, base = max(self.rates.bases_as_given()), max(self.rates.bases())
+        before = saved.get("built_at") or (built if self._settings.replace_scheduler else given)
+        # `apply` hands the suggestion to the module, and the guard may have lowered the base since.
+        applied = [rate * base / max(self.rates.peaks()) for rate in applied_suggestions(self._trainer) if base]
+        known = [before, *(before * rate / given for rate in (base, *applied) if given)]
+        is_known = any(math.isclose(built, rate, rel_tol=1e-6) for rate in known)
+        if not is_known and self._settings.lr is None and saved["lr"] is None:
+            self._checks.tell_of_a_changed_rate(built, base)
+
     def start(self, run: Run, counts: Counts, saved: Mapping[str, Any] | None) -> dict[str, str]:
         """Make the driver. Returns how its plan differs from the saved one."""
-        settings = replace(self._settings, lr=self._lr)
+        settings = replace(self._settings, lr=self._lr, share=self.share)
         changes: dict[str, str] = {}
         if saved:
             self.driver, changes = resume.go_on(settings, self.rates, run, counts, saved, self._is_restored)
@@ -88,10 +103,11 @@ class Post:
             )
         schedulers = [config.scheduler for config in configs]
         if not (is_restored and self.rates.is_scheduled):
-            self._as_built.put_back_momentum(rates, schedulers)
-        is_known = (is_restored and has_bases) or self._as_built.put_back_rates(rates, schedulers, is_restored)
-        if not is_known and self._settings.lr is None:
-            self._checks.tell_of_lost_rates(name, max(rates.read(RATE)))
+            replaced.put_back_momentum(rates, schedulers)
+        if not (is_restored and has_bases):
+            pairs = [(config.scheduler, config.interval) for config in configs]
+            find_peaks = partial(peaks_if_kept, self._trainer, rates, pairs)
+            replaced.start_from_peaks(rates, schedulers[-1], find_peaks, is_restored)
         # SWA takes the scheduler's place later, and complains of any interval but the epoch.
         by_epoch = self._settings.timing.clock.is_coarse or callbacks_of(self._trainer, StochasticWeightAveraging)
         for config in configs:
@@ -99,11 +115,17 @@ class Post:
 
     def follow(self, counts: Counts) -> None:
         """Take in other writers and new groups, and move to the position."""
+        self.check_the_groups()
+        self.driver.follow(counts)
+
+    def check_the_groups(self) -> None:
+        """Warn of another writer, and give each new group a base."""
+        if has_new_groups := self.rates.count != self._groups_seen:
+            leftovers.clear_copied_keys(self.rates, self._groups_seen)
         if found := self.rates.foreign_write():
             self._checks.tell_of_a_foreign_write(found)
-        if self.rates.count != self._groups_seen:
+        if has_new_groups:
             self._adopt_new_groups()
-        self.driver.follow(counts)
 
     def _adopt_new_groups(self) -> None:
         module: Any = self._trainer.lightning_module

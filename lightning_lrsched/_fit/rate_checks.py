@@ -33,14 +33,6 @@ class RateChecks(Checks):
         """Warn of the first one."""
         self._tell_of_a_writer(str(found), "give its rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`")
 
-    def tell_of_lost_rates(self, scheduler: str, peak: float) -> None:
-        """Warn of a replaced scheduler that has overwritten the optimizer's rates where we could not see it."""
-        self.tell(
-            "lost",
-            f"The replaced {scheduler} has not kept the rates that its optimizer was built with, so the schedule takes"
-            f" its peak from that scheduler: {peak:.3g}. Pass `lr=` to choose the peak.",
-        )
-
     def at_start(self, drivers: Sequence[Driver]) -> None:
         """Raise if the plan does not fit, and warn of all that can be foreseen."""
         driver = max(drivers, key=lambda each: each.rates.largest_base)
@@ -55,6 +47,14 @@ class RateChecks(Checks):
         has_decay = any(any(each.rates.base_decays()) for each in drivers)
         for each in drivers:
             self.of_the_optimizer(each, has_decay)
+        for cause, text in futile.of_shares_that_look_like_values(driver, driver.rates):
+            self.tell(cause, text)
+        if wrapped and (what := wrapped.length_in_epochs(plan)) is not None:
+            self.tell(
+                "interval",
+                f"The scheduler's {what} seems to count epochs, but `LRScheduleCallback` steps it once for each"
+                f" {settings.timing.interval}. Pass `interval='epoch'`, or give the length in steps.",
+            )
         if driver.rate.cooldown is None:
             self._of_the_length(driver, plan.rate)
         if len(drivers) > 1 and settings.timing.total is not None and plan.rate.extent == (STEP, plan.run.max_steps):
@@ -69,6 +69,19 @@ class RateChecks(Checks):
         for cause, text in futile.of_the_optimizer(driver, driver.rates):
             if not (cause == "decay" and another_has_decay):
                 self.tell(cause, text)
+
+    def of_absolute_rates(self, driver: Driver) -> None:
+        """Warn of an `end_lr` or `warmup_start_lr` above the peak. Call it once a range test has set that peak."""
+        for cause, text in futile.of_absolute_rates(driver):
+            self.tell(cause, text)
+
+    def tell_of_a_changed_rate(self, built: float, base: float) -> None:
+        """Warn of a resume whose module builds its optimizer at another rate than before."""
+        self.tell(
+            "base",
+            f"The optimizer is now built with a rate of {built:.3g}, but the checkpoint's base rate of {base:.3g} wins"
+            f" on a resume. To go on at the new rate, pass `lr={built:.3g}` to `LRScheduleCallback`.",
+        )
 
     def _of_the_length(self, driver: Driver, rate: Timeline) -> None:
         if not driver.moves:
@@ -223,9 +236,15 @@ class RateChecks(Checks):
         made = counts[rate.clock.name] - rate.origin[rate.clock.name]
         missing = (rate.real_total or 0) - made if rate.clock is STEP and rate.uses_run_length else 0
         missing = 0 if rate.measures - {rate.warmup.clock} or was_stopped else missing
-        if missing > (_SKIPPED_BY_A_SCALER if engine_of(trainer).has_scaler else 1) and missing >= _MUCH * (
-            made + missing
-        ):
+        is_short = missing > 1 and missing >= _MUCH * (made + missing)
+        if is_short and driver.plan.expected.batches_per_epoch is None and trainer.global_step < trainer.max_steps:
+            self.tell(
+                "short",
+                f"`max_epochs={trainer.max_epochs}` has ended the run after {made} of the {made + missing} planned"
+                " updates, with its curve unfinished. The loader has no length, so the curve was laid over `max_steps`."
+                f" Set `max_steps={trainer.global_step}`, or raise `max_epochs`.",
+            )
+        elif is_short and (missing > _SKIPPED_BY_A_SCALER or not engine_of(trainer).has_scaler):
             self.tell(
                 "short",
                 f"The run ended after {made} of the {made + missing} planned updates, with its curve unfinished: the"

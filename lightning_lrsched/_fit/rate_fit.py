@@ -1,7 +1,9 @@
 """A rate schedule in one fit, beside the other callbacks that it lives with."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
+from fractions import Fraction
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,7 +12,7 @@ from typing_extensions import override
 from lightning_lrsched._core import version_1
 from lightning_lrsched._core.cooldown import Cooldown, Request, measure_cooldown
 from lightning_lrsched._core.driver import Driver
-from lightning_lrsched._core.rates import MOMENTUM, RATE, AsBuilt
+from lightning_lrsched._core.rates import MOMENTUM, RATE
 from lightning_lrsched._core.reach import ALL, Reach
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._fit import agreement, report
@@ -25,18 +27,22 @@ from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import BaseFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batches_done, epoch_so_far, measure_run
+from lightning_lrsched._lightning.stops import may_be_put_off
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched.schedules.clocks import CLOCKS, MANUAL, Clock
-from lightning_lrsched.schedules.durations import parse_duration
+from lightning_lrsched.schedules.durations import Duration, parse_duration
 from lightning_lrsched.schedules.run import Run
+
+DEFAULT_MONITOR = "val_loss"
+_HIGH = 0.2  # of the peak rate
 
 
 class RateFit(Fit):
     """It has a post at each of its optimizers. They share the position, so the optimizers keep their ratio.
 
     Args:
-        as_built: What has been noted of the optimizers, for `replace_scheduler`.
+        built_at: The largest base of each optimizer as the module built it, before a checkpoint was loaded.
     """
 
     checks: RateChecks
@@ -51,9 +57,10 @@ class RateFit(Fit):
         monitor: str,
         count_tokens: Counter,
         saved: Mapping[str, Any] | None,
-        as_built: AsBuilt,
+        built_at: Mapping[int, float],
     ) -> None:
-        self._settings, self.reach, self._monitor, self._as_built = settings, reach, monitor, as_built
+        self._built_at = built_at
+        self._settings, self.reach, self._monitor = settings, reach, monitor
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
         self.posts: list[Post] = []
         self._optimizers_at_start = len(trainer.optimizers)
@@ -98,7 +105,7 @@ class RateFit(Fit):
     def _start_posts(self, run: Run, saved: Mapping[str, Any] | None) -> None:
         stored = {record["index"]: record for record in (saved, *saved["others"])} if saved else {}
         for index in self._optimizers:
-            given = self.reach.groups, self._settings, self.checks, self.patches, self._as_built
+            given = self.reach.groups, self._settings, self.checks, self.patches
             self.posts.append(Post(self.trainer, index, *given))
             self.posts[-1].take_over(stored.get(index))
         largest = [post.rates.largest_given for post in self.posts]
@@ -110,14 +117,21 @@ class RateFit(Fit):
             post.share = record["share"] if record and keeps_shares else rate / max(largest) if max(largest) else 1.0
             if record and self.trainer.ckpt_path and self.is_in_charge and (found := post.rates.foreign_write()):
                 self.checks.tell_of_a_foreign_write(found)
+            if record and self.trainer.ckpt_path and post.index in self._built_at:
+                post.check_the_modules_rate(self._built_at[post.index], record)
             record = record or (saved and post.state_of_a_latecomer(saved))
             self._changes = post.start(run, self.position.counts, record) | self._changes
 
     def _start_watch(self, saved: Mapping[str, Any] | None) -> MetricWatch | None:
         if not self.driver.needs_metric:
             return None
-        stored = saved and saved["watch"]
-        return MetricWatch(**stored) if stored and stored["key"] == self._monitor else MetricWatch(self._monitor)
+        named = self.driver.wrapped.monitors if self.driver.wrapped else set()
+        if self._monitor != DEFAULT_MONITOR or self._settings.plateau or not named:
+            named.add(self._monitor)
+        if len(named) > 1:
+            raise ValueError(f"The schedule can watch one metric, but was given {sorted(named)}. Name only one.")
+        stored, (key,) = saved and saved["watch"], named
+        return MetricWatch(**stored) if stored and stored["key"] == key else MetricWatch(key)
 
     def _start_best(self, saved: Mapping[str, Any] | None) -> BestCheck | None:
         plateau = self._settings.plateau
@@ -178,12 +192,13 @@ class RateFit(Fit):
     @override
     def write_again(self) -> None:
         for post in self.posts if self.is_in_charge else ():
+            post.check_the_groups()
             post.driver.rates.align_default()
             post.driver.write()
 
     def cool_down(self, request: Request) -> None:
         """It begins now, or else once the update that is under way has been taken in."""
-        self.end_cruise()
+        self.cruise = None
         if not self.is_in_charge:
             self.checks.tell_of_the_handover()
         elif self.cooldown and parse_duration(self.cooldown.duration) == parse_duration(request.duration):
@@ -226,6 +241,43 @@ class RateFit(Fit):
         if (cooldown := self.cooldown) is not None:
             return cooldown.stop and cooldown.progress == 1
         return self._settings.stop_at_total and self.plan.rate.is_used_up(self.position.counts)
+
+    @property
+    def ends_the_run(self) -> bool:
+        """Whether the schedule itself stops the Trainer, so that no other schedule may put the stop off."""
+        if self._settings.stop_at_total and self.plan.rate.is_used_up(self.position.counts):
+            return self.cooldown is None or self._settings.cool_down_before_stop is not None
+        return self._has_finished and self._settings.cool_down_before_stop is None
+
+    def cooldown_before_a_stop(self) -> Request | None:
+        """Return the cooldown that has to begin or go on if the run is stopped now."""
+        duration, updates = self._settings.cool_down_before_stop, self.position.updates.count
+        if duration is None or not self.is_in_charge or not updates:
+            return None
+        if self._request is not None:
+            return self._request._replace(stop=True)
+        if self.cooldown is not None:
+            return Request(self.cooldown.duration, stop=True) if self.cooldown.progress < 1 else None
+        if not self._is_above_its_end():
+            return None
+        if (length := parse_duration(duration)).unit == "share":
+            duration = f"{math.ceil(length.amount * updates)} steps"
+        clock, ticks = self._measure_cooldown(Request(duration, stop=True))
+        # It is shortened to what is left of the run, so that the rate is down before a limit ends it.
+        ends = [clock.length(self.plan.expected)]
+        if self._settings.stop_at_total and self.plan.rate.extent[0] is clock:
+            ends.append(self.plan.origin[clock.name] + (self.plan.rate.real_total or 0))
+        left = min([ticks, *(end - self.position.counts[clock.name] for end in ends if end is not None)])
+        return (
+            Request(duration if left == ticks else str(Duration(Fraction(left), clock.name)), True)
+            if left > 0
+            else None
+        )
+
+    def _is_above_its_end(self, by: float = 0.0) -> bool:
+        """Return whether the rate is above a cooldown's end by more than this share of the peak."""
+        rate = self.driver.rate
+        return rate.highest > rate.lowest(self.plan.rate) * (1 + 1e-9) + by * rate.peak
 
     def before_training(self) -> None:
         """A run that has finished its schedule does not go on."""
@@ -299,7 +351,7 @@ class RateFit(Fit):
 
     def after_validation(self) -> None:
         """Read a validation metric."""
-        self.end_cruise()
+        self.cruise = None
         if self.watch is not None:
             self._take(self.watch.after_validation(self.trainer))
 
@@ -313,6 +365,14 @@ class RateFit(Fit):
         self._read_epoch_metric()
         if self.is_in_charge:
             self.checks.at_end(self.driver, self.position.read())
+            is_plain_stop = self.trainer.should_stop and not (self.cooldown or self._settings.cool_down_before_stop)
+            if (
+                is_plain_stop
+                and not self.ends_the_run
+                and self._is_above_its_end(_HIGH)
+                and may_be_put_off(self.trainer)
+            ):
+                report.announce_a_high_stop(self.posts, self.reach)
             if self.watch is not None and batches_done(self.trainer) > self._first_batch and not self.cooldown:
                 self.checks.of_the_metric(self.watch)
 
@@ -324,6 +384,7 @@ class RateFit(Fit):
 
     @override
     def announce(self, first_batch: PerBatch) -> None:
+        self.checks.of_absolute_rates(self.driver)
         report.announce(self.trainer, self.posts, self.reach, first_batch)
 
     @override
@@ -356,7 +417,7 @@ class RateFit(Fit):
 
     @override
     def state(self) -> dict[str, Any]:
-        first, *others = (post.state() for post in self.posts)
+        first, *others = (post.state() | {"built_at": self._built_at.get(post.index)} for post in self.posts)
         own = {"watch": self.watch and asdict(self.watch), "request": self._request and list(self._request)}
         best = {} if self._best is None else {"best_at": self._best.held_at}
         return {"version": STATE_VERSION, **best, **super().state(), **own, **first, "others": others}

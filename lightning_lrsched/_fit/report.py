@@ -46,6 +46,15 @@ def announce_cooldown(posts: Sequence[Post], reach: Reach) -> None:
     say(f"{reach.prefix(STEM, posts[0].index)}: {summary.of_a_cooldown(posts)}")
 
 
+def announce_a_high_stop(posts: Sequence[Post], reach: Reach) -> None:
+    """Print that a cooldown before the stop would have helped."""
+    rate = max(post.driver.rate.highest for post in posts)
+    say(
+        f"{reach.prefix(STEM, posts[0].index)}: the run was stopped while the rate was still {rate:.3g}. With"
+        " `cool_down_before_stop='10%'` it would decay first, which often lowers the validation loss."
+    )
+
+
 def _plot(
     trainer: Trainer, plan: Plan, per_batch: PerBatch, name: str, show: Callable[[Rehearsal], Preview | ValuePreview]
 ) -> None:
@@ -106,6 +115,8 @@ def values_in_use(driver: Driver, prefix: str) -> dict[str, float]:
     rates, bases = driver.rates, driver.rates.bases()
     top, present, momenta = bases.index(max(bases)), rates.read(RATE), rates.read(MOMENTUM)
     values = {f"{prefix}/lr": present[top]}
+    if (step_size := rates.adapted_step_size(top)) is not None:
+        values[f"{prefix}/effective_lr"] = step_size * present[top]
     if len(present) > 1:
         values |= {f"{prefix}/lr_{name}": rate for name, rate in zip(rates.names, present, strict=True)}
     if len(momenta) == len(present) and (momenta[top] or driver.settings.momentum is not None):

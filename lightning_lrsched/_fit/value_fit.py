@@ -17,10 +17,21 @@ from lightning_lrsched._fit.checks import Checks
 from lightning_lrsched._fit.fit import Fit
 from lightning_lrsched._fit.state import VALUE_STATE_VERSION, Remains
 from lightning_lrsched._lightning.engines import optimizers_of
-from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.flavour import LightningModule, Trainer
 from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched.schedules.run import Run
+
+
+def write_saved_value(module: LightningModule, path: str, settings: Settings, saved: Mapping[str, Any]) -> None:
+    """Give the module the value that it had when the state was saved."""
+    run, counts = (
+        Run(**saved["expected"]),
+        saved["counts"] | {"step": saved["updates"], "manual": saved["manual_ticks"]},
+    )
+    plan = resume.lay_again(settings, run, counts, saved)
+    resume.catch_up(plan, run, counts, saved, is_changed=False)
+    kind_of(path)(path, module, []).write(plan.rate)
 
 
 class ValueFit(Fit):

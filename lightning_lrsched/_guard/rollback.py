@@ -9,9 +9,9 @@ from lightning_lrsched._guard.detector import NOT_FINITE, WINDOW, YOUNG, Failure
 from lightning_lrsched._guard.points import RollbackPoint, RollbackPoints
 from lightning_lrsched._guard.record import Record, Rollback
 from lightning_lrsched._guard.settings import Settings
-from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.flavour import EarlyStopping, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.run_length import batches_done
-from lightning_lrsched._lightning.trainer import tell_of_a_restore
+from lightning_lrsched._lightning.trainer import callbacks_of, tell_of_a_restore
 from lightning_lrsched._reporting.console import Once
 
 _CUTS_TO_TRY = 3
@@ -76,6 +76,8 @@ class Recovery:
             self._points.restart_histories(failure.rise)
             return
         self._points.go_back_to(point)
+        for stopping in callbacks_of(trainer, EarlyStopping):  # the checks that it has counted may have been undone
+            stopping.wait_count = 0
         factor = self.cuts.cut(failure) if cuts_the_rate else 1.0
         self._attempts.append(_Attempt(failure, factor, batches_done(trainer), self._delay(failure)))
         record.rollbacks.append(

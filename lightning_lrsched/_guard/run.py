@@ -21,7 +21,7 @@ from lightning_lrsched._guard.rollback import Recovery
 from lightning_lrsched._guard.settings import Settings
 from lightning_lrsched._guard.stored_point import load_point
 from lightning_lrsched._guard.updates import Update, UpdateMonitor, history_rows, merged
-from lightning_lrsched._lightning.asserts import let_nan_through_bce
+from lightning_lrsched._lightning.asserts import is_bce_of_nan, let_nan_through_bce
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.epoch_means import EpochMeans
 from lightning_lrsched._lightning.flavour import Trainer
@@ -69,7 +69,7 @@ class GuardRun:
         self.is_checking = self.wants_a_new_baseline = False
         if trainer.world_size == 1 and trainer.lightning_module.automatic_optimization:
             around_training_step(self.patches, trainer, self._step_or_retry)
-        let_nan_through_bce(self.patches)
+        let_nan_through_bce(self.patches, trainer.strategy.root_device)
 
     def is_on(self) -> bool:
         """Whether the guard is active, which it is not before the first batch or inside a sandbox."""
@@ -312,7 +312,10 @@ class GuardRun:
         """Repeat a step after a rollback, if broken weights tripped a check in it before any loss showed them."""
         try:
             return step(*args, **kwargs)
-        except (ValueError, RuntimeError, AssertionError, FloatingPointError):
+        except (ValueError, RuntimeError, AssertionError, FloatingPointError) as error:
+            if self.is_on() and is_bce_of_nan(error):  # other losses return NaN, and their update is dropped
+                weights = self._trainer.lightning_module.parameters()
+                return math.nan * sum(weight.sum() for weight in weights if weight.requires_grad)
             rollbacks = len(self.record.rollbacks)
             if self.is_on():
                 self.check(reads_the_weights=True)

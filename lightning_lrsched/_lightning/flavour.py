@@ -83,7 +83,9 @@ if TYPE_CHECKING:
         BackboneFinetuning,
         BaseFinetuning,
         Checkpoint,
+        EarlyStopping,
         GradientAccumulationScheduler,
+        ModelCheckpoint,
         StochasticWeightAveraging,
         Timer,
     )
@@ -97,6 +99,8 @@ else:
     BackboneFinetuning = either("callbacks.BackboneFinetuning")
     BaseFinetuning = either("callbacks.BaseFinetuning")
     Checkpoint = either("callbacks.Checkpoint")
+    EarlyStopping = either("callbacks.EarlyStopping")
+    ModelCheckpoint = either("callbacks.ModelCheckpoint")
     GradientAccumulationScheduler = either("callbacks.GradientAccumulationScheduler")
     StochasticWeightAveraging = either("callbacks.StochasticWeightAveraging")
     Timer = either("callbacks.Timer")

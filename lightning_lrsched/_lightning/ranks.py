@@ -48,7 +48,7 @@ def side_group(trainer: Trainer) -> Any:
 
     It cannot be mixed up with the module's collectives, and never waits for a device.
     """
-    if trainer.world_size == 1:
+    if trainer.world_size == 1 or not dist.is_initialized():  # which it is not under XLA
         return None
     try:
         group = dist.new_group(backend="gloo", timeout=_timeout_of(trainer))
@@ -189,14 +189,14 @@ def all_reduce_max(tensor: torch.Tensor, group: Any, timeout: timedelta | None) 
     group.allreduce([tensor], options).wait()
 
 
-def gather(trainer: Trainer, numbers: list[float]) -> list[list[float]]:
-    """For each of the numbers, its value on every rank. One small collective on the strategy's own group."""
-    own = torch.tensor(numbers, dtype=torch.float32, device=trainer.strategy.root_device)
+def gather(trainer: Trainer, numbers: list[float], group: Any = None) -> list[list[float]]:
+    """For each of the numbers, its value on every rank. Without a side `group`, the host waits for the device."""
+    own = torch.tensor(numbers, dtype=torch.float32, device=trainer.strategy.root_device if group is None else "cpu")
     if not dist.is_initialized():  # XLA
         return trainer.strategy.all_gather(own).reshape(-1, len(numbers)).T.tolist()
     # Not through the strategy, which uses a function that torch has deprecated with a warning.
     rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-    dist.all_gather(rows, own)
+    dist.all_gather(rows, own, group)
     return torch.stack(rows).T.tolist()
 
 

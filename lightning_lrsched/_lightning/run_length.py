@@ -1,7 +1,6 @@
 """How long a Trainer's run is, and how far it has come."""
 
 import math
-import warnings
 from typing import Any
 
 from lightning_lrsched._lightning.engines import engine_of
@@ -13,6 +12,7 @@ from lightning_lrsched._lightning.flavour import (
     own,
 )
 from lightning_lrsched._lightning.trainer import callbacks_of
+from lightning_lrsched._restore.patches import ignoring_warnings
 from lightning_lrsched.schedules.clocks import SECOND
 from lightning_lrsched.schedules.run import Run
 
@@ -75,8 +75,7 @@ def max_epochs_is_stand_in(trainer: Trainer) -> bool:
     """Whether Lightning chose `max_epochs`. It keeps no record, but its 1000 is another object than a user's 1000."""
     if trainer.max_epochs != 1000:
         return False
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with ignoring_warnings():
         _, stand_in = own(trainer, "loops.utilities._parse_loop_limits")(None, -1, None, None, trainer)
     return trainer.max_epochs is stand_in
 

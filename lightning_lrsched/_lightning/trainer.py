@@ -20,14 +20,12 @@ from lightning_lrsched._lightning.flavour import (
     Trainer,
 )
 from lightning_lrsched._lightning.set_aside import active_configs, configs_of
-from lightning_lrsched._restore.patches import Patches, do_nothing
+from lightning_lrsched._restore.patches import do_nothing
 from lightning_lrsched.schedules.clocks import Clock
 from lightning_lrsched.schedules.durations import Duration
 
 T = TypeVar("T")
 _NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
-_MODULES_HOOKS_BETWEEN = ("on_train_batch_end", "on_save_checkpoint")
-_CALLBACKS_HOOKS_BETWEEN = (*_MODULES_HOOKS_BETWEEN, "on_train_batch_start")
 
 
 @runtime_checkable
@@ -38,6 +36,9 @@ class _MovesRates(Protocol):
     _reach: Reach
     _stops_at: Duration | None
 
+    def _write_again(self) -> None:
+        """Write the rates anew, after the bases have changed."""
+
     def _schedulers_at(self, index: int) -> list[Any]:
         """The wrapped schedulers of one optimizer."""
 
@@ -45,6 +46,14 @@ class _MovesRates(Protocol):
         self, points: int, per_batch: Mapping[Clock, float]
     ) -> tuple[list[float], list[float] | None] | None:
         """Over the rest of the run: the rate as a share of its peak, and the momentum if that moves."""
+
+
+@runtime_checkable
+class _FindsRates(Protocol):
+    """`LRRangeTestCallback`, as a schedule sees it without importing it."""
+
+    _module_rates: Any
+    _results: list[Any]
 
 
 def tell_of_a_restore(trainer: Trainer, by_the_guard: bool) -> None:
@@ -87,6 +96,13 @@ def unscheduled_groups(trainer: Trainer, index: int) -> list[int]:
 def scheduled_stop(trainer: Trainer) -> Duration | None:
     """The `total` at which a schedule stops the run, which is then the run's length for the other callbacks."""
     return next((each._stops_at for each in our_schedules(trainer) if each._stops_at), None)
+
+
+def applied_suggestions(trainer: Trainer) -> list[float]:
+    """Return the suggestions that this run's range tests have applied."""
+    tests = callbacks_of(trainer, _FindsRates)  # type: ignore[type-abstract]
+    results = [result for test in tests for result in test._results]
+    return [result.suggestion for result in results if result.suggestion and result.applied is not False]
 
 
 def token_counter(trainer: Trainer) -> Callable[[Any], int]:
@@ -133,23 +149,27 @@ def has_a_users_hook(holder: object, names: Iterable[str]) -> bool:
     return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS) for hook in hooks)
 
 
-def user_acts_between_batches(trainer: Trainer) -> bool:
-    """Whether code other than Lightning's and ours may run from one batch's last hook to the next one's first."""
-    in_a_callback = any(has_a_users_hook(each, _CALLBACKS_HOOKS_BETWEEN) for each in vars(trainer)["callbacks"])
-    return in_a_callback or has_a_users_hook(trainer.lightning_module, _MODULES_HOOKS_BETWEEN)
+def call_on_error(trainer: Trainer, clean_up: Callable[[], None]) -> None:
+    """Call `clean_up` if the Trainer's coming loop raises. Call this from `setup`.
+
+    `on_exception` is not enough: Lightning skips it for all later callbacks if one of them raises in it.
+    """
+    run_stage = trainer._run_stage
+
+    def run() -> Any:
+        cancel_calls_on_error(trainer)
+        try:
+            return run_stage()
+        except BaseException:
+            clean_up()
+            raise
+
+    vars(trainer)["_run_stage"] = run
 
 
-def skip_hooks(patches: Patches, trainer: Trainer, callback: Callback, hooks: Iterable[str], owner: type) -> None:
-    """Those that are still `owner`'s. Lightning skips a hook that is None, and an empty one costs half a tick."""
-    if any(callback is other for other in vars(trainer)["callbacks"]):  # or else someone else calls its hooks
-        for hook in hooks:
-            if hook not in vars(callback) and getattr(type(callback), hook) is getattr(owner, hook):
-                patches.set(vars(callback), hook, None)
-
-
-def skip_idle_hooks(patches: Patches, trainer: Trainer, callback: Callback) -> None:
-    """Those of each batch that none of our callbacks has a use for."""
-    skip_hooks(patches, trainer, callback, ("on_before_zero_grad", "on_after_backward"), CallbackOfBoth)
+def cancel_calls_on_error(trainer: Trainer) -> None:
+    """Undo `call_on_error` for a loop that has not started."""
+    vars(trainer).pop("_run_stage", None)
 
 
 def let_go_of_the_module(attributes: dict[str, Any]) -> None:
@@ -161,7 +181,6 @@ def let_go_of_the_module(attributes: dict[str, Any]) -> None:
 
 def attributes_to_copy(callback: Callback) -> dict[str, Any]:
     """A copy may be made in mid-run, while some of its hooks are switched off."""
-    switched_off = {name for name, value in vars(callback).items() if value is None and hasattr(CallbackOfBoth, name)}
-    found = {name: value for name, value in vars(callback).items() if name not in switched_off}
+    found = {name: value for name, value in vars(callback).items() if value is not do_nothing}
     let_go_of_the_module(found)
     return found

@@ -1,8 +1,8 @@
 """A schedule's values, worked out without a Trainer."""
 
 import math
-import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +17,8 @@ from lightning_lrsched._core.resume import START
 from lightning_lrsched._core.settings import Settings
 from lightning_lrsched._lightning.flavour import rank_zero_warn
 from lightning_lrsched._reporting import figures
+from lightning_lrsched._restore.patches import ignoring_warnings
+from lightning_lrsched.schedules.base import MOST_POINTS
 from lightning_lrsched.schedules.clocks import BATCH, EPOCH, MANUAL, SAMPLE, SECOND, STEP, TIME, TOKEN, Clock
 from lightning_lrsched.schedules.doubts import doubt_about
 from lightning_lrsched.schedules.durations import parse_duration, positive_duration
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 USUAL_POINTS = 100_000
+_MOST_SCHEDULER_STEPS = 100_000_000
 _PATIENCE = 1.5  # seconds, after which a progress bar shows
 
 PerBatch = Mapping[Clock, float]
@@ -167,6 +170,8 @@ class Rehearsal:
             names = " and ".join(sorted(f"`{_ARGUMENTS.get(clock, clock.plural)}`" for clock in missing))
             raise ValueError(f"To count this schedule, `preview` needs {names}, for the batches of all ranks together.")
         updates = (None if settings.stop_at_total else STEP.length(run)) or planned_updates(plan, per_batch) or 1
+        if min(updates, points) > MOST_POINTS:
+            raise ValueError(f"A preview lists at most {MOST_POINTS:,} updates. Pass a smaller `points`, such as 1000.")
         if updates > points == USUAL_POINTS:
             rank_zero_warn(
                 f"The preview lists {points:,} of the {updates:,} updates, evenly spaced, so `lr[i]` is the rate of"
@@ -187,9 +192,12 @@ class Rehearsal:
         driver = Driver(self.plan, stand_in, None, set_lr=False)
         is_sampled = self.steps[-1] - self.steps[0] >= len(self.steps)
         leaps = is_sampled and driver.wrapped is not None and driver.wrapped.can_leap
-        with warnings.catch_warnings():
-            if leaps:
-                warnings.simplefilter("ignore", UserWarning)
+        if driver.wrapped is not None and not leaps and self.steps[-1] > _MOST_SCHEDULER_STEPS:
+            raise ValueError(
+                f"This scheduler has to make every step of a preview, and so the limit is {_MOST_SCHEDULER_STEPS:,}"
+                " updates. Preview a shorter run."
+            )
+        with ignoring_warnings() if leaps else nullcontext():
             for step in tqdm(self.steps, "Previewing the schedule", leave=False, delay=_PATIENCE, unit=" points"):
                 driver.simulate(step, self.per_batch, leaps)
                 rows.append([stand_in.read(knob)[0] for knob in (RATE, MOMENTUM, DECAY)])

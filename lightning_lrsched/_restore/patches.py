@@ -1,7 +1,9 @@
 """Temporary changes to other people's objects. Whoever makes one registers its undoing at once."""
 
-from collections.abc import MutableMapping
-from contextlib import ExitStack
+import re
+import warnings
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
@@ -15,6 +17,19 @@ class Patches(ExitStack):
         else:
             self.callback(table.pop, key, None)
         table[key] = value
+
+
+@contextmanager
+def ignoring_warnings(pattern: str = "", category: type[Warning] = Warning) -> Iterator[None]:
+    """Ignore the warnings that match. `catch_warnings` would leave its filter in place if two threads overlapped."""
+    filters: Any = warnings.filters
+    entry = ("ignore", re.compile(pattern), category, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        if entry in filters:
+            filters.remove(entry)
 
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:

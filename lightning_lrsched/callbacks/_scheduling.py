@@ -20,10 +20,11 @@ from lightning_lrsched._lightning.logged import logging_step
 from lightning_lrsched._lightning.shelf import TrainerLink
 from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,
+    call_on_error,
+    cancel_calls_on_error,
     let_go_of_the_module,
+    remind_the_schedulers,
     require_lightning_trainer,
-    skip_hooks,
-    skip_idle_hooks,
 )
 from lightning_lrsched._reporting.loggers import log_scalars
 
@@ -68,7 +69,7 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
 
     def __getstate__(self) -> dict[str, Any]:
         state = attributes_to_copy(self)
-        for name in ("_fit", "_stage", "_to_log", "_as_built", "_noting"):
+        for name in ("_fit", "_stage", "_to_log", "_built_at"):
             state.pop(name, None)
         ended = self._fit.remains() if self._fit else self._ended
         if ended.state:  # without the wrapped schedulers, which hold the optimizer
@@ -99,6 +100,9 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
             self._early_ticks += 1
 
     def _after_a_restore(self, trainer: Trainer, by_the_guard: bool) -> None:
+        self._write_again()
+
+    def _write_again(self) -> None:
         if self._fit:
             self._fit.write_again()
 
@@ -127,6 +131,7 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
         require_lightning_trainer(trainer)
         self._stage = stage
         if stage == "fit":
+            call_on_error(trainer, lambda: self._leave(trainer))
             if self._link and not self._link.leads_to(trainer):
                 self._ended, self._link, self._loaded, self._early_ticks = Remains(), None, {}, 0
             # Taken now, before the module builds its optimizer again or a checkpoint is loaded into it.
@@ -135,10 +140,10 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()  # Lightning's Tuner starts over after running out of memory
+        remind_the_schedulers(trainer)
         # Not sooner: on a resume, the optimizer and the counters are only restored by now.
         fit = self._fit = self._start_fit(trainer, self._loaded or None)
         self._ended, self._loaded, self._to_log, self._has_announced = Remains(), {}, {}, False
-        skip_idle_hooks(fit.patches, trainer, self)
         ticks, self._early_ticks = self._early_ticks, 0
         for _ in range(ticks):
             fit.step()
@@ -184,8 +189,6 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
             self._to_log = {}
         if not (fit.cruise and fit.cruise.after_batch(batch)):
             fit.after_batch(batch)
-            if fit.cruise:
-                skip_hooks(fit.cruise.patches, trainer, self, fit.cruise.idle_hooks, SchedulingCallback)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -200,13 +203,14 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._leave()
+        self._leave(trainer)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._leave()
+        self._leave(trainer)
 
-    def _leave(self) -> None:
+    def _leave(self, trainer: Trainer) -> None:
+        cancel_calls_on_error(trainer)
         self._stage = None
         self._stop()
         let_go_of_the_module(vars(self))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_lrsched._arguments import Count, flag, level, number, optional, text, whole
+from lightning_lrsched._arguments import Count, check_sizes, flag, level, number, optional, text, whole
 from lightning_lrsched._core.reach import Reach, read_optimizer_idx
 from lightning_lrsched._guard.checkpoints import CheckpointSaver
 from lightning_lrsched._guard.points import check_folder
@@ -21,13 +21,15 @@ from lightning_lrsched._lightning.flavour import CallbackOfBoth, LightningModule
 from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,
+    call_on_error,
     callbacks_of,
+    cancel_calls_on_error,
     let_go_of_the_module,
     remind_the_schedulers,
     require_lightning_trainer,
-    skip_idle_hooks,
 )
 from lightning_lrsched._lightning.weights import trainable_ids
+from lightning_lrsched._restore.patches import do_nothing
 from lightning_lrsched.callbacks._scheduling import Optimizers
 
 
@@ -69,6 +71,7 @@ class LRGuardCallback(CallbackOfBoth):
         optimizer_idx: Optimizers = 0,
         detect_jumps: bool = True,
     ) -> None:
+        check_sizes(locals())
         if not 0 < (cut := level("factor", factor)) <= 1:
             raise ValueError(f"`factor` must be above 0 and at most 1, such as 0.5, got {factor!r}.")
         if not isinstance(checkpoint_dir, (str, os.PathLike, type(None))):
@@ -145,6 +148,7 @@ class LRGuardCallback(CallbackOfBoth):
         if len(callbacks_of(trainer, LRGuardCallback)) > 1:
             raise ValueError("One guard serves a whole run. Keep one, with `optimizer_idx='all'` or a list.")
         check_folder(self._settings.checkpoint_dir)
+        call_on_error(trainer, lambda: self._leave(trainer, has_failed=True))
         self._collect()
         if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
             self._record = Record()
@@ -167,10 +171,9 @@ class LRGuardCallback(CallbackOfBoth):
         self._run = GuardRun(trainer, self._settings, self._record, self._trainable, self._has_hooks)
         self._saver = CheckpointSaver(trainer, self._run)
         self._run.wants_a_new_baseline, self._wants_a_new_baseline = self._wants_a_new_baseline, False
-        skip_idle_hooks(self._run.patches, trainer, self)
 
     def _has_hooks(self) -> bool:
-        return vars(self).get("on_train_batch_end", self) is not None
+        return vars(self).get("on_train_batch_end") is not do_nothing
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -216,17 +219,18 @@ class LRGuardCallback(CallbackOfBoth):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._saver:
-            self._saver.after_an_error()
-        self._leave(trainer)
+        self._leave(trainer, has_failed=True)
 
-    def _leave(self, trainer: Trainer) -> None:
+    def _leave(self, trainer: Trainer, has_failed: bool = False) -> None:
+        cancel_calls_on_error(trainer)
+        if has_failed and self._saver:
+            self._saver.after_an_error()
         self._takes_a_state = True
-        self._stop(trainer)
+        self._stop(trainer, has_failed)
         let_go_of_the_module(vars(self))
 
-    def _stop(self, trainer: Trainer) -> None:
+    def _stop(self, trainer: Trainer, has_failed: bool = False) -> None:
         run, self._run, self._saver = self._run, None, None
         if run is not None:
-            run.close(has_failed=trainer.interrupted)
+            run.close(has_failed)
             self._mailbox.send(trainer, self._record.as_data() | {"good": None})

@@ -18,9 +18,12 @@ from lightning_lrsched._lightning.odometer import apart_from_training
 from lightning_lrsched._lightning.run_length import batches_done, measure_run
 from lightning_lrsched._lightning.trainer import (
     attributes_to_copy,
+    call_on_error,
     callbacks_of,
+    cancel_calls_on_error,
     is_dry_run,
     let_go_of_the_module,
+    our_schedules,
     remind_the_schedulers,
     require_lightning_trainer,
 )
@@ -187,8 +190,9 @@ class LRRangeTestCallback(CallbackOfBoth):
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
                 self._forget()
             if self._settings.apply:
-                leftovers.reset_tensors()
+                leftovers.reset_tensors(pl_module)
         self._patches = Patches()
+        call_on_error(trainer, lambda: self._leave(trainer))
         if self._applying_tests(trainer)[:1] == [self] and pl_module.hparams and not is_dry_run(trainer):
             align_the_datamodule(trainer, self._applied_hparams(trainer))
             self._hparams_log = HparamsLog(self._patches, trainer, partial(self._applied_hparams, trainer))
@@ -270,7 +274,13 @@ class LRRangeTestCallback(CallbackOfBoth):
         if not (is_first and self._is_due(trainer)):
             if self._hparams_log is not None and not (self._silenced and self._silenced.is_active):
                 self._hparams_log.release()
-            return
+        elif self._silenced is not None and self._silenced.is_active:
+            # The user's later callbacks may prepare something for the step too.
+            self._silenced.before_the_step = partial(self._run, trainer, batch)
+        else:
+            self._run(trainer, batch)
+
+    def _run(self, trainer: Trainer, batch: Any) -> None:
         with apart_from_training(trainer):
             self._test(trainer, batch)
         if self._settings.stop_after:
@@ -294,13 +304,14 @@ class LRRangeTestCallback(CallbackOfBoth):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._leave()
+        self._leave(trainer)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._leave()
+        self._leave(trainer)
 
-    def _leave(self) -> None:
+    def _leave(self, trainer: Trainer) -> None:
+        cancel_calls_on_error(trainer)
         patches, silenced = (vars(self).pop(name, None) for name in ("_patches", "_silenced"))
         vars(self).pop("_hparams_log", None)
         for part in filter(None, (silenced, patches)):
@@ -444,6 +455,8 @@ class LRRangeTestCallback(CallbackOfBoth):
         factor, self._module_rates, peaks = apply_suggestion(trainer, list(tested.values()), peak, names)
         for upkeep, rates in kept_up:
             upkeep.after_applying(trainer, rates)
+        for schedule in our_schedules(trainer):
+            schedule._write_again()  # `end_lr` and `warmup_start_lr` are not rescaled
         align_the_datamodule(trainer, names)
         if (log := self._applying_tests(trainer)[0]._hparams_log) is not None:
             log.log_changes()

@@ -1,34 +1,35 @@
 """`LRScheduleCallback`: its arguments, and what a user can ask of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, Literal
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
-from lightning_lrsched._arguments import Count, flag, text
+from lightning_lrsched._arguments import Count, check_sizes, flag, text
 from lightning_lrsched._core.cooldown import Request
 from lightning_lrsched._core.factories import read_factories
-from lightning_lrsched._core.rates import AsBuilt, leftovers
+from lightning_lrsched._core.rates import Rates, leftovers
 from lightning_lrsched._core.reach import Reach, read_groups, read_optimizer_idx
 from lightning_lrsched._core.settings import read_settings
 from lightning_lrsched._fit import report
-from lightning_lrsched._fit.rate_fit import RateFit
+from lightning_lrsched._fit.rate_fit import DEFAULT_MONITOR, RateFit
 from lightning_lrsched._fit.state import Remains, check_state
+from lightning_lrsched._lightning import stops
 from lightning_lrsched._lightning.engines import optimizers_of, require_restorable
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer, rank_zero_warn
 from lightning_lrsched._lightning.trainer import callbacks_of, token_counter
 from lightning_lrsched._reporting.preview import USUAL_POINTS, PerBatch, Preview, Rehearsal, Size
-from lightning_lrsched._restore.patches import Patches
 from lightning_lrsched.callbacks._scheduling import Interval, Optimizers, SchedulingCallback, read_counter
 from lightning_lrsched.schedules import Schedule
 from lightning_lrsched.schedules.clocks import MANUAL
 from lightning_lrsched.schedules.durations import Duration, DurationLike, parse_duration, positive_duration
 from lightning_lrsched.schedules.plateau import Plateau
 
-SchedulerFactory = str | Callable[[Optimizer], LRScheduler]
+# With `Any`, because for `LRScheduler` jsonargparse would demand the lengths that the callback fills in.
+SchedulerFactory = str | dict[str, Any] | Callable[[Optimizer], Any]
 
 
 class LRScheduleCallback(SchedulingCallback[RateFit]):
@@ -57,30 +58,33 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
             is lowest, the second at its peak.
         weight_decay: A curve that multiplies each group's weight decay.
         plateau: Drops of the rate when a metric stops improving.
-        lr_scheduler: Another library's scheduler in place of `schedule`: an import path, a function of the optimizer,
-            or a list of those.
+        lr_scheduler: Another library's scheduler in place of `schedule`: an import path, a mapping with `class_path`
+            and `init_args`, a function of the optimizer, or a list of those.
         lr_scheduler_kwargs: Its arguments. Lengths such as `T_max` can be left out.
         optimizer_idx: The optimizer's index in `trainer.optimizers`, a list of several, or all. They keep their ratios.
         warmup_start: Where the warmup starts, as a share of the peak.
         warmup_shape: How the warmup rises: linear or cosine.
         momentum_interval: The clock of a momentum curve. By default `interval`.
         momentum_total: The length of a momentum curve. By default `total` on the same clock, or else the whole run.
-        monitor: The metric for a wrapped `ReduceLROnPlateau`. With `plateau`, that one's metric serves both.
+        monitor: The metric for a wrapped `ReduceLROnPlateau` that names none. With `plateau`, its metric serves both.
         restart: On resuming a checkpoint of another plan, start the new curve from its beginning.
-        replace_scheduler: Set aside the scheduler that `configure_optimizers` returns for this optimizer, and start
-            from the rates that the optimizer was built with.
+        replace_scheduler: Set aside the scheduler that `configure_optimizers` returns for this optimizer, and peak
+            where that scheduler would have.
         groups: The groups to move, by index or by their `name` key. By default all.
         count_tokens: A function from a batch to its number of tokens, or its import path. By default they are the
             elements of the batch's `input_ids`, or else of its first tensor.
         stop_at_total: Stop the Trainer once `total` is used up.
         cool_down_for: A duration with which to call `cool_down` as training starts or resumes.
+        cool_down_before_stop: When `EarlyStopping` or other code sets `trainer.should_stop`, first let the rate decay
+            for this long. A share, such as "10%", is one of the updates made so far.
+        end_lr: The final rate of the largest group as an absolute value, in place of `end`.
+        warmup_start_lr: The first rate of the largest group's warmup as an absolute value, in place of `warmup_start`.
     """
 
     _groups: tuple[int | str, ...] | None = None
     _cool_down_for: Request | None = None
     _request: Request | None = None  # of a `cool_down` that waits for training to start
-    _as_built = AsBuilt()
-    _noting: Patches | None = None
+    _built_at: Mapping[int, float] = MappingProxyType({})
 
     def __init__(
         self,
@@ -95,21 +99,25 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         momentum: float | tuple[float, float] | Schedule | str | None = None,
         weight_decay: Schedule | str | None = None,
         plateau: Plateau | None = None,
-        lr_scheduler: SchedulerFactory | Sequence[SchedulerFactory] | None = None,
+        lr_scheduler: Sequence[SchedulerFactory] | SchedulerFactory | None = None,
         lr_scheduler_kwargs: Mapping[str, Any] | None = None,
         optimizer_idx: Optimizers = 0,
         warmup_start: float | str = 0.0,
         warmup_shape: Literal["linear", "cosine"] | str = "linear",
         momentum_interval: Interval | None = None,
         momentum_total: DurationLike | None = None,
-        monitor: str = "val_loss",
+        monitor: str = DEFAULT_MONITOR,
         restart: bool = False,
         replace_scheduler: bool = False,
         groups: Sequence[int | str] | int | str | None = None,
         count_tokens: str | Callable[[Any], int] | None = None,
         stop_at_total: bool = False,
         cool_down_for: DurationLike | None = None,
+        cool_down_before_stop: DurationLike | None = None,
+        end_lr: float | None = None,
+        warmup_start_lr: float | None = None,
     ) -> None:
+        check_sizes(locals())
         self._settings = read_settings(
             schedule,
             lr=lr,
@@ -129,6 +137,9 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
             restart=restart,
             replace_scheduler=replace_scheduler,
             stop_at_total=stop_at_total,
+            cool_down_before_stop=cool_down_before_stop,
+            end_lr=end_lr,
+            warmup_start_lr=warmup_start_lr,
         )
         self.optimizer_idx, self._groups = read_optimizer_idx("optimizer_idx", optimizer_idx), read_groups(groups)
         self._monitor = self._settings.plateau.monitor if self._settings.plateau else text("monitor", monitor)
@@ -172,6 +183,7 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
             duration: How long the fall takes. A share is one of `total`, or of the run.
             stop: Whether the Trainer stops after it.
         """
+        check_sizes(locals())
         request = Request(positive_duration("duration", duration), flag("stop", stop))
         if self._fit:
             self._fit.cool_down(request)
@@ -211,6 +223,7 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
             tokens_per_batch: The same for one in tokens.
             seconds_per_batch: The pace, for one in time.
         """
+        check_sizes(locals())
         run = Size(steps, epochs, batches_per_epoch, accumulate_grad_batches, max_time)
         rehearsal = Rehearsal.from_arguments(
             self._settings, run, points, batch_size, tokens_per_batch, seconds_per_batch
@@ -253,6 +266,10 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         if state and self._fit and self._fit.watch and self._fit.watch.is_due:
             state["watch"]["carried"] = self._fit.watch.peek(trainer)
+        # `ModelCheckpoint` saves in the very hook in which `EarlyStopping` has asked for the stop.
+        if state and self._fit and stops.is_stopping(trainer) and not self._fit.cooldown:
+            request = self._fit.cooldown_before_a_stop() if stops.may_be_put_off(trainer) else None
+            state["request"] = list(request) if request else state["request"]
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -277,16 +294,19 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         if stage == "fit":
             if self._settings.plateau is not None and self._settings.plateau.restore_best:
                 require_restorable(trainer, "`restore_best=True`", "Leave it out.")
-            leftovers.reset_tensors()
-            if self._settings.replace_scheduler:
-                self._as_built, self._noting = AsBuilt(), Patches()
-                self._noting.enter_context(self._as_built.noting())
+            leftovers.reset_tensors(pl_module)
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        optimizers = optimizers_of(trainer)  # a checkpoint's rates are loaded into them after this hook
+        found = {index: Rates(optimizers[index]).only(self._groups) for index in self._reach.found_in(optimizers)}
+        self._built_at = {index: max(rates.bases_as_given()) for index, rates in found.items() if rates.exist}
 
     @override
     def _start_fit(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> RateFit:
         self._require_groups_of_its_own(trainer)
         counter = self._count_tokens or token_counter(trainer)
-        return RateFit(trainer, self._settings, self._reach, self._monitor, counter, saved, self._as_built)
+        return RateFit(trainer, self._settings, self._reach, self._monitor, counter, saved, self._built_at)
 
     def _require_groups_of_its_own(self, trainer: Trainer) -> None:
         own = self._reach.resolve(optimizers_of(trainer))
@@ -306,6 +326,32 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         if request is not None:
             self._fit.cool_down(request)
         self._fit.before_training()
+        cooling = [each for each in callbacks_of(trainer, LRScheduleCallback) if each._settings.cool_down_before_stop]
+        if cooling[:1] == [self]:
+            stops.intercept_stops(self._fit.patches, trainer, partial(self._put_off_the_stop, trainer))
+
+    def _put_off_the_stop(self, trainer: Trainer) -> None:
+        """Clear `should_stop` for as long as any of the Trainer's schedules has a cooldown to make before it."""
+        fits = [each._fit for each in callbacks_of(trainer, LRScheduleCallback) if each._fit]
+        requests = {fit: request for fit in fits if (request := fit.cooldown_before_a_stop())}
+        if requests and not any(fit.ends_the_run for fit in fits) and stops.all_ranks_may_put_it_off(trainer):
+            for fit, request in requests.items():
+                fit.cool_down(request)
+            trainer.should_stop = False
+        elif self._fit and self._has_cooled_down:
+            stops.validate_at_the_stop(self._fit.patches, trainer)
+
+    @property
+    def _has_cooled_down(self) -> bool:
+        cooldown = self._fit.cooldown if self._fit and self._settings.cool_down_before_stop else None
+        return cooldown is not None and cooldown.progress == 1
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        has_cooled_down = self._has_announced and self._has_cooled_down
+        super().on_train_end(trainer, pl_module)
+        if has_cooled_down:
+            stops.save_periodic_checkpoints(trainer)
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -322,9 +368,3 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
                 " `max_epochs` or `max_time` by at least its length, and ask for it again."
             )
         super().teardown(trainer, pl_module, stage)
-
-    @override
-    def _leave(self) -> None:
-        super()._leave()
-        if self._noting:
-            self._noting.close()

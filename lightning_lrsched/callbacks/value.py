@@ -8,15 +8,15 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_lrsched._arguments import Count, number, plain
+from lightning_lrsched._arguments import Count, check_sizes, number, plain
 from lightning_lrsched._core.rates import DECAY, MOMENTUM
 from lightning_lrsched._core.reach import Reach, read_optimizer_idx
 from lightning_lrsched._core.settings import Settings, Timing, read_timing
 from lightning_lrsched._core.values import key_in_groups, read_target
 from lightning_lrsched._fit.state import check_value_state
-from lightning_lrsched._fit.value_fit import ValueFit
+from lightning_lrsched._fit.value_fit import ValueFit, write_saved_value
 from lightning_lrsched._lightning.engines import optimizers_of
-from lightning_lrsched._lightning.flavour import Trainer
+from lightning_lrsched._lightning.flavour import LightningModule, Trainer
 from lightning_lrsched._lightning.trainer import callbacks_of, scheduled_stop, token_counter
 from lightning_lrsched._reporting.preview import USUAL_POINTS, Rehearsal, Size, ValuePreview
 from lightning_lrsched.callbacks._scheduling import Interval, Optimizers, SchedulingCallback, read_counter
@@ -64,6 +64,7 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
         optimizer_idx: Optimizers = 0,
         count_tokens: str | Callable[[Any], int] | None = None,
     ) -> None:
+        check_sizes(locals())
         self.target, timing = read_target(target), read_timing(interval, frequency, total, warmup)
         self._settings = _settings_of(_read_curve(schedule), timing)
         self.optimizer_idx = read_optimizer_idx("optimizer_idx", optimizer_idx)
@@ -95,6 +96,7 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
             1       32     0.5
             2       64       1
         """
+        check_sizes(locals())
         run = Size(steps, epochs, batches_per_epoch, accumulate_grad_batches, max_time)
         rehearsal = Rehearsal.from_arguments(
             self._settings, run, points, batch_size, tokens_per_batch, seconds_per_batch
@@ -116,11 +118,23 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
     def _start_fit(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> ValueFit:
         self._require_to_be_the_only_writer(trainer)
         counter = self._count_tokens or token_counter(trainer)
+        return ValueFit(trainer, self.target, self._settings_under(trainer), Reach(self.optimizer_idx), counter, saved)
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        state = checkpoint.get("callbacks", {}).get(self.state_key)
+        if state and self._stage != "fit" and key_in_groups(self.target) is None:
+            self._check_state(state)
+            write_saved_value(pl_module, self.target, self._settings_under(trainer), state)
+
+    def _settings_under(self, trainer: Trainer) -> Settings:
+        """Return the settings, with a share taken of the `total` at which a schedule stops the run."""
         settings, own = self._settings, parse_duration(self._settings.timing.total or "100%")
         if own.unit == "share" and (stop := scheduled_stop(trainer)):
             total = str(stop._replace(amount=stop.amount * own.amount))
             settings = _settings_of(settings.schedule, replace(settings.timing, total=total))
-        return ValueFit(trainer, self.target, settings, Reach(self.optimizer_idx), counter, saved)
+        return settings
 
     def _require_to_be_the_only_writer(self, trainer: Trainer) -> None:
         key, own = key_in_groups(self.target), Reach(self.optimizer_idx).found_in(optimizers_of(trainer)).keys()

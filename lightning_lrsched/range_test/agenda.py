@@ -1,5 +1,6 @@
 """When a range test is due, and telling the user of one that never comes."""
 
+import reprlib
 from collections.abc import Sequence
 
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
@@ -35,7 +36,7 @@ def check_agenda(trainer: Trainer, settings: Settings, left: list[int], run: Run
             " before the epochs in `at_epochs`."
         )
         return True
-    missed = [epoch for epoch in left if epoch not in (ahead[:1] if settings.stop_after else ahead)]
+    missed = sorted(set(left).difference(ahead[:1] if settings.stop_after else ahead))
     tell_of_a_miss(missed, "will not run", "this run starts after that, or ends before it")
     return bool(missed)
 
@@ -44,6 +45,6 @@ def tell_of_a_miss(epochs: list[int], what: str, cause: str) -> None:
     """Warn, if there are any."""
     if epochs:
         rank_zero_warn(
-            f"The range test {what} at epoch {', '.join(map(str, epochs))}: {cause}. In `at_epochs`, name an epoch"
+            f"The range test {what} at epoch {reprlib.repr(epochs)[1:-1]}: {cause}. In `at_epochs`, name an epoch"
             " whose start the run reaches. The first is 0."
         )

@@ -3,7 +3,6 @@
 import copy
 import math
 import re
-import warnings
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
@@ -17,11 +16,10 @@ from lightning_lrsched._arguments import is_from_hydra
 from lightning_lrsched._core.rates import Rates
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import LightningModule, Trainer
+from lightning_lrsched._lightning.look_ahead import Outlook, look_ahead_under
 from lightning_lrsched._lightning.loops import configure_optimizers_again
-from lightning_lrsched._lightning.set_aside import active_configs
 from lightning_lrsched._lightning.trainer import initial_hparams
-from lightning_lrsched._restore.patches import Patches
-from lightning_lrsched.range_test.peaks import Outlook, look_ahead_under
+from lightning_lrsched._restore.patches import Patches, ignoring_warnings
 
 USUAL_NAMES = ("lr", "learning_rate")
 _RATE_NAME = re.compile(r"(lr|learning_?rate)$", re.IGNORECASE)
@@ -205,8 +203,7 @@ def _choose_candidates(
 def _built_with(trainer: Trainer, indices: Sequence[int], doubled: Collection[str]) -> list[Outlook] | None:
     """Return the rates of newly built optimizers, or None if the module cannot build new ones."""
     module = trainer.lightning_module
-    with suppress(Exception), Patches() as patches, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with suppress(Exception), Patches() as patches, ignoring_warnings():
         for place, values in scaled(module, doubled, 2).items():
             holder = _holders(module)[place]
             for first in {name.partition(".")[0] for name in values}:
@@ -214,8 +211,6 @@ def _built_with(trainer: Trainer, indices: Sequence[int], doubled: Collection[st
             write(holder, values)
         optimizers, schedulers = configure_optimizers_again(trainer)
         if not any(new is old for new in optimizers for old in optimizers_of(trainer)):
-            if len(active_configs(trainer)) < len(trainer.lr_scheduler_configs):  # `replace_scheduler=True`
-                return [Outlook([float(optimizers[index].defaults["lr"])]) for index in indices]
             return [look_ahead_under(trainer, Rates(optimizers[index]), schedulers[index]) for index in indices]
     return None
 

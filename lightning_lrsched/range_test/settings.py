@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_lrsched._arguments import (
     Count,
+    check_sizes,
     choice,
     flag,
     imported,
@@ -126,6 +127,7 @@ class Settings:
     with_callbacks: Sequence[_Named] | _Named | None = _option(None, read_entries)
 
     def __post_init__(self) -> None:
+        check_sizes(vars(self) | {"dataloader": None})
         for option in fields(self):
             if "read" in option.metadata:
                 setattr(self, option.name, option.metadata["read"](option.name, getattr(self, option.name)))

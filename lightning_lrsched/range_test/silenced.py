@@ -53,6 +53,7 @@ class SilencedCallbacks:
         kept: The entries of `with_callbacks`.
 
     Attributes:
+        before_the_step: Called once, after all callbacks have run their next `on_train_batch_start`.
         on_change: Called on every rank if a change is seen later, with the names from `changers`.
         is_active: Whether it is still observing.
     """
@@ -61,6 +62,7 @@ class SilencedCallbacks:
         self._trainer = trainer
         self._marker_ids: set[int] = set()
         self.on_change: Callable[[list[str]], None] | None = None
+        self.before_the_step: Callable[[], None] | None = None
         self._before: list[torch.Tensor] = []
         self._changers: list[str] = []
         self._batches = 0
@@ -99,6 +101,9 @@ class SilencedCallbacks:
         """Run after all other callbacks, before the training step and before the optimizer's step."""
         if not self.is_active or hook not in ("on_train_batch_start", "on_before_optimizer_step"):
             return
+        if (call := self.before_the_step) is not None:
+            self.before_the_step = None
+            call()
         self._batches += hook == "on_train_batch_start"
         names = self.changers()
         # A module that steps its raw optimizer never calls the optimizer's hook.

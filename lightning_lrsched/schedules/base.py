@@ -6,9 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lightning_lrsched._arguments import check_sizes, whole
 from lightning_lrsched.schedules.clocks import CLOCKS, GLOBAL_STEP, STEP
 from lightning_lrsched.schedules.durations import LONGEST, DurationLike, parse_duration
 from lightning_lrsched.schedules.run import Run, UnknownLengthError
+
+MOST_POINTS = 10_000_000  # of a curve that is listed
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class Schedule(ABC):
 
     def values(self, total: int) -> list[float]:
         """The values at ticks 0 to `total` of a run of that many ticks."""
+        total = whole("total", total, low=0, high=MOST_POINTS)
         span = Span(total)
         return [self.value(tick, span) for tick in range(total + 1)]
 
@@ -119,4 +123,6 @@ class Schedule(ABC):
     def _clean(self, **readers: Callable[[str, Any], Any]) -> None:
         """Pass each named field through its reader. Frozen dataclasses call this from `__post_init__`."""
         for name, read in readers.items():
-            object.__setattr__(self, name, read(f"{type(self).__name__}.{name}", getattr(self, name)))
+            label, value = f"{type(self).__name__}.{name}", getattr(self, name)
+            check_sizes({label: value})
+            object.__setattr__(self, name, read(label, value))

@@ -8,12 +8,11 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from lightning_lrsched._arguments import Count, listed, share, whole
+from lightning_lrsched._arguments import DEEPEST, Count, listed, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.durations import DurationLike, duration, parse_duration, positive_duration
 from lightning_lrsched.schedules.names import as_schedule
 
-DEEPEST = 16
 MOST_PARTS = 1000
 
 

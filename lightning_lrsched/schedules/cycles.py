@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
 
-from lightning_lrsched._arguments import Count, choice, flag, level, number, positive, share, whole
+from lightning_lrsched._arguments import Count, check_sizes, choice, flag, level, number, positive, share, whole
 from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH
 from lightning_lrsched.schedules.durations import LONGEST
@@ -174,6 +174,7 @@ class CosineRestarts(Schedule):
     decay: float = 1.0
 
     def __post_init__(self) -> None:
+        check_sizes({"CosineRestarts.cycles": self.cycles})
         self._clean(start=level, end=level, growth=partial(number, low=1, high=100), decay=share)
         named = str(self.cycles).strip().isalpha()
         self._clean(cycles=partial(choice, choices=["auto"]) if named else partial(whole, high=MOST_CYCLES))

@@ -9,6 +9,7 @@ from lightning_lrsched.schedules.base import Schedule
 from lightning_lrsched.schedules.clocks import CLOCKS
 
 _CLOCK_OF = {clock.plural: clock for clock in CLOCKS.values()}
+_MOST_SHOWN = 20  # items of a list
 
 
 def as_data(value: Any) -> Any:
@@ -42,6 +43,8 @@ def in_words(data: Any) -> str:
             return f"{_CLOCK_OF[unit].in_words(ticks)} ({shape} from {start:g})"
         case {"ticks": ticks, "of": unit}:
             return _CLOCK_OF[unit].in_words(ticks)
+        case list() if len(data) > _MOST_SHOWN:
+            return f"[{', '.join(map(_literal, data[:3]))}, ... {len(data) - 4} more, {_literal(data[-1])}]"
         case list():
             return f"[{', '.join(map(_literal, data))}]"
     return "none" if data is None else str(data)

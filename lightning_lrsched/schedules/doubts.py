@@ -1,4 +1,4 @@
-"""Recognising a function that was written for another argument than the progress."""
+"""Recognising a curve that was written for a count of steps, or in absolute rates."""
 
 import inspect
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from lightning_lrsched.schedules.base import Schedule
+from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.description import describe
 from lightning_lrsched.schedules.shapes import Function
 
@@ -29,9 +29,21 @@ def _moves_later(function: Callable[[float], float], value: float) -> bool:
     return False
 
 
+def _highest_level(schedule: Schedule) -> float | None:
+    """Return the highest value of a curve, or None if that depends on the run."""
+    with suppress(ValueError):
+        return schedule._bounds(Span(1000))[1]
+    return None
+
+
 def doubt_about(schedule: Schedule, base: float | None) -> str | None:
     """A warning for a function that seems to expect a count, or to return a rate. `base` is None for other values."""
     if not isinstance(schedule, Function):  # a phase may well be low or flat, so only its argument can tell
+        if base not in (None, 1) and (high := _highest_level(schedule)) is not None and 0 < high < _TINY:
+            return (
+                f"The values of {describe(schedule)} multiply the base rate of {base:.3g}, and are never more than"
+                f" {high:.3g}. If they are the rates themselves, pass `lr=1`."
+            )
         doubts = (doubt_about(part, None) for part in getattr(schedule, "_parts", ()))
         return next(filter(None, doubts), None)
     values = schedule.values(8)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from lightning_lrsched._arguments import choice, plain
 from lightning_lrsched.schedules.clocks import CLOCKS, SAMPLE, SECOND, TIME, TOKEN, Clock
 
-# In this order, so that jsonargparse keeps 5 an integer and 0.1 a float.
-DurationLike = int | float | str
+# In this order, because jsonargparse takes the first type that fits, and would read the text 1:30:00 as 5400.
+DurationLike = str | int | float
 
 LONGEST = 10**15
 

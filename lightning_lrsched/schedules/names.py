@@ -48,9 +48,16 @@ _NEED_OPTIONS = {
 }
 
 
-def as_schedule(given: Any, end: float | str | None = None, name: str = "schedule") -> Schedule:
-    """The curve for a name, a curve or a function of the progress, ending at `end` if that is given."""
-    end = None if end is None else level("end", end)
+def as_schedule(
+    given: Any, end: float | str | None = None, name: str = "schedule", end_lr: float | None = None
+) -> Schedule:
+    """Return the curve for a name, a curve or a function of the progress.
+
+    Args:
+        end: Replaces the curve's own end, if it has one.
+        end_lr: The same as an absolute rate. The curve that is returned has it for a base rate of 1.
+    """
+    end = end_lr if end is None else level("end", end)
     given = imported(name, given) if is_path(given) else plain(given)
     if isinstance(given, str):
         key = choice(name, given, CURVES, _SPELLINGS | {word: word for word in _NEED_OPTIONS})
@@ -64,20 +71,31 @@ def as_schedule(given: Any, end: float | str | None = None, name: str = "schedul
     if isinstance(given, type) and issubclass(given, Schedule):
         given = given()
     if isinstance(given, Schedule):
-        return given if end is None else _ending_at(given, end)
+        if isinstance(given, shapes.ExponentialGrowth) and end is not None:
+            return shapes.ExponentialGrowth(end)
+        return ending_at(given, end) if end is not None and has_an_end(given) else given
     builds_a_scheduler = callable(given) and first_parameter(given) in ("optimizer", "optim", "opt")
     if callable(given) and not isinstance(given, type) and not builds_a_scheduler:
-        return as_schedule(shapes.Function(given), end)
+        return shapes.Function(given)
     raise ValueError(
         f"`{name}` takes a name such as 'cosine', a curve from `lightning_lrsched.schedules` or a function of the"
         f" progress, got {given!r}. A scheduler, or a function of the optimizer, goes in `lr_scheduler=`."
     )
 
 
-def _ending_at(schedule: Any, end: float) -> Schedule:
-    ended: Schedule = schedule
-    if hasattr(schedule, "end") and is_dataclass(type(schedule)):
-        ended = replace(schedule, end=end)
-    elif schedule != shapes.Constant(end):
-        warnings.warn(f"{describe(schedule)} has no end value, so `end={end:g}` has no effect.", stacklevel=5)
+def has_an_end(schedule: Schedule) -> bool:
+    """Return whether the curve has an option `end`."""
+    return hasattr(schedule, "end") and is_dataclass(type(schedule))
+
+
+def ending_at(schedule: Any, end: float) -> Schedule:
+    """Return a copy of such a curve, with another `end`."""
+    ended: Schedule = replace(schedule, end=end)
     return ended
+
+
+def warn_of_an_unused_end(schedule: Schedule, end: float | None, end_lr: float | None) -> None:
+    """Warn if either is given for a curve that has no `end`."""
+    for name, value in {"end": end, "end_lr": end_lr}.items():
+        if value is not None and schedule != shapes.Constant(value) and not schedule._depends_on_base:
+            warnings.warn(f"{describe(schedule)} has no end value, so `{name}={value:g}` has no effect.", stacklevel=4)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lightning_lrsched._arguments import Count, choice, flag, number, text, whole
+from lightning_lrsched._arguments import Count, check_sizes, choice, flag, number, text, whole
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Plateau:
     restore_best: bool = False
 
     def __post_init__(self) -> None:
+        check_sizes({f"Plateau.{name}": value for name, value in vars(self).items()})
         count, modes = partial(whole, low=0), partial(choice, choices=["min", "max"])
         readers = {"mode": modes, "patience": count, "factor": number, "threshold": number, "cooldown": count}
         readers |= {"threshold_mode": partial(choice, choices=["rel", "abs"]), "min_lr": number, "monitor": text}

@@ -4,13 +4,14 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from lightning_lrsched._arguments import flag, level, listed, number, positive, share
+from lightning_lrsched._arguments import check_sizes, flag, level, listed, number, positive, share
 from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.description import describe
-from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
+from lightning_lrsched.schedules.durations import DurationLike, duration, parse_duration, positive_duration
 from lightning_lrsched.schedules.easing import FALLS, easing, mix
 
 NEEDS_AN_END = "An exponential curve cannot reach 0. Give it an `end` above 0, such as `end=0.01`."
@@ -278,7 +279,15 @@ class Milestones(Schedule):
         self._clean(at=_each(duration), factor=level)
 
     def value(self, tick: float, span: Span) -> float:
-        return self.factor ** sum(tick >= span.place(place) for place in self.at)
+        return self.factor ** sum(bisect_right(places, tick, key=span.place) for places in self._by_unit)
+
+    @cached_property
+    def _by_unit(self) -> list[list[DurationLike]]:
+        """The places of each unit, in rising order."""
+        units: dict[str, list[DurationLike]] = {}
+        for place in sorted(self.at, key=parse_duration):
+            units.setdefault(parse_duration(place).unit, []).append(place)
+        return list(units.values())
 
 
 @dataclass(frozen=True)
@@ -340,6 +349,9 @@ class Function(Schedule):
 
     function: Callable[[float], float]
     _lowest = 0.0
+
+    def __post_init__(self) -> None:
+        check_sizes({"Function.function": self.function})
 
     def value(self, tick: float, span: Span) -> float:
         progress = span.progress(tick)

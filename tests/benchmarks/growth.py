@@ -7,6 +7,7 @@ from timeit import timeit
 from torch.optim.lr_scheduler import CosineAnnealingLR, CosineAnnealingWarmRestarts
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
+from lightning_lrsched.schedules import Milestones
 from tests.benchmarks.runs import SWEEP, Stack, fit, in_fresh_processes, peak
 
 
@@ -32,6 +33,10 @@ def by_updates(updates):
 
 def by_previewed(scheduler, updates):
     LRScheduleCallback(lr_scheduler=scheduler).preview(updates, points=1000)
+
+
+def by_milestones(count):
+    LRScheduleCallback(Milestones(range(count), 0.999)).preview(count)
 
 
 def seconds(work, *arguments):
@@ -61,6 +66,7 @@ def growth():
         ("groups, in a default test with `apply` and a wrapped scheduler", by_groups, 100, traced_bytes),
         ("points of a sweep", by_points, 1000, traced_bytes),
         ("updates under a schedule and the guard", by_updates, 1000, traced_bytes),
+        ("milestones, in a preview of as many updates", by_milestones, 1000, traced_bytes),
         ("updates in the preview of CosineAnnealingLR", partial(by_previewed, CosineAnnealingLR), 10**5, traced_bytes),
         ("updates in that of CosineAnnealingWarmRestarts", partial(by_previewed, restarts), 10**5, traced_bytes),
     ):

@@ -25,14 +25,15 @@ def passes(*arguments):
 
 def main():
     names = choose(argparse.ArgumentParser(description=__doc__), BENCHMARKS)
-    print(f"Device: {devices() or 'no CUDA device'}")
+    print(f"Device: {devices() or ('MPS' if torch.mps.is_available() else 'no CUDA device')}")
     print(f"Host: {platform.system()} on {platform.machine()}, {os.cpu_count()} cores")
     print(
         f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {version('lightning')}", flush=True
     )
-    tests_pass = torch.cuda.is_available() and passes("pytest", "-m", "gpu", "-q", "-rs")
+    has_a_device = torch.cuda.is_available() or torch.mps.is_available()
+    tests_pass = has_a_device and passes("pytest", "-m", "gpu", "-q", "-rs")
     failed = [name for name in names if not passes("tests.benchmarks.performance", name)]
-    verdict = "passed" if tests_pass else "FAILED" if torch.cuda.is_available() else "not run, for want of a device"
+    verdict = "passed" if tests_pass else "FAILED" if has_a_device else "not run, for want of a device"
     print(f"The gpu tests: {verdict}. Benchmarks that failed: {', '.join(failed) or 'none'}.")
     return 0 if tests_pass and not failed else 1
 

@@ -341,3 +341,13 @@ def test_never_more_than_three_states_and_none_after_the_fit(every, monkeypatch)
         assert max(counts) == 3 and not alive
     finally:
         gc.enable()
+
+
+def test_early_stopping_does_not_count_the_checks_before_a_rollback():
+    class Stalled(Learner):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", 1.0)
+
+    callbacks = at(65, poison), pl.callbacks.EarlyStopping("val_loss", patience=3)
+    model, [event], _ = guarded(*callbacks, model=Stalled(), steps=20, val=Stream(1), max_epochs=20)
+    assert event.step < 80 and model.trainer.current_epoch == 6  # three checks after the rollback in the fourth

@@ -1,15 +1,19 @@
-"""`make_scheduler` under Fabric and transformers' Trainer, and `find_lr` with schedulefree."""
+"""`make_scheduler` under Fabric, Accelerate and transformers' Trainer, and the optimizers of other libraries."""
 
 import copy
+import os
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_lrsched import LRRangeTestCallback, find_lr, make_scheduler
-from tests.helpers import Model, cosine, fit, loader, untold
+from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, find_lr, make_scheduler
+from tests.helpers import Model, cosine, fit, loader, on_ranks, our_warnings, untold
+from tests.package import CSVLogger
 from tests.range_test.scenarios import digest
+from tests.test_loggers import column
 
 pytestmark = pytest.mark.integrations
 
@@ -111,3 +115,38 @@ def test_validation_sees_a_schedule_free_optimizers_averaged_weights():
         optimizer.eval()
         expected.append(twin.loss(next(iter(loader(1)))).item())
     assert test.result.losses == pytest.approx(expected, rel=1e-5)
+
+
+def _prepared():
+    from accelerate import Accelerator
+
+    os.environ["RANK"] = os.environ["LOCAL_RANK"]
+    model, accelerator = Model(), Accelerator(cpu=True)
+    optimizer = model.configure_optimizers()
+    net, optimizer, scheduler = accelerator.prepare(model.net, optimizer, make_scheduler(optimizer, total=10))
+    with our_warnings() as texts:
+        for inputs, _ in loader(4):
+            accelerator.backward(net(inputs).mean())
+            optimizer.step()
+            scheduler.step()
+    return [text.partition(",")[0] for text in texts]
+
+
+def test_a_scheduler_that_accelerate_steps_for_each_process_is_told():
+    assert on_ranks(2, _prepared) == [["The scheduler is stepped 2 times for each update"]] * 2
+
+
+def test_prodigys_real_rate_is_logged():
+    from prodigyopt import Prodigy
+
+    class Notes(Model):
+        def on_before_optimizer_step(self, optimizer):
+            expected.append(optimizer.param_groups[0]["d"] * cosine(self.global_step, 10))
+
+    expected, logger, other = [], CSVLogger("prodigy"), CSVLogger("adafactor")
+    fit(Notes(Prodigy), LRScheduleCallback(), logger=logger, log_every_n_steps=1)
+    fit(Model(torch.optim.Adafactor), LRScheduleCallback(), logger=other, log_every_n_steps=1)
+    assert [value for _, value in column(logger, "lr_schedule/effective_lr")] == pytest.approx(
+        expected, rel=1e-6, abs=0
+    )
+    assert "effective_lr" not in Path(other.log_dir, "metrics.csv").read_text()

@@ -349,11 +349,11 @@ def test_a_config_that_the_caller_and_the_datamodule_share(kind):
     assert (args.lr, model.args.lr, model.hparams.lr, in_the_yaml(logger)["lr"]) == (0.01, FOUND, FOUND, FOUND)
 
 
-def test_the_rate_of_a_replaced_scheduler_is_left_alone():
+def test_the_peak_of_a_replaced_scheduler_gets_the_suggestion():
     hparams, build, _ = BUILDS["max_lr beside an lr"]
     fit(model := module_with(build, hparams), [finder(), LRScheduleCallback(replace_scheduler=True)])
     fit(rebuilt := module_with(build, dict(model.hparams)), LRScheduleCallback(replace_scheduler=True))
-    assert rebuilt.lrs == pytest.approx(model.lrs)
+    assert rebuilt.lrs == pytest.approx(model.lrs) and dict(model.hparams) == hparams | {"max_lr": FOUND}
 
 
 def rule(lrs, losses):

@@ -135,3 +135,18 @@ def test_from_the_command_line_and_its_saved_config(entry, monkeypatch):
         cli_app.main(["fit", "--config=lightning_logs/version_0/config.yaml"], short=True)
     first, second = (RangeTestResult.load(f"lightning_logs/version_{n}/lr_range_test/result.json") for n in (0, 1))
     assert first == second and "saved to" in str(lines) and "tested without" not in str(lines)
+
+
+@pytest.mark.parametrize("stop_after", [False, True])
+def test_a_later_callback_may_prepare_something_for_the_step(stop_after):
+    class Prepares(Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            module.weight = 1.0
+
+    class Needs(Model):
+        def loss(self, batch):
+            return self.weight * super().loss(batch)
+
+    test = LRRangeTestCallback(num_steps=3, method=lambda *_: 0.25, apply=True, stop_after=stop_after)
+    trainer = fit(model := Needs(), [test, Prepares(), LRScheduleCallback("constant")])
+    assert test.result.applied and model.lrs == [0.25] * (0 if stop_after else 10) and len(trainer.callbacks) == 3

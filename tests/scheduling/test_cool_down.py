@@ -151,16 +151,12 @@ def test_without_a_stop_it_holds_the_end():
     assert lrs == pytest.approx([1, 1, *line(1, 0.25, 3)] + [0.25] * 35)
 
 
-def test_in_place_of_early_stopping_with_plateau_drops():
-    class CoolDown(pl.callbacks.EarlyStopping):
-        def _run_early_stopping_check(self, trainer):
-            super()._run_early_stopping_check(trainer)
-            if trainer.should_stop:
-                trainer.should_stop = False
-                schedule.cool_down(5)
-
-    schedule = LRScheduleCallback("constant", plateau=Plateau("val_loss", patience=0, factor=0.5))
-    lrs = rates([schedule, CoolDown("val_loss", patience=1)], loader(2), Stuck(), val=loader(1), max_epochs=20)
+def test_it_falls_from_a_rate_that_a_plateau_has_dropped():
+    schedule = LRScheduleCallback(
+        "constant", plateau=Plateau("val_loss", patience=0, factor=0.5), cool_down_before_stop=5
+    )
+    stopping = pl.callbacks.EarlyStopping("val_loss", patience=1)
+    lrs = rates([schedule, stopping], loader(2), Stuck(), val=loader(1), max_epochs=20)
     assert lrs == pytest.approx([1] * 4 + line(0.5, 0, 5))
 
 

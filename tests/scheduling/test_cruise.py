@@ -5,20 +5,8 @@ import torch
 
 from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched._fit.cruise import Cruise
-from tests.helpers import Model, cosine, fit, loader, our_warnings, untold
+from tests.helpers import Model, cosine, fit, loader, our_warnings
 from tests.package import CSVLogger, LearningRateMonitor, pl
-
-
-def test_the_usual_batch_takes_two_hooks_and_an_epochs_first_takes_all():
-    schedule, idle = LRScheduleCallback(), []
-    watcher = Model()
-    watcher.on_after_backward = lambda: idle.append(
-        schedule.on_train_batch_start is schedule.on_before_backward is None
-    )
-    with untold():
-        fit(watcher, schedule, loader(4), max_epochs=2)
-    assert idle == [False, True, True, True] * 2 and callable(schedule.on_train_batch_start)
-    assert watcher.lrs == pytest.approx([cosine(tick, 8) for tick in range(8)])
 
 
 def test_a_subclass_keeps_the_hooks_that_it_overrides():

@@ -5,25 +5,26 @@ import torch
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, make_scheduler
-from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, told, untold
+from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, untold
 from tests.package import Callback, CSVLogger, LearningRateMonitor, StochasticWeightAveraging
 from tests.test_loggers import column
 
 COSINE = [cosine(t, 10) for t in range(10)]
 ONE_CYCLE = partial(sched.OneCycleLR, max_lr=3.0, total_steps=4)
-ADD_PARAM_GROUP = torch.optim.Optimizer.add_param_group
 
 
 class ByHand:
     """A warmup as people write one, which keeps nothing in the groups."""
 
     def __init__(self, optimizer):
-        self.optimizer = optimizer
+        self.optimizer, self.count = optimizer, 0
+        self.peaks = [group["lr"] for group in optimizer.param_groups]
         self.step()
 
     def step(self):
-        for group in self.optimizer.param_groups:
-            group["lr"] = 1e-4
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+            group["lr"] = peak * min(self.count / 5, 1)
+        self.count += 1
 
     def state_dict(self):
         return {}
@@ -35,7 +36,9 @@ class ByHand:
 SCHEDULERS = {
     "written by hand": ByHand,
     "ours": partial(make_scheduler, total=5, warmup=2, lr=1.0, momentum=(0.95, 0.85)),
-    "a warmup from 0": lambda o: sched.LambdaLR(o, lambda t: t / 100),
+    "a warmup from 0": lambda o: sched.LambdaLR(o, lambda t: min(t / 100, 1)),
+    "a warmup without an end": lambda o: sched.LambdaLR(o, lambda t: t / 100),
+    "the Transformer's": lambda o: sched.LambdaLR(o, lambda t: min((t + 1) ** -0.5, (t + 1) * 4**-1.5)),
     "a warmup from a share": lambda o: sched.LinearLR(o, 0.1),
     "phases": lambda o: sched.SequentialLR(o, [sched.ConstantLR(o, 0.5), sched.StepLR(o, 1)], [2]),
     "one cycle": ONE_CYCLE,
@@ -43,6 +46,10 @@ SCHEDULERS = {
     "two cycles": lambda o: sched.SequentialLR(o, [ONE_CYCLE(o), ONE_CYCLE(o)], [2]),
     "a plateau on a metric that is not logged": sched.ReduceLROnPlateau,
 }
+# Those of the two groups, where they are not the optimizer's own.
+PEAKS = {"ours": (1, 0.5), "the Transformer's": (0.05, 0.025)} | dict.fromkeys(
+    ("one cycle", "cycles", "two cycles"), (3, 3)
+)
 
 
 class Scheduled(Model):
@@ -64,14 +71,13 @@ def replacing(**options):
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-def test_the_curve_starts_from_what_the_optimizer_was_built_with_and_resumes(name):
+def test_the_curve_peaks_where_the_scheduler_would_have_and_resumes(name):
     with untold():
         fit(model := Scheduled(SCHEDULERS[name]), [replacing(), every_step()])
         fit(resumed := Scheduled(SCHEDULERS[name]), replacing(), ckpt_path="ckpt/step=4.ckpt")
-    assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
-    assert model.values(group=1) == pytest.approx([0.05 * share for share in COSINE])
+    for group, peak in enumerate(PEAKS.get(name, (0.1, 0.05))):
+        assert model.values(group=group) == pytest.approx([peak * share for share in COSINE])
     assert resumed.lrs == model.lrs[4:] and set(model.values("momentum") + resumed.values("momentum")) == {0.3}
-    assert torch.optim.Optimizer.add_param_group is ADD_PARAM_GROUP
 
 
 def test_the_error_about_two_writers_names_the_option():
@@ -109,7 +115,7 @@ def test_a_second_fit_goes_on():
     trainer.fit_loop.max_epochs = 2
     with untold():
         trainer.fit(model, loader(5))
-    assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
+    assert model.lrs == pytest.approx([3 * share for share in COSINE])
 
 
 @pytest.mark.parametrize("name", ["a warmup from 0", "one cycle"])
@@ -121,7 +127,7 @@ def test_a_scheduler_that_is_built_again_in_mid_run_is_set_aside_too(name):
 
     with untold():
         fit(model := Scheduled(SCHEDULERS[name]), [Rebuilds(), replacing()], loader(5), max_epochs=2)
-    assert model.lrs == pytest.approx([0.1 * share for share in COSINE])
+    assert model.lrs == pytest.approx([PEAKS.get(name, [0.1])[0] * share for share in COSINE])
 
 
 def keeping(scheduler):
@@ -132,11 +138,10 @@ def keeping(scheduler):
     return model
 
 
-@pytest.mark.parametrize(("name", "peak"), [("one cycle", 3), ("cycles", 3), ("written by hand", 1e-4)])
-def test_rates_that_were_overwritten_before_the_fit_are_told(name, peak):
-    with told(f"has not kept the rates.*scheduler: {peak:g}. Pass `lr=`"):
-        fit(model := keeping(SCHEDULERS[name]), replacing())
+@pytest.mark.parametrize(("name", "peak"), [("one cycle", 3), ("cycles", 3), ("written by hand", 0.1)])
+def test_a_scheduler_that_was_built_before_the_fit_and_lr(name, peak):
     with untold():
+        fit(model := keeping(SCHEDULERS[name]), replacing())
         fit(with_lr := keeping(SCHEDULERS[name]), replacing(lr=0.5))
     assert (model.lrs[0], with_lr.lrs[0]) == (peak, 0.5)
 
@@ -152,10 +157,10 @@ def test_a_rate_that_is_set_on_a_kept_optimizer_wins(scheduler, first):
     assert model.lrs[10:] == pytest.approx([0.001 * share for share in COSINE])
 
 
-@pytest.mark.parametrize(("name", "base"), [("a warmup from a share", 0.1), ("cycles", 3)])
+@pytest.mark.parametrize(("name", "base"), [("a warmup from a share", 0.1), ("cycles", 3), ("the Transformer's", 0.05)])
 def test_it_may_join_at_a_resume(name, base):
     fit(Scheduled(SCHEDULERS[name]), every_step())
-    with untold() if base == 0.1 else told("has not kept"):
+    with untold():
         fit(model := Scheduled(SCHEDULERS[name]), replacing(), ckpt_path="ckpt/step=4.ckpt")
     assert model.lrs == pytest.approx([base * share for share in COSINE[4:]])
     assert set(model.values("momentum")) == {0.3}
@@ -167,7 +172,7 @@ def test_a_checkpoint_from_after_a_fit_with_nothing_to_do():
     trainer.save_checkpoint("idle.ckpt")
     with untold():
         fit(model := Scheduled(ONE_CYCLE), replacing(total=10), loader(5), max_epochs=2, ckpt_path="idle.ckpt")
-    assert model.lrs == pytest.approx([0.1 * share for share in COSINE[5:]])
+    assert model.lrs == pytest.approx([3 * share for share in COSINE[5:]])
     assert set(model.values("momentum")) == {0.3}
 
 
@@ -175,7 +180,7 @@ def test_a_checkpoint_from_after_a_fit_with_nothing_to_do():
 def test_swa_takes_over_without_a_complaint():
     averaging = StochasticWeightAveraging(0.01, 2, annealing_epochs=1, device=None)
     fit(model := Scheduled(ONE_CYCLE), [replacing(), averaging], loader(2), max_epochs=5)
-    assert model.lrs[:2] == pytest.approx([0.1 * share for share in COSINE[:2]]) and model.lrs[-1] == 0.01
+    assert model.lrs[:2] == pytest.approx([3 * share for share in COSINE[:2]]) and model.lrs[-1] == 0.01
 
 
 class StepsItsSchedulers(Model):
@@ -187,7 +192,7 @@ class StepsItsSchedulers(Model):
 
     def configure_optimizers(self):
         first, second = (torch.optim.SGD(self.net[index].parameters(), 1.0) for index in (0, 2))
-        self.scheduler = sched.LambdaLR(first, lambda t: 5 * t)
+        self.scheduler = sched.LambdaLR(first, lambda t: min(t, 5))
         return [first, second], [self.scheduler, sched.StepLR(second, 3, 0.5)]
 
     def training_step(self, batch, batch_idx):

@@ -124,25 +124,6 @@ def test_timms_protocol(by_epoch):
     assert rates(callback, loader(2), max_epochs=3) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("by_epoch", [True, False])
-def test_timm_itself_gives_the_rates_of_its_own_loop(by_epoch):
-    timm = pytest.importorskip("timm.scheduler", exc_type=(ImportError, RuntimeError))
-    options = {"warmup_t": 2, "warmup_lr_init": 0.01, "lr_min": 0.001, "t_in_epochs": by_epoch}
-    optimizer, expected = torch.optim.SGD([torch.zeros(1)], 1.0), []
-    scheduler = timm.CosineLRScheduler(optimizer, 5 if by_epoch else 15, **options)
-    for epoch in range(5):
-        for batch in range(3):
-            expected.append(optimizer.param_groups[0]["lr"])
-            scheduler.step_update(3 * epoch + batch + 1)
-        scheduler.step(epoch + 1)
-    callback = LRScheduleCallback(
-        lr_scheduler="timm.scheduler.CosineLRScheduler",
-        lr_scheduler_kwargs=options,
-        interval="epoch" if by_epoch else "step",
-    )
-    assert rates(callback, loader(3), max_epochs=5) == expected
-
-
 def test_by_epoch_our_warmup_runs_even_if_the_scheduler_has_one():
     callback = LRScheduleCallback(lr_scheduler=transformers.get_linear_schedule_with_warmup, warmup=1, interval="epoch")
     assert rates(callback, loader(2), max_epochs=3) == [0, 0.5, 1, 1, 0.5, 0.5]

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from lightning_lrsched import LRScheduleCallback
-from tests.helpers import on_ranks
+from tests.helpers import Model, cosine, fit, loader, on_ranks
 from tests.measured import At
-from tests.package import strategies
-from tests.sharded.engines import zero
+from tests.package import MixedPrecision, strategies
+from tests.scheduling.test_clocks import Overflows
+from tests.sharded.engines import rank, zero
 from tests.sharded.test_guard import bad_batches, guarded, times
 from tests.sharded.test_range_test import TWICE, compare
 from tests.sharded.test_schedule import PEAK, curve, rates_of
@@ -47,6 +48,19 @@ def test_the_schedule_the_range_test_and_the_guard(engine):
         assert rates == pytest.approx(curve(8, 2)) and has_no_trace
         assert len(run["rollbacks"]) == 1 and run["is_exact"] and run["rate"] == PEAK / 2
         assert run["loss"] == found[0][2]["loss"] < 0.4
+
+
+def _overflows_on_one_rank(devices):
+    schedule, model = LRScheduleCallback(total=10), Overflows() if rank() == devices - 1 else Model()
+    scaler = MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", init_scale=4))
+    fit(model, schedule, loader(10 * devices), plugins=[scaler], **on_devices("DDP", devices))
+    return model.lrs
+
+
+def test_an_update_that_one_ranks_overflow_skips_is_no_tick_on_any():
+    devices = min(torch.cuda.device_count(), 2)
+    found = on_ranks(devices, _overflows_on_one_rank, devices, start="spawn")
+    assert found == [pytest.approx([cosine(tick, 10) for tick in range(8)])] * devices
 
 
 def _in_fp16(engine, devices):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_lrsched import LRGuardCallback, LRScheduleCallback
+from lightning_lrsched import LRGuardCallback, LRScheduleCallback, ValueScheduleCallback
 from tests.guard.runs import Stream, mislabel
 from tests.helpers import our_warnings
 from tests.measured import At
@@ -196,6 +196,27 @@ def test_a_resume_has_the_lowered_rate(engine):
 def test_also_with_deepspeeds_own_scheduler(engine):
     for found in on_two(_resumed, engine, OPTIMIZER | WARMUP):
         assert len(found["rollbacks"]) == 1 and found["rate"] == pytest.approx(PEAK / 2)
+
+
+def _resumed_without_the_guard(engine):
+    def strategy():
+        return zero(2, config=OPTIMIZER | WARMUP)
+
+    saves = ModelCheckpoint("ckpt", "{step}", every_n_train_steps=80)
+    guarded(engine, At(45, times(math.nan), "on_train_batch_end"), saves, strategy=strategy())
+    found = []
+    for callback in (
+        LRScheduleCallback("constant", replace_scheduler=True),
+        ValueScheduleCallback("optimizer.eps", 1e-8),
+    ):
+        note = At(90, lambda trainer: found.append(trainer.optimizers[0].param_groups[0]["lr"]))
+        train(engine, [callback, note], 100, strategy=strategy(), ckpt_path="ckpt/step=80.ckpt")
+    return found
+
+
+@cases("ZeRO 2")
+def test_any_of_our_callbacks_gives_the_cut_back_to_that_scheduler(engine):
+    assert on_two(_resumed_without_the_guard, engine) == [pytest.approx([PEAK / 2] * 2)] * 2
 
 
 def _in_the_decay(engine):

@@ -162,7 +162,8 @@ def _configured(engine):
 
     with pytest.raises(ValueError, match=r"the WarmupLR from DeepSpeed's config .* `replace_scheduler=True`"):
         run(WARMUP)
-    return [run(OPTIMIZER), run(WARMUP, replace_scheduler=True), run(OPTIMIZER | WARMUP, replace_scheduler=True)]
+    lower = {"optimizer": {"type": "AdamW", "params": {"lr": PEAK / 10, "torch_adam": True}}}
+    return [run(OPTIMIZER), run(WARMUP, replace_scheduler=True), run(lower | WARMUP, replace_scheduler=True)]
 
 
 @cases("ZeRO 1", "ZeRO 3")

@@ -1,7 +1,6 @@
 """The one owner of rates: nothing outside this package reads or writes an optimizer's groups."""
 
-from lightning_lrsched._core.rates import leftovers, selection
-from lightning_lrsched._core.rates.as_built import AsBuilt
+from lightning_lrsched._core.rates import leftovers, replaced, selection
 from lightning_lrsched._core.rates.groups import ForeignWrite
 from lightning_lrsched._core.rates.keys import DECAY, MOMENTUM, RATE, Knob
 from lightning_lrsched._core.rates.loan import Loan
@@ -11,12 +10,12 @@ __all__ = [
     "DECAY",
     "MOMENTUM",
     "RATE",
-    "AsBuilt",
     "ForeignWrite",
     "Knob",
     "Loan",
     "Rates",
     "leftovers",
     "optimizer_at",
+    "replaced",
     "selection",
 ]

@@ -1,9 +1,14 @@
 """A compiled step is compiled again for each new float in its groups, and after eight of those it runs eagerly."""
 
+from typing import Any
+
 import torch
 from torch.optim import Adam, AdamW, Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lrsched._core.rates.groups import Groups
+
+_OURS: Any = WeakIdKeyDictionary()  # the tensors that stand in for a float rate
 
 
 def has_been_compiled(rates: Groups) -> bool:
@@ -20,7 +25,10 @@ def keep_in_tensors(rates: Groups, with_momentum: bool) -> None:
     for group in rates.optimizer.param_groups:
         if group.get("foreach") and not group.get("capturable", True):  # Adam refuses tensors there
             continue
-        group["lr"] = _as_tensor(group["lr"])
+        if not isinstance(rate := group["lr"], torch.Tensor) or rate in _OURS:
+            # A new one each time, since `LearningRateMonitor` keeps those that it has seen.
+            group["lr"] = _as_tensor(float(rate))
+            _OURS[group["lr"]] = None
         if with_momentum and isinstance(rates.whole, (Adam, AdamW)):
             group["betas"] = tuple(map(_as_tensor, group["betas"]))
 

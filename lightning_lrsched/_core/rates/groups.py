@@ -239,6 +239,11 @@ class Groups:
         names = " ".join(kind.__name__ for kind in type(optimizer).__mro__)
         return any(word in names for word in ("Lion", "Muon", "Scion", "Sign", "Tiger"))
 
+    def adapted_step_size(self, index: int) -> float | None:
+        """Return the `d` by which Prodigy and D-Adaptation multiply a group's rate. Adafactor's `d` is a threshold."""
+        d = self._groups[index].get("d")
+        return None if d is None or "Adafactor" in type(self.whole).__name__ else float(d)
+
     def heavy_ball(self) -> float:
         """Momentum that sums gradients. Adam's and dampened momentum average them, which does not enlarge the step."""
         summing = [group for group in self._groups if not group.get("betas")]

@@ -1,7 +1,9 @@
 """What passes from one fit or optimizer to the next: nothing by accident, and the bases where a run goes on."""
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -23,6 +25,7 @@ from lightning_lrsched._core.rates.keys import (
     Group,
 )
 from lightning_lrsched._core.rates.owner import Rates
+from lightning_lrsched._restore.walk import walk
 
 # (given, left) of each tensor that a fit has filled. A user's tensor outlives its optimizer, and so our keys.
 _LEFT_IN_TENSORS: Any = WeakIdKeyDictionary()
@@ -40,12 +43,26 @@ def release(rates: Rates) -> None:
                 _LEFT_IN_TENSORS[held] = group[knob.given], group.pop(knob.written, float(held))
 
 
-def reset_tensors() -> None:
-    """Put back what earlier fits were given in tensors, before a module computes its rates from them."""
-    for tensor, (given, left) in list(_LEFT_IN_TENSORS.items()):
-        if RATE.holds({"lr": tensor}, left):
+def reset_tensors(module: Any) -> None:
+    """Put back the rates that earlier fits have moved in this module's tensors, before it computes others from them."""
+    if not _LEFT_IN_TENSORS:
+        return
+    variables: list[Any] = []
+    with suppress(TypeError, ValueError):  # it is no plain function
+        variables += inspect.getclosurevars(module.configure_optimizers)[:2]
+    for tensor in [each for each, *_ in walk([module, *variables]) if isinstance(each, Tensor)]:
+        given, left = _LEFT_IN_TENSORS.get(tensor, (None, None))
+        if left is not None and RATE.holds({"lr": tensor}, left):
             RATE.put({"lr": tensor}, given)
             _LEFT_IN_TENSORS[tensor] = given, given
+
+
+def clear_copied_keys(rates: Rates, first_new: int) -> None:
+    """Remove the keys of ours and of schedulers from new groups, which have them if they were copied from another."""
+    for group in rates.optimizer.param_groups[first_new:]:
+        for key in list(group):
+            if key.startswith(OUR_PREFIX) or (key in SCHEDULERS_KEYS and key not in rates.defaults):
+                del group[key]
 
 
 def forget_earlier_fits(rates: Rates) -> None:

@@ -28,6 +28,11 @@ def is_deepspeeds(scheduler: Any) -> bool:
     return type(scheduler).__module__.startswith("deepspeed.")
 
 
+def is_ours(scheduler: Any) -> bool:
+    """Return whether `make_scheduler` has built it."""
+    return hasattr(scheduler, "_after_rescaling")
+
+
 def cycle_momentum(schedulers: Iterable[Any]) -> bool:
     """Whether one of them does, as `OneCycleLR` does by default."""
     return any(getattr(scheduler, "cycle_momentum", False) for scheduler in with_nested(schedulers))

@@ -59,7 +59,7 @@ class Sandbox:
         self._is_dirty = True
         silence(self.patches, self.trainer, self._snapshot.objects, listener, kept)
         self.engine.silence(self.patches)
-        let_nan_through_bce(self.patches)
+        let_nan_through_bce(self.patches, self.trainer.strategy.root_device)
         for optimizer in self.engine.optimizers:
             step_eagerly(self.patches, optimizer)
 

@@ -11,7 +11,6 @@ from lightning_lrsched._restore.patches import Patches, do_nothing
 from lightning_lrsched._restore.torch_private import detach_workers, hook_tables
 from lightning_lrsched.range_test.kept_callbacks import KEPT_HOOKS
 
-# Lightning skips a hook that is None. It calls the checkpoint hooks without asking.
 _HOOKS = {name for name in dir(CallbackOfBoth) if name.startswith("on_") and "checkpoint" not in name}
 _WATCHERS = ("wandb.", "comet_ml.")  # they hook the model, and log past the Trainer's loggers
 
@@ -37,7 +36,7 @@ def silence(patches: Patches, trainer: Trainer, reached: list[Any], listener: Ca
     for callback in callbacks:
         heard = KEPT_HOOKS if any(callback is other for other in kept) else ()
         for hook in _HOOKS.difference(heard):
-            patches.set(vars(callback), hook, None)
+            patches.set(vars(callback), hook, do_nothing)
     patches.set(vars(trainer), "callbacks", [*callbacks, listener])
     patches.set(vars(trainer), "profiler", own(trainer, "profilers.PassThroughProfiler")())
     patches.callback(setattr, trainer, "loggers", trainer.loggers)
