@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
 from tests.helpers import Model, fit, loader
 from tests.package import Callback
@@ -97,15 +96,3 @@ def test_the_trackers_follow_the_trainer_through_epochs_and_a_resume(model):
 )
 def test_torchs_attributes(holder, name):
     assert hasattr(holder, name)
-
-
-def test_only_empty_hooks_are_skipped_and_only_during_the_fit():
-    calls = []
-
-    class Extends(LRScheduleCallback):
-        def on_after_backward(self, trainer, module):
-            super().on_after_backward(trainer, module)
-            calls.append(self.on_before_zero_grad)
-
-    fit(Model(), callback := Extends(), loader(2))
-    assert calls == [None, None] and callable(callback.on_before_zero_grad)

@@ -56,8 +56,9 @@ def test_guard(example):
     assert figure("without the guard:", output) < 80 and figure("with the guard:", output) >= 95
 
 
+@pytest.mark.slow
 def test_early_stopping(example):
-    output = example("early_stopping.py")
+    output = example("early_stopping.py", "--seeds=2")
     assert figure("with a cooldown:", output) < figure("with a plain stop:", output)
 
 

@@ -21,6 +21,7 @@ from lightning_lrsched.schedules.clocks import CLOCKS, Clock
 
 _STEPS_PAST_A_PEAK = 10_000  # a schedule that has not risen for this long is taken to have peaked
 MOST_STEPS = 1_000_000
+_ROUNDING = 1 + 1e-9  # a periodic scheduler comes back to its peak with other last digits
 _LONGEST_WARMUP = 100_000  # steps past the run's end, for which a scheduler that is still rising is followed
 
 
@@ -120,7 +121,7 @@ def _step_through(
                     scheduler.step()
                 present = rates.read(RATE)
                 higher, areas = list(map(max, peaks, present)), list(map(operator.add, areas, present))
-                if higher != peaks:
+                if any(new > old * _ROUNDING for new, old in zip(higher, peaks, strict=True)):
                     peaks, last_rise = higher, step
                 if step > 2 * last_rise + _STEPS_PAST_A_PEAK:
                     break

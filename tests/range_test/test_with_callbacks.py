@@ -75,7 +75,7 @@ def test_they_hear_batch_backward_and_optimizer_hooks_alone():
         return LambdaCallback(**{name: lambda *_, name=name: log(name) for name in hooks if "checkpoint" not in name})
 
     # The test cannot reach a closure, so the list keeps what was heard in it.
-    named, other = listener(lambda name: test.on_train_end is None and heard.append(name)), listener(print)
+    named, other = listener(lambda name: "on_train_end" in vars(test) and heard.append(name)), listener(print)
     other.on_after_backward = lambda *_: heard.append("the other one")
     test = LRRangeTestCallback(**SWEEP, stop_after=True, loss_source="validation", with_callbacks=[named])
     fit(Net(), [named, other, test], val=loader(1))
