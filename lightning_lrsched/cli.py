@@ -28,7 +28,9 @@ def _expanded(callback: type, value: Any) -> Any:
     with suppress(ValueError):
         return {"class_path": path} if flag("value", value) else None
     word = str(value).strip()
-    is_a_name = bool(re.fullmatch(r"[\w -]+", word)) and word != "null" and not _names_a_subclass(callback, word)
+    if word.lower() in ("none", "null"):
+        return None
+    is_a_name = bool(re.fullmatch(r"[\w -]+", word)) and not _names_a_subclass(callback, word)
     if callback is LRScheduleCallback and is_a_name and not Path(word).is_file():
         return {"class_path": path, "init_args": {"schedule": word}}
     return value

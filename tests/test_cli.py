@@ -3,6 +3,7 @@ import json
 import math
 import shlex
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,13 @@ CHAIN = """schedule:
             "lr_scheduler: {class_path: torch.optim.lr_scheduler.CosineAnnealingLR, init_args: {eta_min: 5e-1}}",
             [0.5 + cosine(t, 10) / 2 for t in range(10)],
         ),
+        ("lr_scheduler: {class_path: StepLR, init_args: {step_size: 5}}", [1] * 5 + [0.1] * 5),
+        ("lr_scheduler: [CosineAnnealingLR]", [cosine(t, 10) for t in range(10)]),
+        pytest.param(
+            "lr_scheduler: {class_path: transformers.get_linear_schedule_with_warmup}\nwarmup: 5",
+            HALF_WARMUP,
+            marks=pytest.mark.skipif(version("jsonargparse") == "4.39.0", reason="it takes no function as a class"),
+        ),
         ("lr_scheduler: [{class_path: CosineAnnealingLR}]\ntotal: null", [cosine(t, 10) for t in range(10)]),
         (f"lr_scheduler: {{class_path: {NAME}.cli.ReduceLROnPlateau, init_args: {{monitor: val_loss}}}}", [1] * 10),
         (
@@ -134,6 +142,13 @@ def test_rich_settings_run_and_their_saved_config_runs_again(settings, expected)
 def test_a_wrapped_schedulers_arguments_from_flags():
     flags = ["lr_scheduler=StepLR", "lr_scheduler_kwargs.step_size=5", "lr_scheduler_kwargs.gamma=0.5"]
     assert run(*(f"--lr_schedule.{flag}" for flag in flags), short=True) == [1] * 5 + [0.5] * 5
+
+
+def test_a_wrapped_scheduler_is_named_changed_and_given_arguments_as_any_class_is():
+    flag = "--trainer.callbacks.lr_scheduler"
+    assert run(SCHEDULE, f"{flag}=torch.optim.lr_scheduler.StepLR", f"{flag}.step_size=5") == [1] * 5 + [0.1] * 5
+    changes = [f"{flag}.class_path=torch.optim.lr_scheduler.ExponentialLR", f"{flag}.gamma=0.5"]
+    assert run("--config=lightning_logs/version_0/config.yaml", *changes) == [0.5**t for t in range(10)]
 
 
 def built(*flags):

@@ -53,6 +53,8 @@ class Cooldown:
     Attributes:
         clock: The name of the clock on which it takes `ticks`, from the count `start`.
         falls: For each group, the share at which it starts and the one at which it ends.
+        deadlines: For each other clock that limits the run, its count at the cooldown's start and at the run's end.
+            The cooldown speeds up to finish by then.
     """
 
     duration: DurationLike
@@ -62,10 +64,14 @@ class Cooldown:
     ticks: int
     falls: list[list[float]] = field(default_factory=list)
     progress: float = 0.0
+    deadlines: dict[str, list[int]] = field(default_factory=dict)
 
     def move_to(self, counts: Counts) -> None:
         """Follow the clock."""
-        self.progress = min(max(counts[self.clock] - self.start, 0) / self.ticks, 1.0)
+        spans = {**self.deadlines, self.clock: [self.start, self.start + self.ticks]}
+        self.progress = min(
+            max(max(counts[name] - start, 0) / (end - start) for name, (start, end) in spans.items()), 1.0
+        )
 
     def share(self, group: int) -> float:
         """That of the present rate. A group that was added since goes with the first."""

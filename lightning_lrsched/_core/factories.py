@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import re
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,9 +23,8 @@ _A_COUNT = re.compile(r"steps|iters|epochs|_t$")
 def read_factories(given: Any, kwargs: Mapping[str, Any] | None) -> list[Factory]:
     """The factories that `lr_scheduler` and `lr_scheduler_kwargs` stand for."""
     given = plain(given)
-    factories = [
-        _factory(item) for item in ([given] if isinstance(given, Mapping) else listed(() if given is None else given))
-    ]
+    items = [given] if isinstance(given, (Mapping, Namespace)) else listed(() if given is None else given)
+    factories = list(map(_factory, items))
     for factory in factories:
         if not callable(factory):
             raise ValueError(
@@ -70,7 +70,22 @@ def _from_a_config(config: Mapping[str, Any]) -> Factory:
     return _with_arguments(_import(path), "init_args", arguments)
 
 
+def _from_jsonargparse(given: Any) -> Any:
+    """Return the mapping that jsonargparse has read. Its own factory hides which arguments were left out."""
+    if isinstance(given, Namespace):
+        return vars(given) | {"init_args": vars(getattr(given, "init_args", Namespace()))}
+    if isinstance(given, partial) and str(getattr(given.func, "__module__", "")).startswith("jsonargparse."):
+        kind, arguments = given.args[-1], given.keywords
+    elif inspect.isfunction(given) and given.__module__.startswith("jsonargparse."):  # in its older versions
+        held = inspect.getclosurevars(given).nonlocals
+        kind, arguments = held["val_class"], {**held["init_args"], **held["dict_kwargs"]}
+    else:
+        return given
+    return partial(kind, **{name: value for name, value in arguments.items() if value is not None})
+
+
 def _factory(given: Any) -> Any:
+    given = _from_jsonargparse(given)
     if isinstance(given, Mapping):
         return _from_a_config(given)
     if isinstance(given, partial) and any(map(is_from_hydra, given.keywords.values())):
@@ -148,6 +163,11 @@ def build(factory: Factory, optimizer: Optimizer, values: Mapping[str, Any]) -> 
     given = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
     if "t_initial" in filled and given.get("warmup_prefix"):  # timm then starts to count after its own warmup
         filled["t_initial"] = max(filled["t_initial"] - given.get("warmup_t", 0), 1)
+    needed = [
+        name for name, each in parameters.items() if name not in given and each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    if missing := [name for name in needed[1:] if name not in filled and name != "optimizer"]:
+        raise ValueError(f"`lr_scheduler` {describe(factory)} needs `{missing[0]}`. Add it to its arguments.")
     by_name = parameters.get("optimizer")
     if by_name is not None and by_name.kind is not by_name.POSITIONAL_ONLY:
         scheduler = factory(optimizer=optimizer, **filled)

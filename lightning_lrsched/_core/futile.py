@@ -32,7 +32,7 @@ def of_the_optimizer(driver: Driver, real: Rates) -> Iterator[tuple[str, str]]:
 
 def of_shares_that_look_like_values(driver: Driver, real: Rates) -> Iterator[tuple[str, str]]:
     """Yield (cause, text) for each multiplier that seems to have been written as an absolute value."""
-    base, decay = driver.rates.largest_base / driver.settings.share, max(real.base_decays(), default=0.0)
+    base, decay = driver.rates.largest_base / driver.settings.optimizer_share, max(real.base_decays(), default=0.0)
     for name, share in driver.settings.bare_shares:
         if 0 < share < min(base, _SMALLEST_USUAL_SHARE) and base != 1:
             yield (
@@ -55,7 +55,7 @@ def of_shares_that_look_like_values(driver: Driver, real: Rates) -> Iterator[tup
 def of_absolute_rates(driver: Driver) -> Iterator[tuple[str, str]]:
     """Yield (cause, text) for `end_lr` or `warmup_start_lr` above the peak rate."""
     settings = driver.settings
-    peak = driver.rate.peak / settings.share
+    peak = driver.rate.peak / settings.optimizer_share
     for name, rate in {"end_lr": settings.end_lr, "warmup_start_lr": settings.warmup_start_lr}.items():
         if rate is not None and rate > peak * (1 + 1e-6) and peak:
             yield (

@@ -69,8 +69,8 @@ class Plan:
             return
         if WARMUP in wanted:
             # The scheduler warms up by itself, as far as it can: its curve may depend on the warmup's length.
-            is_bent = timing.warmup_start or settings.warmup_start_lr or timing.warmup_shape != "linear"
-            is_plain = not is_bent and settings.plateau is None
+            has_options = timing.warmup_start or settings.warmup_start_lr or timing.warmup_shape != "linear"
+            is_plain = not has_options and settings.plateau is None
             lengths[WARMUP] = 0
             if is_plain and self.rate.warmup.clock is self.rate.clock and self.rate.span.length != 0:
                 lengths[WARMUP] = math.ceil(self.rate.span.lead / timing.frequency)
@@ -85,8 +85,10 @@ class Plan:
 
     def clear_absolute_rates(self) -> None:
         """Take `end_lr` and `warmup_start_lr` out of the curve, so that neither can count as its peak."""
-        end_lr, start_lr = self.settings.end_lr, self.settings.warmup_start_lr
-        self.rate.set_shares(end_lr and sys.float_info.min, start_lr and 0.0)  # an exponential cannot end at 0
+        if self.settings.end_lr:
+            self.rate.set_shares(end=sys.float_info.min)  # an exponential cannot end at 0
+        if self.settings.warmup_start_lr:
+            self.rate.set_shares(warmup_start=0.0)
 
     def move_to(self, counts: Counts) -> None:
         """Follow the clocks."""

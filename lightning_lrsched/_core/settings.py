@@ -1,5 +1,6 @@
 """The arguments of the scheduling callbacks and `make_scheduler`, checked."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from lightning_lrsched._arguments import choice, flag, is_path, level, listed, number, optional, plain, positive, whole
 from lightning_lrsched.schedules import Schedule
 from lightning_lrsched.schedules.clocks import CLOCKS, INTERVALS, Clock
-from lightning_lrsched.schedules.durations import DurationLike, duration, positive_duration
+from lightning_lrsched.schedules.durations import DurationLike, duration, parse_duration, positive_duration
 from lightning_lrsched.schedules.easing import easing
 from lightning_lrsched.schedules.names import as_schedule, has_an_end, warn_of_an_unused_end
 from lightning_lrsched.schedules.plateau import Plateau
@@ -36,8 +37,8 @@ class Settings:
     """Everything that decides the values which a callback writes.
 
     Attributes:
-        share: This optimizer's largest base over that of all the schedule's optimizers.
-        cooldown_end: The argument `end`, for a curve that has no end of its own.
+        optimizer_share: This optimizer's largest base over that of all the schedule's optimizers.
+        cooldown_end_factor: The argument `end`, for a curve that has no end of its own.
         bare_shares: The name and value of `end` and `warmup_start`, where they were written without a percent sign.
     """
 
@@ -54,9 +55,9 @@ class Settings:
     stop_at_total: bool = False
     end_lr: float | None = None
     warmup_start_lr: float | None = None
-    share: float = 1.0
+    optimizer_share: float = 1.0
     cool_down_before_stop: DurationLike | None = None
-    cooldown_end: float = 0.0
+    cooldown_end_factor: float = 0.0
     bare_shares: Sequence[tuple[str, float]] = ()
 
     def other_curves(self) -> dict[str, tuple[Schedule, Timing]]:
@@ -91,6 +92,7 @@ def read_settings(
     replace_scheduler: Any = False,
     stop_at_total: Any = False,
     cool_down_before_stop: Any = None,
+    cool_down_for: Any = None,
 ) -> Settings:
     """The arguments as the user has typed them. Those with a default only make sense under a Trainer."""
     for name, value in {"schedule": schedule, "end": end, "end_lr": end_lr}.items():
@@ -107,11 +109,13 @@ def read_settings(
                 f"`{name}` is a share of the peak rate, and `{name}_lr` is the same setting as an absolute rate."
                 " Give one of them."
             )
+    if start_lr is not None and not parse_duration(timing.warmup).amount:
+        warnings.warn(f"`warmup_start_lr={start_lr:g}` has no effect without a `warmup`.", stacklevel=1)
     before_stop = optional(positive_duration)("cool_down_before_stop", cool_down_before_stop)
     curve = Constant() if factories else as_schedule("cosine" if schedule is None else schedule, end, end_lr=end_lr)
-    if not has_an_end(curve) and before_stop is None:
+    if not (has_an_end(curve) or before_stop or cool_down_for):
         warn_of_an_unused_end(curve, optional(level)("end", end), end_lr)
-    if isinstance(curve, ExponentialGrowth) or not (has_an_end(curve) or before_stop):
+    if isinstance(curve, ExponentialGrowth):  # it has taken either one as its own `end_lr`
         end = end_lr = None
     shares = {"end": end, "warmup_start": warmup_start}
     if flag("stop_at_total", stop_at_total) and total is None:
@@ -140,7 +144,7 @@ def read_settings(
         end_lr=end_lr,
         warmup_start_lr=start_lr,
         cool_down_before_stop=before_stop,
-        cooldown_end=0.0 if has_an_end(curve) else level("end", end or 0),
+        cooldown_end_factor=0.0 if has_an_end(curve) else level("end", end or 0),
         bare_shares=[(name, level(name, share)) for name, share in shares.items() if share and "%" not in str(share)],
     )
 

@@ -19,8 +19,11 @@ class SteppingCheck:
         self._scheduler, self._is_done = scheduler, False
         self._steps: list[int] = []  # after each update
         optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)  # Accelerate and Fabric wrap it
-        has_hooks = hasattr(optimizer, "_optimizer_step_post_hooks")
-        self._hook = optimizer.register_step_post_hook(self._note_update) if has_hooks else None
+        hooks = getattr(optimizer, "_optimizer_step_post_hooks", None)
+        for hook in list((hooks or {}).values()):
+            if isinstance(earlier := getattr(hook, "__self__", None), SteppingCheck):
+                earlier.close()  # the new scheduler may take the place of that one
+        self._hook = None if hooks is None else optimizer.register_step_post_hook(self._note_update)
 
     def note_step(self) -> None:
         """Count one step of the scheduler."""
@@ -40,13 +43,13 @@ class SteppingCheck:
         rates = Rates(optimizer)
         if self._is_done or not self._expects_a_step(rates):
             return
-        # Another rate means that the next phase of a `SequentialLR` has taken over.
+        # Another rate means that another scheduler has taken over.
         if len(self._steps) == _WATCHED_UPDATES or rates.differs(self._scheduler.get_last_lr()):
             self._is_done = True
             return
         latest = self._steps[-_IN_A_ROW:]
         self._steps.append(0)
-        if len(latest) == _IN_A_ROW and max(latest) == 0:
+        if len(latest) == _IN_A_ROW and not any(self._steps):
             self._warn(
                 f"The optimizer has made {_IN_A_ROW + 1} updates without a step of the scheduler, whose `total` counts"
                 " updates. In `configure_optimizers`, return it as `{'scheduler': scheduler, 'interval': 'step'}`."

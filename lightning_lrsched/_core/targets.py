@@ -53,7 +53,7 @@ class Rate(Target):
 
     def _share_of(self, rate: float | None, base: float) -> float | None:
         """Return an absolute rate as a multiple of `base`, but never more than the curve's peak."""
-        return rate and min(rate * self._settings.share / base, self._high)
+        return rate and min(rate * self._settings.optimizer_share / base, self._high)
 
     def _fit_absolute_rates(self, timeline: Timeline) -> None:
         """Keep `end_lr` and `warmup_start_lr` where they are, though a suggestion or a cut has changed the bases."""
@@ -66,17 +66,19 @@ class Rate(Target):
             timeline.set_shares(self._share_of(settings.end_lr, base), self._share_of(settings.warmup_start_lr, base))
             self._low = timeline.bounds()[0]
 
-    def end_share(self, timeline: Timeline) -> float:
+    def _cooldown_end_factor(self, timeline: Timeline) -> float:
         """Return the multiple of the base at which a cooldown ends. It is 0 for a curve that does not fall."""
         absolute = self._share_of(self._settings.end_lr, self.rates.largest_base or 1)
-        end = self._settings.cooldown_end or timeline.schedule._last_value()
+        end = self._settings.cooldown_end_factor or timeline.schedule._last_value()
         if absolute is None and end >= self._high:
             return 0.0
         return (end if absolute is None else absolute) * self.plateau.scale
 
-    def lowest(self, timeline: Timeline) -> float:
+    def cooldown_end_lr(self, timeline: Timeline) -> float:
         """Return the rate at which a cooldown of the largest group would end."""
-        return self.end_share(timeline) * self.rates.largest_base + (self.wrapped.lowest_rate if self.wrapped else 0.0)
+        return self._cooldown_end_factor(timeline) * self.rates.largest_base + (
+            self.wrapped.lowest_rate if self.wrapped else 0.0
+        )
 
     def check(self, metric: float) -> None:
         """Take one more value of the watched metric."""
@@ -99,7 +101,7 @@ class Rate(Target):
     def cool_down(self, cooldown: Cooldown, timeline: Timeline) -> None:
         """Let it fall from the rates that the timeline gives now."""
         self.write(timeline)
-        end = self.end_share(timeline)
+        end = self._cooldown_end_factor(timeline)
         floor = self.wrapped.lowest_rate if self.wrapped else 0.0
         for rate, base in zip(self.rates.read(RATE), self.rates.own_bases(), strict=True):
             top = rate / (base or 1)

@@ -53,7 +53,7 @@ class WrappedSchedulers:
                 **lengths,
                 "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0],
             }
-            values["monitor"] = None  # the callback's own then holds
+            values["monitor"] = None  # a scheduler that names no metric gets the callback's
             self.schedulers = [build(factory, rates.optimizer, values) for factory in factories]
             # OneCycleLR keeps its peak in the groups, and CyclicLR in itself.
             peaks = [max(s.max_lrs) for s in with_nested(self.schedulers) if isinstance(s, CyclicLR)]
@@ -89,7 +89,7 @@ class WrappedSchedulers:
         named = [getattr(scheduler, "monitor", None) for scheduler in filter(_needs_metric, self.schedulers)]
         return {name for name in named if isinstance(name, str)}
 
-    def length_in_epochs(self, plan: Plan) -> str | None:
+    def argument_in_epochs(self, plan: Plan) -> str | None:
         """Return an argument that only makes sense in epochs, if the schedulers are stepped much more often."""
         timing, epochs, steps = plan.settings.timing, plan.run.max_epochs, plan.settings.timing.clock.length(plan.run)
         if not epochs or not steps or timing.total or steps < _MANY_STEPS * epochs * timing.frequency:

@@ -15,7 +15,7 @@ from lightning_lrsched._core.timeline import Counts
 from lightning_lrsched._fit.rate_checks import RateChecks
 from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import BackboneFinetuning, StochasticWeightAveraging, Trainer
-from lightning_lrsched._lightning.look_ahead import peaks_if_kept
+from lightning_lrsched._lightning.look_ahead import peaks_of_replaced
 from lightning_lrsched._lightning.set_aside import configs_of, set_aside
 from lightning_lrsched._lightning.trainer import applied_suggestions, callbacks_of
 from lightning_lrsched._restore.patches import Patches
@@ -64,22 +64,22 @@ class Post:
         cooldown = other["cooldown"] and {**other["cooldown"], "falls": other["cooldown"]["falls"][:1]}
         return {**other, "plan": plan, "cooldown": cooldown, "lr": None, "wrapped": None, "groups": []}
 
-    def check_the_modules_rate(self, built: float, saved: Mapping[str, Any]) -> None:
-        """On a resume, warn if the module has been given another rate, since the checkpoint's overrides it."""
-        if not saved["groups"]:  # version 1 of the state does not say what the module had asked for
+    def check_configured_lr(self, configured: float, saved: Mapping[str, Any]) -> None:
+        """On a resume, warn if the module now builds the optimizer at another rate, which the checkpoint overrides."""
+        original, base = max(self.rates.bases_as_given()), max(self.rates.bases())
+        # Version 1 of the state has no groups, and so does not say what the module had asked for.
+        if not (saved["groups"] and original and base) or self._settings.lr or saved["lr"]:
             return
-        given, base = max(self.rates.bases_as_given()), max(self.rates.bases())
-        before = saved.get("built_at") or (built if self._settings.replace_scheduler else given)
-        # `apply` hands the suggestion to the module, and the guard may have lowered the base since.
-        applied = [rate * base / max(self.rates.peaks()) for rate in applied_suggestions(self._trainer) if base]
-        known = [before, *(before * rate / given for rate in (base, *applied) if given)]
-        is_known = any(math.isclose(built, rate, rel_tol=1e-6) for rate in known)
-        if not is_known and self._settings.lr is None and saved["lr"] is None:
-            self._checks.tell_of_a_changed_rate(built, base)
+        earlier = saved.get("configured_lr") or (configured if self._settings.replace_scheduler else original)
+        # A module that is rebuilt after `apply` has the suggestion, and the guard may have lowered the base since.
+        applied = [peak * base / max(self.rates.peaks()) for peak in applied_suggestions(self._trainer)]
+        expected = [earlier * rate / original for rate in (original, base, *applied)]
+        if not any(math.isclose(configured, rate, rel_tol=1e-6) for rate in expected):
+            self._checks.tell_of_a_changed_rate(configured, base)
 
     def start(self, run: Run, counts: Counts, saved: Mapping[str, Any] | None) -> dict[str, str]:
         """Make the driver. Returns how its plan differs from the saved one."""
-        settings = replace(self._settings, lr=self._lr, share=self.share)
+        settings = replace(self._settings, lr=self._lr, optimizer_share=self.share)
         changes: dict[str, str] = {}
         if saved:
             self.driver, changes = resume.go_on(settings, self.rates, run, counts, saved, self._is_restored)
@@ -105,13 +105,19 @@ class Post:
         if not (is_restored and self.rates.is_scheduled):
             replaced.put_back_momentum(rates, schedulers)
         if not (is_restored and has_bases):
-            pairs = [(config.scheduler, config.interval) for config in configs]
-            find_peaks = partial(peaks_if_kept, self._trainer, rates, pairs)
-            replaced.start_from_peaks(rates, schedulers[-1], find_peaks, is_restored)
+            replaced.start_from_peaks(rates, schedulers[-1], partial(self._find_peaks, rates, configs), is_restored)
         # SWA takes the scheduler's place later, and complains of any interval but the epoch.
         by_epoch = self._settings.timing.clock.is_coarse or callbacks_of(self._trainer, StochasticWeightAveraging)
         for config in configs:
             set_aside(self._patches, self._trainer, config, "epoch" if by_epoch else "step")
+
+    def _find_peaks(self, rates: Rates, configs: Sequence[Any]) -> list[float]:
+        peaks = peaks_of_replaced(self._trainer, rates, [(config.scheduler, config.interval) for config in configs])
+        if peaks is None:
+            peaks = replaced.guess_peaks(rates)
+            if self._settings.lr is None:
+                self._checks.tell_of_a_guessed_peak(type(configs[0].scheduler).__name__, max(peaks))
+        return peaks
 
     def follow(self, counts: Counts) -> None:
         """Take in other writers and new groups, and move to the position."""

@@ -13,7 +13,7 @@ from lightning_lrsched._fit.checks import NEARLY_DONE, Checks
 from lightning_lrsched._fit.metric import MetricWatch
 from lightning_lrsched._lightning.engines import engine_of
 from lightning_lrsched._lightning.flavour import StochasticWeightAveraging, Trainer, is_overridden
-from lightning_lrsched._lightning.run_length import ran_out_of_time
+from lightning_lrsched._lightning.run_length import has_reached_a_limit, ran_out_of_time
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched.schedules.clocks import CLOCKS, MANUAL, STEP, Clock
 
@@ -33,6 +33,14 @@ class RateChecks(Checks):
         """Warn of the first one."""
         self._tell_of_a_writer(str(found), "give its rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`")
 
+    def tell_of_a_guessed_peak(self, scheduler: str, peak: float) -> None:
+        """Warn of a replaced scheduler whose peak cannot be found."""
+        self.tell(
+            "peak",
+            f"The replaced {scheduler} needs an argument in its `step`, so its peak rate is unknown. The schedule takes"
+            f" {peak:.3g} for it. Pass `lr=` to choose the peak.",
+        )
+
     def at_start(self, drivers: Sequence[Driver]) -> None:
         """Raise if the plan does not fit, and warn of all that can be foreseen."""
         driver = max(drivers, key=lambda each: each.rates.largest_base)
@@ -49,11 +57,11 @@ class RateChecks(Checks):
             self.of_the_optimizer(each, has_decay)
         for cause, text in futile.of_shares_that_look_like_values(driver, driver.rates):
             self.tell(cause, text)
-        if wrapped and (what := wrapped.length_in_epochs(plan)) is not None:
+        if wrapped and (what := wrapped.argument_in_epochs(plan)) is not None:
             self.tell(
                 "interval",
-                f"The scheduler's {what} seems to count epochs, but `LRScheduleCallback` steps it once for each"
-                f" {settings.timing.interval}. Pass `interval='epoch'`, or give the length in steps.",
+                f"The scheduler's {what} seems to count epochs, but `LRScheduleCallback` steps it many times in an"
+                " epoch. Pass `interval='epoch'`, or give the length in steps.",
             )
         if driver.rate.cooldown is None:
             self._of_the_length(driver, plan.rate)
@@ -216,7 +224,7 @@ class RateChecks(Checks):
         if counts["batch"] == self._first_batch:
             return
         if (cooldown := driver.rate.cooldown) is not None:
-            is_limit = ran_out_of_time(trainer) or not trainer.should_stop
+            is_limit = has_reached_a_limit(trainer) or not trainer.should_stop
             if is_limit and cooldown.progress < NEARLY_DONE:
                 self._tell_of_a_cut_cooldown("has ended inside", cooldown)
             return

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from fractions import Fraction
 from typing import Any
 
 from torch.optim import Optimizer
@@ -27,22 +26,22 @@ from lightning_lrsched._lightning.engines import optimizers_of
 from lightning_lrsched._lightning.flavour import BaseFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.odometer import Counter
 from lightning_lrsched._lightning.run_length import batches_done, epoch_so_far, measure_run
-from lightning_lrsched._lightning.stops import may_be_put_off
+from lightning_lrsched._lightning.stops import can_postpone_stop
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._reporting.preview import PerBatch
-from lightning_lrsched.schedules.clocks import CLOCKS, MANUAL, Clock
-from lightning_lrsched.schedules.durations import Duration, parse_duration
+from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, GLOBAL_STEP, MANUAL, STEP, Clock
+from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.run import Run
 
 DEFAULT_MONITOR = "val_loss"
-_HIGH = 0.2  # of the peak rate
+_WORTH_A_COOLDOWN = 0.2  # of the peak rate
 
 
 class RateFit(Fit):
     """It has a post at each of its optimizers. They share the position, so the optimizers keep their ratio.
 
     Args:
-        built_at: The largest base of each optimizer as the module built it, before a checkpoint was loaded.
+        configured_lrs: The largest base of each optimizer as the module built it, before a checkpoint was loaded.
     """
 
     checks: RateChecks
@@ -57,9 +56,9 @@ class RateFit(Fit):
         monitor: str,
         count_tokens: Counter,
         saved: Mapping[str, Any] | None,
-        built_at: Mapping[int, float],
+        configured_lrs: Mapping[int, float],
     ) -> None:
-        self._built_at = built_at
+        self._configured_lrs = configured_lrs
         self._settings, self.reach, self._monitor = settings, reach, monitor
         self._handover = min((swa.swa_start for swa in callbacks_of(trainer, StochasticWeightAveraging)), default=None)
         self.posts: list[Post] = []
@@ -117,8 +116,8 @@ class RateFit(Fit):
             post.share = record["share"] if record and keeps_shares else rate / max(largest) if max(largest) else 1.0
             if record and self.trainer.ckpt_path and self.is_in_charge and (found := post.rates.foreign_write()):
                 self.checks.tell_of_a_foreign_write(found)
-            if record and self.trainer.ckpt_path and post.index in self._built_at:
-                post.check_the_modules_rate(self._built_at[post.index], record)
+            if record and self.trainer.ckpt_path and post.index in self._configured_lrs:
+                post.check_configured_lr(self._configured_lrs[post.index], record)
             record = record or (saved and post.state_of_a_latecomer(saved))
             self._changes = post.start(run, self.position.counts, record) | self._changes
 
@@ -228,8 +227,13 @@ class RateFit(Fit):
         self._request, self._may_stop, counts = None, True, self.position.counts
         clock, ticks = self._measure_cooldown(request)
         self.position.consumption.measure(clock, at_once=False)
+        ends = self._ends_of_the_run() if self._settings.cool_down_before_stop else {}
+        deadlines = {name: [counts[name], end] for name, end in ends.items() if end > counts[name]}
+        if (own := deadlines.pop(clock.name, None)) is not None:
+            ticks = min(ticks, own[1] - own[0])
         for post in self.posts:
-            post.driver.rate.cool_down(Cooldown(*request, clock.name, counts[clock.name], ticks), post.driver.plan.rate)
+            cooldown = Cooldown(*request, clock.name, counts[clock.name], ticks, deadlines=deadlines)
+            post.driver.rate.cool_down(cooldown, post.driver.plan.rate)
         report.announce_cooldown(self.posts, self.reach)
         self.checks.at_cooldown(self.driver)
 
@@ -244,10 +248,8 @@ class RateFit(Fit):
 
     @property
     def ends_the_run(self) -> bool:
-        """Whether the schedule itself stops the Trainer, so that no other schedule may put the stop off."""
-        if self._settings.stop_at_total and self.plan.rate.is_used_up(self.position.counts):
-            return self.cooldown is None or self._settings.cool_down_before_stop is not None
-        return self._has_finished and self._settings.cool_down_before_stop is None
+        """Whether the schedule itself stops the Trainer, so that no other schedule may postpone the stop."""
+        return self._has_finished and not (self.cooldown and self._settings.cool_down_before_stop)
 
     def cooldown_before_a_stop(self) -> Request | None:
         """Return the cooldown that has to begin or go on if the run is stopped now."""
@@ -258,26 +260,25 @@ class RateFit(Fit):
             return self._request._replace(stop=True)
         if self.cooldown is not None:
             return Request(self.cooldown.duration, stop=True) if self.cooldown.progress < 1 else None
-        if not self._is_above_its_end():
+        has_room = all(self.position.counts[name] < end for name, end in self._ends_of_the_run().items())
+        if not (has_room and self._is_above_its_end()):
             return None
-        if (length := parse_duration(duration)).unit == "share":
-            duration = f"{math.ceil(length.amount * updates)} steps"
-        clock, ticks = self._measure_cooldown(Request(duration, stop=True))
-        # It is shortened to what is left of the run, so that the rate is down before a limit ends it.
-        ends = [clock.length(self.plan.expected)]
-        if self._settings.stop_at_total and self.plan.rate.extent[0] is clock:
-            ends.append(self.plan.origin[clock.name] + (self.plan.rate.real_total or 0))
-        left = min([ticks, *(end - self.position.counts[clock.name] for end in ends if end is not None)])
-        return (
-            Request(duration if left == ticks else str(Duration(Fraction(left), clock.name)), True)
-            if left > 0
-            else None
-        )
+        length = parse_duration(duration)
+        return Request(f"{math.ceil(length.amount * updates)} steps" if length.unit == "share" else duration, stop=True)
+
+    def _ends_of_the_run(self) -> dict[str, int]:
+        """Return the count at which the run ends, for each clock on which that is known."""
+        ends = {clock.name: clock.length(self.plan.expected) for clock in (STEP, BATCH, GLOBAL_STEP)}
+        clock, total = self.plan.rate.extent
+        if self._settings.stop_at_total and total is not None:
+            end = self.plan.origin[clock.name] + (self.plan.rate.real_total or 0 if self.plan.rate.pace else total)
+            ends[clock.name] = min(end, ends.get(clock.name) or end)
+        return {name: end for name, end in ends.items() if end is not None}
 
     def _is_above_its_end(self, by: float = 0.0) -> bool:
         """Return whether the rate is above a cooldown's end by more than this share of the peak."""
         rate = self.driver.rate
-        return rate.highest > rate.lowest(self.plan.rate) * (1 + 1e-9) + by * rate.peak
+        return rate.highest > rate.cooldown_end_lr(self.plan.rate) * (1 + 1e-9) + by * rate.peak
 
     def before_training(self) -> None:
         """A run that has finished its schedule does not go on."""
@@ -369,10 +370,10 @@ class RateFit(Fit):
             if (
                 is_plain_stop
                 and not self.ends_the_run
-                and self._is_above_its_end(_HIGH)
-                and may_be_put_off(self.trainer)
+                and self._is_above_its_end(_WORTH_A_COOLDOWN)
+                and can_postpone_stop(self.trainer)
             ):
-                report.announce_a_high_stop(self.posts, self.reach)
+                report.suggest_a_cooldown(self.posts, self.reach)
             if self.watch is not None and batches_done(self.trainer) > self._first_batch and not self.cooldown:
                 self.checks.of_the_metric(self.watch)
 
@@ -417,7 +418,7 @@ class RateFit(Fit):
 
     @override
     def state(self) -> dict[str, Any]:
-        first, *others = (post.state() | {"built_at": self._built_at.get(post.index)} for post in self.posts)
+        first, *others = (post.state() | {"configured_lr": self._configured_lrs.get(post.index)} for post in self.posts)
         own = {"watch": self.watch and asdict(self.watch), "request": self._request and list(self._request)}
         best = {} if self._best is None else {"best_at": self._best.held_at}
         return {"version": STATE_VERSION, **best, **super().state(), **own, **first, "others": others}

@@ -46,7 +46,7 @@ def announce_cooldown(posts: Sequence[Post], reach: Reach) -> None:
     say(f"{reach.prefix(STEM, posts[0].index)}: {summary.of_a_cooldown(posts)}")
 
 
-def announce_a_high_stop(posts: Sequence[Post], reach: Reach) -> None:
+def suggest_a_cooldown(posts: Sequence[Post], reach: Reach) -> None:
     """Print that a cooldown before the stop would have helped."""
     rate = max(post.driver.rate.highest for post in posts)
     say(

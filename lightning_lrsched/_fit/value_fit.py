@@ -23,8 +23,8 @@ from lightning_lrsched._reporting.preview import PerBatch
 from lightning_lrsched.schedules.run import Run
 
 
-def write_saved_value(module: LightningModule, path: str, settings: Settings, saved: Mapping[str, Any]) -> None:
-    """Give the module the value that it had when the state was saved."""
+def write_saved_value(module: LightningModule, path: str, settings: Settings, saved: Mapping[str, Any]) -> float:
+    """Give the module the curve's value at the saved position, and return that value."""
     run, counts = (
         Run(**saved["expected"]),
         saved["counts"] | {"step": saved["updates"], "manual": saved["manual_ticks"]},
@@ -32,6 +32,7 @@ def write_saved_value(module: LightningModule, path: str, settings: Settings, sa
     plan = resume.lay_again(settings, run, counts, saved)
     resume.catch_up(plan, run, counts, saved, is_changed=False)
     kind_of(path)(path, module, []).write(plan.rate)
+    return plan.rate.factor()
 
 
 class ValueFit(Fit):

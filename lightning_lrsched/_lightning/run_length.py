@@ -138,6 +138,12 @@ def ran_out_of_time(trainer: Trainer) -> bool:
     return trainer.should_stop and any(seconds is not None and seconds <= 0 for seconds in left)
 
 
+def has_reached_a_limit(trainer: Trainer) -> bool:
+    """Return whether `max_steps`, `max_epochs` or `max_time` ends the run now."""
+    epochs, most_epochs = vars(trainer.fit_loop.epoch_progress.current)["processed"], trainer.max_epochs or -1
+    return 0 <= trainer.max_steps <= trainer.global_step or 0 <= most_epochs <= epochs or ran_out_of_time(trainer)
+
+
 def epoch_so_far(trainer: Trainer) -> tuple[int, bool]:
     """The batches in an epoch of a loader without a length, and whether the first epoch has yet to show that."""
     epochs, in_this_one, _ = place_in_run(trainer)

@@ -1,4 +1,4 @@
-"""Putting off a stop that `trainer.should_stop` has asked for."""
+"""Postponing a stop that `trainer.should_stop` has asked for."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_lrsched._lightning.flavour import EarlyStopping, ModelCheckpoint, Trainer
 from lightning_lrsched._lightning.ranks import gather
-from lightning_lrsched._lightning.run_length import ran_out_of_time
+from lightning_lrsched._lightning.run_length import has_reached_a_limit
 from lightning_lrsched._lightning.trainer import callbacks_of
 from lightning_lrsched._restore.patches import Patches
 
@@ -34,17 +34,22 @@ def is_stopping(trainer: Trainer) -> bool:
     return trainer.should_stop and trainer.fit_loop._can_stop_early
 
 
-def may_be_put_off(trainer: Trainer) -> bool:
-    """Return False if the Trainer has reached a limit, or `EarlyStopping` has seen a value that is not finite."""
-    epochs, most_epochs = vars(trainer.fit_loop.epoch_progress.current)["processed"], trainer.max_epochs or -1
-    is_over = 0 <= trainer.max_steps <= trainer.global_step or 0 <= most_epochs <= epochs or ran_out_of_time(trainer)
-    watched = [each.monitor for each in callbacks_of(trainer, EarlyStopping) if each.check_finite]
-    return not is_over and all(math.isfinite(trainer.callback_metrics.get(name, 0)) for name in watched)
+def can_postpone_stop(trainer: Trainer) -> bool:
+    """Return False if the Trainer has reached a limit, or if `EarlyStopping` has found that the run has diverged."""
+    has_diverged = any(_sees_divergence(each, trainer) for each in callbacks_of(trainer, EarlyStopping))
+    return not (has_diverged or has_reached_a_limit(trainer))
 
 
-def all_ranks_may_put_it_off(trainer: Trainer) -> bool:
-    """Return `may_be_put_off` of all ranks together. Their timers and metrics can differ."""
-    here = may_be_put_off(trainer)
+def _sees_divergence(stopping: EarlyStopping, trainer: Trainer) -> bool:
+    if (logged := trainer.callback_metrics.get(stopping.monitor)) is None:
+        return False
+    value, limit, sign = float(logged), stopping.divergence_threshold, 1 if stopping.mode == "min" else -1
+    return (stopping.check_finite and not math.isfinite(value)) or (limit is not None and sign * value > sign * limit)
+
+
+def all_ranks_can_postpone_stop(trainer: Trainer) -> bool:
+    """Return `can_postpone_stop` of all ranks together. Their timers and metrics can differ."""
+    here = can_postpone_stop(trainer)
     return all(gather(trainer, [here])[0]) if trainer.world_size > 1 else here
 
 
@@ -60,5 +65,6 @@ def save_periodic_checkpoints(trainer: Trainer) -> None:
         is_periodic = each._every_n_epochs > 1 or each._every_n_train_steps > 0 or each._train_time_interval
         if is_periodic and not each._should_skip_saving_checkpoint(trainer):
             candidates = each._monitor_candidates(trainer)
+            candidates["epoch"] = candidates["epoch"] - 1  # Lightning has counted the last one as finished by now
             each._save_topk_checkpoint(trainer, candidates)
             each._save_last_checkpoint(trainer, candidates)

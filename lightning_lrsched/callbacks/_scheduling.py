@@ -69,7 +69,7 @@ class SchedulingCallback(CallbackOfBoth, ABC, Generic[F]):
 
     def __getstate__(self) -> dict[str, Any]:
         state = attributes_to_copy(self)
-        for name in ("_fit", "_stage", "_to_log", "_built_at"):
+        for name in ("_fit", "_stage", "_to_log", "_configured_lrs"):
             state.pop(name, None)
         ended = self._fit.remains() if self._fit else self._ended
         if ended.state:  # without the wrapped schedulers, which hold the optimizer

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
 from lightning_lrsched._arguments import Count, check_sizes, flag, text
@@ -28,8 +29,8 @@ from lightning_lrsched.schedules.clocks import MANUAL
 from lightning_lrsched.schedules.durations import Duration, DurationLike, parse_duration, positive_duration
 from lightning_lrsched.schedules.plateau import Plateau
 
-# With `Any`, because for `LRScheduler` jsonargparse would demand the lengths that the callback fills in.
-SchedulerFactory = str | dict[str, Any] | Callable[[Optimizer], Any]
+# For jsonargparse: the first two keep a list as it is, and `Any` admits a scheduler whose lengths are left out.
+Schedulers = list[str] | tuple[dict[str, Any], ...] | str | Callable[[Optimizer], LRScheduler] | Any
 
 
 class LRScheduleCallback(SchedulingCallback[RateFit]):
@@ -84,7 +85,7 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
     _groups: tuple[int | str, ...] | None = None
     _cool_down_for: Request | None = None
     _request: Request | None = None  # of a `cool_down` that waits for training to start
-    _built_at: Mapping[int, float] = MappingProxyType({})
+    _configured_lrs: Mapping[int, float] = MappingProxyType({})
 
     def __init__(
         self,
@@ -99,7 +100,7 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         momentum: float | tuple[float, float] | Schedule | str | None = None,
         weight_decay: Schedule | str | None = None,
         plateau: Plateau | None = None,
-        lr_scheduler: Sequence[SchedulerFactory] | SchedulerFactory | None = None,
+        lr_scheduler: Schedulers | None = None,
         lr_scheduler_kwargs: Mapping[str, Any] | None = None,
         optimizer_idx: Optimizers = 0,
         warmup_start: float | str = 0.0,
@@ -138,6 +139,7 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
             replace_scheduler=replace_scheduler,
             stop_at_total=stop_at_total,
             cool_down_before_stop=cool_down_before_stop,
+            cool_down_for=cool_down_for,
             end_lr=end_lr,
             warmup_start_lr=warmup_start_lr,
         )
@@ -268,7 +270,7 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
             state["watch"]["carried"] = self._fit.watch.peek(trainer)
         # `ModelCheckpoint` saves in the very hook in which `EarlyStopping` has asked for the stop.
         if state and self._fit and stops.is_stopping(trainer) and not self._fit.cooldown:
-            request = self._fit.cooldown_before_a_stop() if stops.may_be_put_off(trainer) else None
+            request = self._fit.cooldown_before_a_stop() if stops.can_postpone_stop(trainer) else None
             state["request"] = list(request) if request else state["request"]
 
     @override
@@ -300,13 +302,13 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizers = optimizers_of(trainer)  # a checkpoint's rates are loaded into them after this hook
         found = {index: Rates(optimizers[index]).only(self._groups) for index in self._reach.found_in(optimizers)}
-        self._built_at = {index: max(rates.bases_as_given()) for index, rates in found.items() if rates.exist}
+        self._configured_lrs = {index: max(rates.bases_as_given()) for index, rates in found.items() if rates.exist}
 
     @override
     def _start_fit(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> RateFit:
         self._require_groups_of_its_own(trainer)
         counter = self._count_tokens or token_counter(trainer)
-        return RateFit(trainer, self._settings, self._reach, self._monitor, counter, saved, self._built_at)
+        return RateFit(trainer, self._settings, self._reach, self._monitor, counter, saved, self._configured_lrs)
 
     def _require_groups_of_its_own(self, trainer: Trainer) -> None:
         own = self._reach.resolve(optimizers_of(trainer))
@@ -328,13 +330,13 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
         self._fit.before_training()
         cooling = [each for each in callbacks_of(trainer, LRScheduleCallback) if each._settings.cool_down_before_stop]
         if cooling[:1] == [self]:
-            stops.intercept_stops(self._fit.patches, trainer, partial(self._put_off_the_stop, trainer))
+            stops.intercept_stops(self._fit.patches, trainer, partial(self._postpone_stop, trainer))
 
-    def _put_off_the_stop(self, trainer: Trainer) -> None:
+    def _postpone_stop(self, trainer: Trainer) -> None:
         """Clear `should_stop` for as long as any of the Trainer's schedules has a cooldown to make before it."""
         fits = [each._fit for each in callbacks_of(trainer, LRScheduleCallback) if each._fit]
         requests = {fit: request for fit in fits if (request := fit.cooldown_before_a_stop())}
-        if requests and not any(fit.ends_the_run for fit in fits) and stops.all_ranks_may_put_it_off(trainer):
+        if requests and not any(fit.ends_the_run for fit in fits) and stops.all_ranks_can_postpone_stop(trainer):
             for fit, request in requests.items():
                 fit.cool_down(request)
             trainer.should_stop = False

@@ -126,7 +126,8 @@ class ValueScheduleCallback(SchedulingCallback[ValueFit]):
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         if state and self._stage != "fit" and key_in_groups(self.target) is None:
             self._check_state(state)
-            write_saved_value(pl_module, self.target, self._settings_under(trainer), state)
+            value = write_saved_value(pl_module, self.target, self._settings_under(trainer), state)
+            self._ended = self._ended._replace(value=value)
 
     def _settings_under(self, trainer: Trainer) -> Settings:
         """Return the settings, with a share taken of the `total` at which a schedule stops the run."""

@@ -55,7 +55,7 @@ def as_schedule(
 
     Args:
         end: Replaces the curve's own end, if it has one.
-        end_lr: The same as an absolute rate. The curve that is returned has it for a base rate of 1.
+        end_lr: The same as an absolute rate. It stands in for `end` until the base rate is known.
     """
     end = end_lr if end is None else level("end", end)
     given = imported(name, given) if is_path(given) else plain(given)
@@ -98,4 +98,7 @@ def warn_of_an_unused_end(schedule: Schedule, end: float | None, end_lr: float |
     """Warn if either is given for a curve that has no `end`."""
     for name, value in {"end": end, "end_lr": end_lr}.items():
         if value is not None and schedule != shapes.Constant(value) and not schedule._depends_on_base:
-            warnings.warn(f"{describe(schedule)} has no end value, so `{name}={value:g}` has no effect.", stacklevel=4)
+            warnings.warn(
+                f"{describe(schedule)} has no end value, so `{name}={value:g}` has no effect outside a cooldown.",
+                stacklevel=4,
+            )

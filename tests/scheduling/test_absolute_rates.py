@@ -121,7 +121,14 @@ def test_bad_arguments(arguments, message):
         LRScheduleCallback(**arguments)
 
 
-def test_a_curve_without_an_end_is_told():
+def test_a_cooldown_on_demand_ends_at_end_lr():
+    with untold():
+        assert rates(LRScheduleCallback("constant", end_lr=0.5, cool_down_for=2)) == [1, 0.75]
+
+
+def test_a_rate_that_has_no_effect_is_told():
+    with told("no effect without a `warmup`"):
+        LRScheduleCallback(warmup_start_lr=1e-6)
     with pytest.warns(UserWarning, match="`end_lr=1e-06` has no effect"):
         LRScheduleCallback("inverse_sqrt", end_lr=1e-6)
 

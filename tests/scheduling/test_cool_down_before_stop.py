@@ -135,6 +135,22 @@ def test_nor_is_that_of_max_time_of_a_signal_or_of_a_metric_that_is_not_finite()
     assert (timed, signalled.lrs, stalled(cooling(), model=broken).lrs) == ([1] * 7, [1] * 4, [1] * 10)
 
 
+def test_nor_is_that_of_a_divergence_threshold():
+    stopping = EarlyStopping("val_loss", divergence_threshold=0.5)
+    assert rates([cooling(), stopping], model=Stalls(), val=loader(1), max_epochs=9) == [1] * 10
+
+
+@pytest.mark.parametrize("duration", ["1 h", "1M samples"])
+def test_one_in_another_unit_speeds_up_to_end_with_the_run(duration):
+    with untold():
+        assert stalled(cooling(duration), max_epochs=3).lrs == pytest.approx([1] * 20 + line(1, 0, 10))
+
+
+def test_so_does_one_under_manual_optimization():
+    fit(model := Pair(), [cooling(50, optimizer_idx="all"), At(8, stop, "on_train_batch_end")], max_steps=16)
+    assert model.lrs(0) == pytest.approx([0.02] * 4 + line(0.02, 0, 4))
+
+
 def test_max_time_cuts_it_short():
     with Time.stopped(), told("has ended inside its cooldown"):
         callbacks = [cooling(10), At(4, stop, "on_train_batch_end")]

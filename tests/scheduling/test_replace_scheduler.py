@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, make_scheduler
-from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, untold
+from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, told, untold
 from tests.package import Callback, CSVLogger, LearningRateMonitor, StochasticWeightAveraging
 from tests.test_loggers import column
 
@@ -39,6 +39,8 @@ SCHEDULERS = {
     "a warmup from 0": lambda o: sched.LambdaLR(o, lambda t: min(t / 100, 1)),
     "a warmup without an end": lambda o: sched.LambdaLR(o, lambda t: t / 100),
     "the Transformer's": lambda o: sched.LambdaLR(o, lambda t: min((t + 1) ** -0.5, (t + 1) * 4**-1.5)),
+    "a constant warmup that is longer than the run": lambda o: sched.ConstantLR(o, 0.1, 30),
+    "growth": lambda o: sched.ExponentialLR(o, 1.1),
     "a warmup from a share": lambda o: sched.LinearLR(o, 0.1),
     "phases": lambda o: sched.SequentialLR(o, [sched.ConstantLR(o, 0.5), sched.StepLR(o, 1)], [2]),
     "one cycle": ONE_CYCLE,
@@ -47,7 +49,7 @@ SCHEDULERS = {
     "a plateau on a metric that is not logged": sched.ReduceLROnPlateau,
 }
 # Those of the two groups, where they are not the optimizer's own.
-PEAKS = {"ours": (1, 0.5), "the Transformer's": (0.05, 0.025)} | dict.fromkeys(
+PEAKS = {"growth": (0.1 * 1.1**9, 0.05 * 1.1**9), "ours": (1, 0.5), "the Transformer's": (0.05, 0.025)} | dict.fromkeys(
     ("one cycle", "cycles", "two cycles"), (3, 3)
 )
 
@@ -78,6 +80,20 @@ def test_the_curve_peaks_where_the_scheduler_would_have_and_resumes(name):
     for group, peak in enumerate(PEAKS.get(name, (0.1, 0.05))):
         assert model.values(group=group) == pytest.approx([peak * share for share in COSINE])
     assert resumed.lrs == model.lrs[4:] and set(model.values("momentum") + resumed.values("momentum")) == {0.3}
+
+
+def test_a_peak_that_cannot_be_found_is_told():
+    class NeedsIt(ByHand):
+        def __init__(self, optimizer):
+            self.optimizer, optimizer.defaults["lr"] = optimizer, 0.3
+            optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = 0.02
+
+        def step(self, count):
+            raise AssertionError
+
+    with told("peak rate is unknown. The schedule takes 0.3.*`lr=`"):
+        fit(model := Scheduled(NeedsIt), replacing())
+    assert model.lrs[0] == pytest.approx(0.3)
 
 
 def test_the_error_about_two_writers_names_the_option():

@@ -54,6 +54,8 @@ def phases(optimizer):
             lambda: LRScheduleCallback("constant", replace_scheduler=True),
         ),
         (phases, list),
+        (lambda o: sched.SequentialLR(o, [make_scheduler(o, "constant", total=None), sched.StepLR(o, 50)], [5]), list),
+        (lambda o: [warmed(o), make_scheduler(o, total=20, warmup=9)][1], list),
     ],
 )
 def test_one_that_is_rightly_stepped_or_rightly_idle_is_not(make, callbacks):
@@ -125,6 +127,11 @@ def test_two_monitors_are_an_error(other):
 def test_a_bad_class_path_mapping(config, message):
     with pytest.raises(ValueError, match=message):
         LRScheduleCallback(lr_scheduler=config)
+
+
+def test_a_missing_argument_is_named():
+    with pytest.raises(ValueError, match="StepLR needs `step_size`"):
+        fit(Model(), LRScheduleCallback(lr_scheduler={"class_path": "StepLR"}))
 
 
 def test_a_resume_with_another_rate_in_the_module_is_told_once():

@@ -135,6 +135,11 @@ class Groups:
         """Whether a `OneCycleLR` has left its peak in the groups."""
         return "max_lr" in self._groups[0]
 
+    @property
+    def keep_initial_rates(self) -> bool:
+        """Whether a scheduler has noted the rates that it found in the groups."""
+        return "initial_lr" in self._groups[0]
+
     def read(self, knob: Knob) -> list[float]:
         """The values of the groups that have one."""
         return [value for value in map(knob.read, self._groups) if value is not None]

@@ -16,10 +16,17 @@ def put_back_momentum(rates: Rates, schedulers: Sequence[Any]) -> None:
             MOMENTUM.put(group, momentum)
 
 
+def guess_peaks(rates: Rates) -> list[float]:
+    """Return the present rates, raised to the optimizer's default rate if a warmup seems to have lowered them."""
+    present = rates.read(RATE)
+    peak = max(float(rates.defaults.get("lr") or 0), *present)
+    return [peak * rate / max(present) if any(present) else peak for rate in present]
+
+
 def start_from_peaks(rates: Rates, scheduler: Any, find_peaks: Callable[[], list[float]], is_restored: bool) -> None:
     """Set each group to the scheduler's peak rate, and remove the scheduler's keys from it."""
     groups = rates.optimizer.param_groups
-    if rates.is_scheduled and "initial_lr" not in groups[0]:  # an earlier fit has set this very scheduler aside
+    if rates.is_scheduled and not rates.keep_initial_rates:  # an earlier fit has set this very scheduler aside
         return
     has_run = not is_restored and getattr(scheduler, "last_epoch", 0) > 0 and hasattr(scheduler, "get_last_lr")
     # A rate that is not the scheduler's last was set by the user, on an optimizer that the module keeps.
