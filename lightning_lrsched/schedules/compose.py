@@ -2,10 +2,12 @@
 
 import math
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any
 
 from lightning_lrsched._arguments import DEEPEST, Count, listed, share, whole
@@ -37,6 +39,26 @@ class _Composed(Schedule):
                 f"A schedule may nest {DEEPEST} deep and hold {MOST_PARTS} curves; this one nests {self._size[0]} deep"
                 f" and holds {self._size[1]}. Use `Repeat`, `Piecewise` or a function."
             )
+
+
+@lru_cache(maxsize=64)
+def _lay_out_phases(lengths: tuple[DurationLike, ...], phases: int, span: Span) -> list[tuple[int, int, Span]]:
+    """Return (index, first tick, span) of each phase that has a length."""
+    laid, first, shares = [], 0, Fraction(0)
+    for index in range(phases):
+        length: int | None
+        if index == len(lengths):
+            length = None if span.length is None else max(span.length - first, 0)
+        elif (given := parse_duration(lengths[index])).unit == "share":
+            # Shares round up together, so that 50% and 50% never exceed the run.
+            length = math.ceil((shares + given.amount) * span.ticks) - math.ceil(shares * span.ticks)
+            shares += given.amount
+        else:
+            length = span.count(lengths[index])
+        if length != 0:
+            laid.append((index, first, span.part(length)))
+        first += length or 0
+    return laid or [(phases - 1, 0, span.part(0))]
 
 
 @dataclass(frozen=True)
@@ -73,25 +95,13 @@ class Chain(_Composed):
 
     def _layout(self, span: Span) -> list[tuple[Schedule, int, Span]]:
         """(curve, first tick, span) of each phase that has a length."""
-        laid, first, shares = [], 0, Fraction(0)
-        for index, curve in enumerate(self._parts):
-            length: int | None
-            if index == len(self.lengths):
-                length = None if span.length is None else max(span.length - first, 0)
-            elif (given := parse_duration(self.lengths[index])).unit == "share":
-                # Shares round up together, so that 50% and 50% never exceed the run.
-                length = math.ceil((shares + given.amount) * span.ticks) - math.ceil(shares * span.ticks)
-                shares += given.amount
-            else:
-                length = span.count(self.lengths[index])
-            if length != 0:
-                laid.append((curve, first, span.part(length)))
-            first += length or 0
-        return laid or [(self._parts[-1], 0, span.part(0))]
+        laid = _lay_out_phases(tuple(self.lengths), len(self.phases), span)
+        return [(self._parts[index], first, part) for index, first, part in laid]
 
     def value(self, tick: float, span: Span) -> float:
-        curve, first, part = next(phase for phase in reversed(self._layout(span)) if phase[1] <= tick)
-        return curve.value(tick - first, part)
+        laid = _lay_out_phases(tuple(self.lengths), len(self.phases), span)
+        index, first, part = laid[bisect_right(laid, tick, key=itemgetter(1)) - 1]
+        return self._parts[index].value(tick - first, part)
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         lows, highs = zip(*(curve._bounds(part) for curve, _, part in self._layout(span)), strict=True)

@@ -1,6 +1,7 @@
 """Curves that rise and fall."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
@@ -187,11 +188,14 @@ class CosineRestarts(Schedule):
             cycle, into = divmod(tick * cycles, total)
             progress = into / total
         else:
-            cycle, first, length = 0, 0.0, total * (self.growth - 1) / (self.growth**cycles - 1)
+            scale = total / (self.growth**cycles - 1)
+
+            def start_of(cycle: int) -> float:
+                return scale * (self.growth**cycle - 1)
+
             # The margin keeps a restart that is due on a whole tick from slipping to the next by rounding.
-            while tick >= (first + length) * (1 - 1e-12) and cycle < cycles - 1:
-                cycle, first, length = cycle + 1, first + length, length * self.growth
-            progress = max(tick - first, 0) / length
+            cycle = bisect_right(range(cycles), tick * (1 + 1e-12), key=start_of) - 1
+            progress = max(tick - start_of(cycle), 0) / (start_of(cycle + 1) - start_of(cycle))
         return mix(self.end, self.start, FALLS["cosine"](progress) * self.decay**cycle)
 
     def _count(self, span: Span) -> int:

@@ -76,7 +76,7 @@ def parse_duration(value: DurationLike, name: str = "duration") -> Duration:
     return _parse(" ".join(str(_as_written(value)).split())[:65], name)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**16)
 def _parse(written: str, name: str) -> Duration:
     text = _GLUED.sub(r"\1 ", _in_seconds(written.lower()))
     text = re.sub(r"(?<=\d)[, ](?=\d)", "", text) if _GROUPED.fullmatch(text) else text

@@ -7,7 +7,7 @@ from timeit import timeit
 from torch.optim.lr_scheduler import CosineAnnealingLR, CosineAnnealingWarmRestarts
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched.schedules import Milestones
+from lightning_lrsched.schedules import Chain, CosineRestarts, Milestones, Span
 from tests.benchmarks.runs import SWEEP, Stack, fit, in_fresh_processes, peak
 
 
@@ -35,8 +35,17 @@ def by_previewed(scheduler, updates):
     LRScheduleCallback(lr_scheduler=scheduler).preview(updates, points=1000)
 
 
-def by_milestones(count):
-    LRScheduleCallback(Milestones(range(count), 0.999)).preview(count)
+def by_parts(make, count):
+    curve = make(count)
+    for tick in range(count):
+        curve.value(tick, Span(count))
+
+
+CURVES = {
+    "milestones": (lambda count: Milestones(range(count), 0.999), 1000),
+    "phases of a chain": (lambda count: Chain(["linear"] * count, [1] * count), 100),
+    "growing restarts": (lambda count: CosineRestarts(count, growth=1.001), 1000),
+}
 
 
 def seconds(work, *arguments):
@@ -66,7 +75,7 @@ def growth():
         ("groups, in a default test with `apply` and a wrapped scheduler", by_groups, 100, traced_bytes),
         ("points of a sweep", by_points, 1000, traced_bytes),
         ("updates under a schedule and the guard", by_updates, 1000, traced_bytes),
-        ("milestones, in a preview of as many updates", by_milestones, 1000, traced_bytes),
+        *((f"{name} and ticks", partial(by_parts, make), size, traced_bytes) for name, (make, size) in CURVES.items()),
         ("updates in the preview of CosineAnnealingLR", partial(by_previewed, CosineAnnealingLR), 10**5, traced_bytes),
         ("updates in that of CosineAnnealingWarmRestarts", partial(by_previewed, restarts), 10**5, traced_bytes),
     ):
