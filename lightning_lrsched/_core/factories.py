@@ -71,7 +71,7 @@ def _from_a_config(config: Mapping[str, Any]) -> Factory:
 
 
 def _from_jsonargparse(given: Any) -> Any:
-    """Return the mapping that jsonargparse has read. Its own factory hides which arguments were left out."""
+    """Return the class and the arguments that jsonargparse has read. Its factory hides which ones were left out."""
     if isinstance(given, Namespace):
         return vars(given) | {"init_args": vars(getattr(given, "init_args", Namespace()))}
     if isinstance(given, partial) and str(getattr(given.func, "__module__", "")).startswith("jsonargparse."):
