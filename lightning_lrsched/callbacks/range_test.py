@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import dropwhile
 from typing import Any
 
 from torch.optim import Optimizer
@@ -21,6 +22,7 @@ from lightning_lrsched._lightning.trainer import (
     call_on_error,
     callbacks_of,
     cancel_calls_on_error,
+    has_a_users_hook,
     is_dry_run,
     let_go_of_the_module,
     our_schedules,
@@ -274,11 +276,16 @@ class LRRangeTestCallback(CallbackOfBoth):
         if not (is_first and self._is_due(trainer)):
             if self._hparams_log is not None and not (self._silenced and self._silenced.is_active):
                 self._hparams_log.release()
-        elif self._silenced is not None and self._silenced.is_active:
-            # The user's later callbacks may prepare something for the step too.
+        elif self._silenced is not None and self._silenced.is_active and self._precedes_a_users_hook(trainer):
             self._silenced.before_the_step = partial(self._run, trainer, batch)
         else:
             self._run(trainer, batch)
+
+    def _precedes_a_users_hook(self, trainer: Trainer) -> bool:
+        """Return whether a later callback may still prepare something for the step."""
+        callbacks = callbacks_of(trainer, Callback)
+        later = dropwhile(lambda each: each is not self, callbacks)
+        return any(has_a_users_hook(each, ["on_train_batch_start"]) for each in later if each is not self)
 
     def _run(self, trainer: Trainer, batch: Any) -> None:
         with apart_from_training(trainer):
