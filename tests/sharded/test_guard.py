@@ -210,7 +210,7 @@ def _resumed_without_the_guard(engine):
         ValueScheduleCallback("optimizer.eps", 1e-8),
     ):
         note = At(90, lambda trainer: found.append(trainer.optimizers[0].param_groups[0]["lr"]))
-        train(engine, [callback, note], 100, strategy=strategy(), ckpt_path="ckpt/step=80.ckpt")
+        train(engine, [callback, note], 100, Student(engine, is_noisy=False), strategy(), ckpt_path="ckpt/step=80.ckpt")
     return found
 
 
