@@ -42,7 +42,8 @@ def _count_items(what: str, value: Any, depth: int, counts: dict[int, tuple[Any,
         if hasattr(value, "shape"):
             count = math.prod(value.shape)
         else:
-            count = len(value[: MOST_ITEMS + 1] if isinstance(value, range) else value)  # a range's can overflow
+            # `len` overflows on a huge range, so only its start is measured.
+            count = len(value[: MOST_ITEMS + 1] if isinstance(value, range) else value)
             _check_count(what, count)
             parts = [*value, *value.values()] if isinstance(value, Mapping) else value
             count += sum(_count_items(what, part, depth + 1, counts) for part in parts)

@@ -144,9 +144,9 @@ class _Scheduler(LRScheduler):
 
     def _after_rescaling(self) -> None:
         """Write the rates anew, since `end_lr` and `warmup_start_lr` must not follow the bases."""
-        if (self._settings.end_lr or self._settings.warmup_start_lr) and self._last_lr == Rates(self.optimizer).read(
-            RATE
-        ):
+        has_absolute_rates = self._settings.end_lr or self._settings.warmup_start_lr
+        # Other rates in the groups mean that another scheduler is in charge of them.
+        if has_absolute_rates and self._last_lr == Rates(self.optimizer).read(RATE):
             self._last_lr = self.get_lr()
 
     def _drive(self, bases: list[float]) -> Driver:

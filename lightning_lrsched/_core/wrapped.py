@@ -22,6 +22,7 @@ from lightning_lrsched._core.rates.schedulers import (
     cycle_momentum,
     is_deepspeeds,
     rate_attributes,
+    required_step_argument,
     with_nested,
 )
 from lightning_lrsched._restore.patches import ignoring_warnings
@@ -49,11 +50,9 @@ class WrappedSchedulers:
         self._hides_scales = saved is None or saved.get("hides_scales", False)
         self.loan = Loan(rates, len(self._built_at), self._hides_scales)
         with self.loan.building(self._built_at), _with_the_step_of_its_class(rates.optimizer):
-            values: dict[str, Any] = {
-                **lengths,
-                "max_lr": self._built_at if len(self._built_at) > 1 else self._built_at[0],
-            }
-            values["monitor"] = None  # a scheduler that names no metric gets the callback's
+            max_lr = self._built_at if len(self._built_at) > 1 else self._built_at[0]
+            # A scheduler whose `monitor` is None is stepped on the callback's metric.
+            values = {**lengths, "max_lr": max_lr, "monitor": None}
             self.schedulers = [build(factory, rates.optimizer, values) for factory in factories]
             # OneCycleLR keeps its peak in the groups, and CyclicLR in itself.
             peaks = [max(s.max_lrs) for s in with_nested(self.schedulers) if isinstance(s, CyclicLR)]
@@ -201,19 +200,14 @@ def _with_the_step_of_its_class(optimizer: Optimizer) -> Iterator[None]:
 def _needs_metric(scheduler: Any) -> bool:
     # timm's plateau scheduler holds torch's.
     held = getattr(scheduler, "lr_scheduler", scheduler)
-    return isinstance(held, ReduceLROnPlateau) or _first_required(scheduler) in ("metric", "metrics")
-
-
-def _first_required(scheduler: Any) -> str | None:
-    parameters = inspect.signature(scheduler.step).parameters.values()
-    return next((p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD), None)
+    return isinstance(held, ReduceLROnPlateau) or required_step_argument(scheduler) in ("metric", "metrics")
 
 
 def _protocol(scheduler: Any) -> tuple[str, bool]:
     """(method, whether it is told the position). timm's keep no count, and ignore the method of the other clock."""
     if hasattr(scheduler, "step_update"):
         return "step" if getattr(scheduler, "t_in_epochs", True) else "step_update", True
-    return "step", _first_required(scheduler) is not None
+    return "step", required_step_argument(scheduler) is not None
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Finding a scheduler's peak rates, by stepping it through the run and undoing that."""
 
-import inspect
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from lightning_lrsched._core.rates import RATE, Loan, Rates
-from lightning_lrsched._core.rates.schedulers import is_deepspeeds, with_nested
+from lightning_lrsched._core.rates.schedulers import is_deepspeeds, required_step_argument, with_nested
 from lightning_lrsched._core.rates.thinning import Thinning
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._lightning.run_length import measure_run
@@ -62,16 +61,11 @@ def peaks_of_replaced(trainer: Trainer, rates: Rates, schedulers: Sequence[tuple
     cyclic = [each.max_lrs for each in nested if isinstance(each, CyclicLR)]
     if cyclic or rates.is_one_cycle or not clocks:
         return list(map(float, cyclic[0] if cyclic else rates.bases()))
-    if any(map(_needs_an_argument, clocks)):
-        return rates.bases() if rates.keep_initial_rates else None
+    if any(map(required_step_argument, clocks)):
+        return rates.bases() if rates.has_initial_lr else None
     has_run = trainer.global_step > 0 or any(getattr(each, "last_epoch", 0) > 0 for each in clocks)
     peaks = _peaks_of(trainer, rates, clocks, has_run, past_the_run=True).peaks
     return peaks if 0 < max(peaks) < math.inf else rates.bases()
-
-
-def _needs_an_argument(scheduler: Any) -> bool:
-    parameters = inspect.signature(scheduler.step).parameters.values()
-    return any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)
 
 
 def _peaks_of(

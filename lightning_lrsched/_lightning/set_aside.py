@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lrsched._core.rates import RATE, Rates
-from lightning_lrsched._core.rates.schedulers import is_ours, with_nested
+from lightning_lrsched._core.rates.schedulers import is_from_make_scheduler, with_nested
 from lightning_lrsched._lightning.flavour import Trainer
 from lightning_lrsched._restore.patches import Patches, do_nothing
 
@@ -43,7 +43,7 @@ def set_aside(patches: Patches, trainer: Trainer, config: Any, interval: str) ->
     changes = {"scheduler": stand_in, "interval": interval, "frequency": 1, "reduce_on_plateau": False}
     for name, value in changes.items():
         patches.set(vars(config), name, value)
-    for each in filter(is_ours, with_nested([scheduler])):
+    for each in filter(is_from_make_scheduler, with_nested([scheduler])):
         each._stop_counting_updates()
     for name in [name for name, value in attributes.items() if value is scheduler]:
         patches.set(attributes, name, stand_in)

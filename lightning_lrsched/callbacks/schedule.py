@@ -29,7 +29,7 @@ from lightning_lrsched.schedules.clocks import MANUAL
 from lightning_lrsched.schedules.durations import Duration, DurationLike, parse_duration, positive_duration
 from lightning_lrsched.schedules.plateau import Plateau
 
-# For jsonargparse: the first two keep a list as it is, and `Any` admits a scheduler whose lengths are left out.
+# For jsonargparse: `list` and `tuple` let it save a list, and `Any` lets a config leave out `T_max` and the like.
 Schedulers = list[str] | tuple[dict[str, Any], ...] | str | Callable[[Optimizer], LRScheduler] | Any
 
 
@@ -350,7 +350,8 @@ class LRScheduleCallback(SchedulingCallback[RateFit]):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        has_cooled_down = self._has_announced and self._has_cooled_down
+        has_trained = self._has_announced  # the plan is printed after the first batch
+        has_cooled_down = has_trained and self._has_cooled_down
         super().on_train_end(trainer, pl_module)
         if has_cooled_down:
             stops.save_periodic_checkpoints(trainer)

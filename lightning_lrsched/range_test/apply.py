@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_lrsched._core.rates import RATE, Rates
-from lightning_lrsched._core.rates.schedulers import is_ours
+from lightning_lrsched._core.rates.schedulers import is_from_make_scheduler
 from lightning_lrsched._lightning.flavour import Trainer, rank_zero_warn
 from lightning_lrsched._lightning.look_ahead import Outlook
 from lightning_lrsched._lightning.trainer import schedulers_of
@@ -53,7 +53,7 @@ def _apply(trainer: Trainer, rates: Rates, before: Outlook, suggestion: float, n
         rates.write(RATE, present)
         after = look_ahead(trainer, rates)
     is_scaled = math.isclose(after.area, before.area * suggestion / peak, rel_tol=_SAME_SHAPE)
-    keeps_its_shape = is_scaled or any(map(is_ours, schedulers))  # whose `end_lr` is meant to stay
+    keeps_its_shape = is_scaled or any(map(is_from_make_scheduler, schedulers))  # its `end_lr` is not rescaled
     has_its_peak = math.isclose(max(after.peaks), suggestion, rel_tol=1e-3)
     if not (keeps_its_shape and has_its_peak):
         effect = "change its shape" if has_its_peak else f"peak at {max(after.peaks):.3g}, not {suggestion:.3g}"

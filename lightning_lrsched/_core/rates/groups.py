@@ -136,7 +136,7 @@ class Groups:
         return "max_lr" in self._groups[0]
 
     @property
-    def keep_initial_rates(self) -> bool:
+    def has_initial_lr(self) -> bool:
         """Whether a scheduler has noted the rates that it found in the groups."""
         return "initial_lr" in self._groups[0]
 

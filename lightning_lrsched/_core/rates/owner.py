@@ -26,7 +26,7 @@ from lightning_lrsched._core.rates.keys import (
     SCALE,
     Group,
 )
-from lightning_lrsched._core.rates.schedulers import is_deepspeeds, is_ours, rate_attributes
+from lightning_lrsched._core.rates.schedulers import is_deepspeeds, is_from_make_scheduler, rate_attributes
 from lightning_lrsched._core.rates.selection import Chosen, Selection
 
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", BASE, RAW, RATE.written)
@@ -303,7 +303,7 @@ class Rates(Groups):
             self.defaults["lr"] = scaled(self.defaults["lr"])
         for scheduler, name in rate_attributes(schedulers):
             setattr(scheduler, name, scaled(getattr(scheduler, name)))
-        for scheduler in filter(is_ours, schedulers):
+        for scheduler in filter(is_from_make_scheduler, schedulers):
             scheduler._after_rescaling()
         for scheduler in filter(is_deepspeeds, schedulers):
             self._groups[0][RESCALED] = vars(scheduler)[RESCALED] = vars(scheduler).get(RESCALED, 1.0) / old * new

@@ -26,7 +26,7 @@ def guess_peaks(rates: Rates) -> list[float]:
 def start_from_peaks(rates: Rates, scheduler: Any, find_peaks: Callable[[], list[float]], is_restored: bool) -> None:
     """Set each group to the scheduler's peak rate, and remove the scheduler's keys from it."""
     groups = rates.optimizer.param_groups
-    if rates.is_scheduled and not rates.keep_initial_rates:  # an earlier fit has set this very scheduler aside
+    if rates.is_scheduled and not rates.has_initial_lr:  # an earlier fit has set this very scheduler aside
         return
     has_run = not is_restored and getattr(scheduler, "last_epoch", 0) > 0 and hasattr(scheduler, "get_last_lr")
     # A rate that is not the scheduler's last was set by the user, on an optimizer that the module keeps.

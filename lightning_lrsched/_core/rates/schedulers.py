@@ -1,5 +1,6 @@
 """The copies of the rates that schedulers keep."""
 
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,9 +29,15 @@ def is_deepspeeds(scheduler: Any) -> bool:
     return type(scheduler).__module__.startswith("deepspeed.")
 
 
-def is_ours(scheduler: Any) -> bool:
+def is_from_make_scheduler(scheduler: Any) -> bool:
     """Return whether `make_scheduler` has built it."""
     return hasattr(scheduler, "_after_rescaling")
+
+
+def required_step_argument(scheduler: Any) -> str | None:
+    """Return the name of the first argument that the scheduler's `step` cannot do without."""
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    return next((p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD), None)
 
 
 def cycle_momentum(schedulers: Iterable[Any]) -> bool:
