@@ -1,4 +1,4 @@
-"""Reading arguments as people type them, with errors that say what to write instead."""
+"""Convert arguments as people type them, and check stored state. Each error says what to write instead."""
 
 import difflib
 import math
@@ -15,11 +15,11 @@ P = ParamSpec("P")
 
 if TYPE_CHECKING:
     Count = int
-else:  # so that the command line takes `1e3`, and leaves it to `whole` to refuse `1.5`
+else:  # so that the command line takes `1e3`, and leaves it to `as_int` to refuse `1.5`
     Count = int | float
 
 
-MOST_ITEMS, DEEPEST, LONGEST_TEXT = 1_000_000, 16, 10_000
+MAX_ITEMS, MAX_DEPTH, MAX_TEXT_LENGTH = 1_000_000, 16, 10_000
 
 
 def check_sizes(arguments: Mapping[str, Any]) -> None:
@@ -29,21 +29,21 @@ def check_sizes(arguments: Mapping[str, Any]) -> None:
 
 
 def _count_items(what: str, value: Any, depth: int, counts: dict[int, tuple[Any, int]]) -> int:
-    """Return the number of items at all depths. `counts` spares a second look into a list that is held many times."""
+    """Return the number of items at all depths. `counts` remembers each collection that was counted before."""
     if isinstance(value, (str, bytes)):
-        if len(value) > LONGEST_TEXT:
-            raise ValueError(f"{what} holds a text of more than {LONGEST_TEXT:,} characters.")
+        if len(value) > MAX_TEXT_LENGTH:
+            raise ValueError(f"{what} holds a text of more than {MAX_TEXT_LENGTH:,} characters.")
         return 0
     if isinstance(value, (int, float)) or not isinstance(value, Collection):
         return 0
-    if depth == DEEPEST:
-        raise ValueError(f"{what} nests more than {DEEPEST} deep.")
+    if depth == MAX_DEPTH:
+        raise ValueError(f"{what} nests more than {MAX_DEPTH} deep.")
     if id(value) not in counts:
         if hasattr(value, "shape"):
             count = math.prod(value.shape)
         else:
             # `len` overflows on a huge range, so only its start is measured.
-            count = len(value[: MOST_ITEMS + 1] if isinstance(value, range) else value)
+            count = len(value[: MAX_ITEMS + 1] if isinstance(value, range) else value)
             _check_count(what, count)
             parts = [*value, *value.values()] if isinstance(value, Mapping) else value
             count += sum(_count_items(what, part, depth + 1, counts) for part in parts)
@@ -53,34 +53,34 @@ def _count_items(what: str, value: Any, depth: int, counts: dict[int, tuple[Any,
 
 
 def _check_count(what: str, count: int) -> None:
-    if count > MOST_ITEMS:
-        raise ValueError(f"{what} holds more than {MOST_ITEMS:,} items.")
+    if count > MAX_ITEMS:
+        raise ValueError(f"{what} holds more than {MAX_ITEMS:,} items.")
 
 
 def is_from_hydra(value: Any) -> bool:
-    """Whether it is one of the containers that Hydra passes for a list, a mapping or a dataclass."""
+    """Return whether the value is one of the containers that Hydra passes for a list, a mapping or a dataclass."""
     return type(value).__module__.startswith("omegaconf.")
 
 
-def plain(value: Any) -> Any:
-    """A numpy, torch or Hydra value as Python's own. A float32 is read as it prints, so that 0.1 stays a tenth."""
+def to_builtin(value: Any) -> Any:
+    """Convert a numpy, torch or Hydra value to builtins. A float32 is read as it prints, so 0.1 stays a tenth."""
     if is_from_hydra(value):  # which has also taken apart each curve in a list
         return sys.modules["omegaconf"].OmegaConf.to_object(value)
     if not hasattr(value, "tolist"):
         return value
     if getattr(value, "ndim", 0):
-        return [plain(item) for item in value]
+        return [to_builtin(item) for item in value]
     item = value.tolist()
     return float(f"{item:.7g}") if isinstance(item, float) and getattr(value, "itemsize", 8) < 8 else item
 
 
 def optional(read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
-    """A reader that lets None through."""
+    """Return a converter that also accepts None."""
     return lambda name, value: None if value is None else read(name, value)
 
 
-def imported(name: str, path: str) -> Any:
-    """What a dotted path names, as the command line gives a function."""
+def import_object(name: str, path: str) -> Any:
+    """Import a dotted path, which is how the command line names a function."""
     try:
         return pkgutil.resolve_name(path.strip())
     except (ImportError, AttributeError, ValueError) as error:
@@ -89,15 +89,14 @@ def imported(name: str, path: str) -> Any:
         ) from error
 
 
-def is_path(value: Any) -> bool:
-    """Whether a value is a dotted path of Python names."""
+def is_import_path(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\s*[^\W\d]\w*([.:][^\W\d]\w*)+\s*", value))
 
 
-def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
-    """A finite float within `low` and `high`. Text counts, because PyYAML reads `1e-3` as text."""
+def as_float(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """Return a finite float from `low` to `high`. Text is accepted, because PyYAML reads `1e-3` as text."""
     try:
-        (item,) = listed(value) if hasattr(value, "tolist") else (value,)  # a tensor of one element is its number
+        (item,) = as_tuple(value) if hasattr(value, "tolist") else (value,)  # a tensor of one element is its number
         result = math.nan if isinstance(value, bool) else float(item)
     except (TypeError, ValueError, OverflowError):
         result = math.nan
@@ -107,71 +106,69 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     return result
 
 
-def positive(name: str, value: Any, high: float = math.inf) -> float:
-    """A finite float above zero."""
-    result = number(name, value, high=high)
+def as_positive(name: str, value: Any, high: float = math.inf) -> float:
+    result = as_float(name, value, high=high)
     if result == 0:
         raise ValueError(f"`{name}` must be above 0, got {value!r}.")
     return result
 
 
-def share(name: str, value: Any) -> float:
-    """A float from 0 to 1, which may be written as a percentage."""
-    return level(name, value, high=1)
+def as_fraction(name: str, value: Any) -> float:
+    """Return a float from 0 to 1, which may be written as a percentage."""
+    return as_multiplier(name, value, high=1)
 
 
-def level(name: str, value: Any, high: float = math.inf) -> float:
-    """A multiple of some other value: 0.1 or `"10%"`."""
+def as_multiplier(name: str, value: Any, high: float = math.inf) -> float:
+    """Return a float of 0 or more, which may be written as a percentage."""
     if isinstance(value, str) and value.strip().endswith("%"):
-        return number(name, value.strip()[:-1], high=100 * high) / 100
-    return number(name, value, high=high)
+        return as_float(name, value.strip()[:-1], high=100 * high) / 100
+    return as_float(name, value, high=high)
 
 
-def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
-    """A whole number, which may be written as `5.0`, `1e3` or `"5"`."""
-    result = number(name, value, low, high)
+def as_int(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """Return an integer, which may be written as `5.0`, `1e3` or `"5"`."""
+    result = as_float(name, value, low, high)
     if not result.is_integer():
         raise ValueError(f"`{name}` must be a whole number, got {value!r}.")
     return int(result)
 
 
-def flag(name: str, value: Any) -> bool:
-    """A boolean. Text is read, so that `"false"` does not count as true."""
+def as_bool(name: str, value: Any) -> bool:
+    """Return a boolean. Text is parsed, so that `"false"` does not count as true."""
     answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    if (answer := answers.get(str(plain(value)).strip().lower())) is None:
+    if (answer := answers.get(str(to_builtin(value)).strip().lower())) is None:
         raise ValueError(f"`{name}` must be true or false, got {value!r}.")
     return answer
 
 
-def text(name: str, value: Any) -> str:
-    """A string."""
+def as_str(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"`{name}` must be text, got {value!r}.")
     return value
 
 
-def listed(value: Any) -> tuple[Any, ...]:
-    """The items of a collection, or the one value that stands in its place."""
-    value = plain(value)
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return the items of a collection. A single value counts as a collection of one."""
+    value = to_builtin(value)
     if isinstance(value, str) or not isinstance(value, Iterable):
         return (value,)
-    items = tuple(islice(value, MOST_ITEMS + 1))  # an iterator may never end
+    items = tuple(islice(value, MAX_ITEMS + 1))  # an iterator may never end
     _check_count("An argument", len(items))
     return items
 
 
-def _bare(spelling: str) -> str:
+def _normalized(spelling: str) -> str:
     return re.sub(r"[\s_-]", "", spelling).lower()
 
 
-def choice(name: str, value: Any, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
-    """One of `choices`, whatever its letter case, hyphens and underscores."""
+def as_choice(name: str, value: Any, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
+    """Return the one of `choices` that the value names, whatever its letter case, hyphens and underscores."""
     options = list(choices)
-    known = {_bare(spelling): option for spelling, option in (aliases or {}).items()}
-    known |= {_bare(option): option for option in options}
-    if isinstance(value, str) and _bare(value) in known:
-        return known[_bare(value)]
-    nearest = difflib.get_close_matches(_bare(str(value)), known, n=1, cutoff=0.4)
+    known = {_normalized(spelling): option for spelling, option in (aliases or {}).items()}
+    known |= {_normalized(option): option for option in options}
+    if isinstance(value, str) and _normalized(value) in known:
+        return known[_normalized(value)]
+    nearest = difflib.get_close_matches(_normalized(str(value)), known, n=1, cutoff=0.4)
     hint = f" Did you mean {known[nearest[0]]!r}?" if nearest else ""
     raise ValueError(f"Unknown `{name}` {value!r}.{hint} The choices are {', '.join(map(repr, options))}.")
 

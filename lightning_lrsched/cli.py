@@ -1,21 +1,28 @@
 """Short flags for LightningCLI. The callbacks work with a stock `LightningCLI` too."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
-from lightning_lrsched._arguments import flag, signature_of
-from lightning_lrsched._lightning.cli import LightningArgumentParser, LightningCLI, expand_values, on_top_of
-from lightning_lrsched._lightning.flavour import Trainer, package_of
-from lightning_lrsched.callbacks.guard import LRGuardCallback
-from lightning_lrsched.callbacks.range_test import LRRangeTestCallback
-from lightning_lrsched.callbacks.schedule import LRScheduleCallback
+from lightning_lrsched._arguments import as_bool, signature_of
+from lightning_lrsched._lightning.imports import PACKAGES, Trainer, from_package, package_of
+from lightning_lrsched.guard.callback import LRGuardCallback
+from lightning_lrsched.lr_schedule.callback import LRScheduleCallback
+from lightning_lrsched.range_test.callback import LRRangeTestCallback
 
 __all__ = ["LRSchedCLI"]
+
+if TYPE_CHECKING:
+    from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+else:
+    LightningArgumentParser = from_package(PACKAGES[0], "cli.LightningArgumentParser")
+    LightningCLI = from_package(PACKAGES[0], "cli.LightningCLI")
+
 
 _CALLBACKS = {"lr_range_test": LRRangeTestCallback, "lr_schedule": LRScheduleCallback, "lr_guard": LRGuardCallback}
 
@@ -26,7 +33,7 @@ def _expanded(callback: type, value: Any) -> Any:
         return value
     path = f"lightning_lrsched.{callback.__name__}"
     with suppress(ValueError):
-        return {"class_path": path} if flag("value", value) else None
+        return {"class_path": path} if as_bool("value", value) else None
     word = str(value).strip()
     if word.lower() in ("none", "null"):
         return None
@@ -56,7 +63,7 @@ class LRSchedCLI(LightningCLI):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, type)]
         kind: type = type(self)
-        self.__class__ = on_top_of(package_of(*given), kind)
+        self.__class__ = _rebased(package_of(*given), kind)
         super().__init__(*args, **kwargs)
 
     @override
@@ -64,7 +71,7 @@ class LRSchedCLI(LightningCLI):
         super().add_core_arguments_to_parser(parser)
         for key, callback in _CALLBACKS.items():
             parser.add_subclass_arguments(callback, key, required=False)
-            expand_values(parser, key, partial(_expanded, callback))
+            _expand_values(parser, key, partial(_expanded, callback))
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -73,3 +80,28 @@ class LRSchedCLI(LightningCLI):
         ours = [config[key] for key in _CALLBACKS if config.get(key) is not None]
         callbacks = [*(given if isinstance(given, list) else [given]), *ours]
         return super().instantiate_trainer(**{**kwargs, "callbacks": callbacks})
+
+
+def _expand_values(parser: Any, key: str, expand: Callable[[Any], Any]) -> None:
+    """Pass each value of one argument through `expand` before it is checked, whether a flag or a file has given it."""
+    action = next(each for each in parser._actions if each.dest == key)
+    action._check_type_ = partial(_check_expanded, action._check_type_, expand)
+
+
+def _check_expanded(check: Callable[..., Any], expand: Callable[[Any], Any], value: Any, **options: Any) -> Any:
+    return check(expand(value), **options)
+
+
+@cache
+def _rebased(package: str, kind: type) -> Any:
+    """Return a subclass of `kind` that inherits from the `LightningCLI` of this package."""
+    base = from_package(package, "cli.LightningCLI")
+    if issubclass(kind, base):
+        return kind
+    # A spawned process gets the CLI pickled, and could not find this class by its name.
+    members = {"__module__": kind.__module__, "__reduce__": lambda cli: (_blank, (package, kind), vars(cli))}
+    return type(kind.__name__, (kind, type(base.__name__, (base, LightningCLI), {})), members)
+
+
+def _blank(package: str, kind: type) -> Any:
+    return object.__new__(_rebased(package, kind))

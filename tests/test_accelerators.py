@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback, find_lr
-from lightning_lrsched._lightning.asserts import let_nan_through_bce
-from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched._patches import Patches
+from lightning_lrsched._torch_internals import allow_nan_in_bce
 from tests.guard.runs import Learner, Stream, at, explode, guarded, poison
 from tests.helpers import Model, X, cosine, fit, loader, on_ranks
 from tests.package import CSVLogger, LearningRateMonitor, pl
@@ -92,7 +92,7 @@ def test_on_cuda_nan_is_kept_from_the_kernel_of_bce_and_other_inputs_keep_their_
 
     bce = partial(nn.functional.binary_cross_entropy, target=torch.tensor([1.0, 0.3]), reduction=reduction)
     with Patches() as patches, Operations(has_nan) as asserts:
-        let_nan_through_bce(patches, torch.device("cuda"))
+        allow_nan_in_bce(patches, torch.device("cuda"))
         good, bad = bce(torch.tensor([0.2, 0.9])), bce(torch.tensor([math.nan, 0.9]))
     assert asserts.found == [] and bad.isnan().sum() == 1 and torch.equal(good, bce(torch.tensor([0.2, 0.9])))
 
@@ -106,7 +106,7 @@ class Head(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_module_with_bce_can_be_scripted_meanwhile_and_afterwards():
     with Patches() as patches:
-        let_nan_through_bce(patches, torch.device("cuda"))
+        allow_nan_in_bce(patches, torch.device("cuda"))
         first = torch.jit.script(Head())
     for head in (first, torch.jit.script(Head())):
         assert float(head(torch.zeros(1), torch.ones(1))) == pytest.approx(math.log(2))

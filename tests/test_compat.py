@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lrsched._lightning.run_length import batch_tracker, step_tracker
+from lightning_lrsched._lightning.run_length import batch_tracker
+from lightning_lrsched._lightning.trainer import adapter_for
 from tests.helpers import Model, fit, loader
 from tests.package import Callback
 from tests.scheduling.test_clocks import ByHand
@@ -63,7 +64,7 @@ def test_the_trackers_follow_the_trainer_through_epochs_and_a_resume(model):
 
     class Compares(Callback):
         def on_fit_start(self, trainer, module):
-            self.steps, self.batches = step_tracker(trainer), batch_tracker(trainer)
+            self.steps, self.batches = adapter_for(trainer).step_tracker(), batch_tracker(trainer)
 
         def on_train_batch_end(self, trainer, *_):
             seen.append(self.batches.processed)

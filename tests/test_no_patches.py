@@ -11,8 +11,8 @@ import torch
 from torch.optim.lr_scheduler import OneCycleLR
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
-from lightning_lrsched._lightning.asserts import let_nan_through_bce
-from lightning_lrsched._restore.patches import Patches
+from lightning_lrsched._patches import Patches
+from lightning_lrsched._torch_internals import allow_nan_in_bce
 from tests.helpers import QUIET, Model, fit, loader
 from tests.measured import At
 from tests.package import PACKAGES, CSVLogger, pl
@@ -119,7 +119,7 @@ def test_bce_is_put_back_by_the_last_of_two_overlapping_fits_on_cuda():
     with second:
         with first:
             for patches in (first, second):
-                let_nan_through_bce(patches, torch.device("cuda"))
+                allow_nan_in_bce(patches, torch.device("cuda"))
         assert torch.nn.functional.binary_cross_entropy(torch.tensor([torch.nan]), torch.ones(1)).isnan()
     assert torch._C._nn.binary_cross_entropy is kernel
 

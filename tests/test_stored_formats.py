@@ -28,7 +28,7 @@ from tests.stored_runs import RUNS, SAVED_AT, UPDATES
 
 V1, V3 = FIXTURES / "v1", FIXTURES / "v3"
 RESULT = (V1 / "result.json").read_text()
-RESULT_2 = (FIXTURES / "v2" / "result.json").read_text()
+RESULT_2 = (V3 / "result_with_a_score.json").read_text()
 
 
 def stored_run(kind, *callbacks, **options):
@@ -169,14 +169,14 @@ def test_callback_state_with_a_field_missing_or_spoilt_names_it(folder, name, ca
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("applied", {"built_at": 0.1, "applied": rate}) for rate in (-1, math.nan, None)),
-        ("applied", {"built_at": 0.1}),
+        *(("applied", {0: {"built_at": 0.1, "applied": rate}}) for rate in (-1, math.nan, None)),
+        ("applied", {0: {"built_at": 0.1}}),
         ("results", [1]),
         ("module_rates", {"attribute": {"lr": "text"}}),
     ],
 )
 def test_a_range_tests_state_with_an_impossible_value_names_it(name, value):
-    state = {"version": 2, "results": [RESULT], "module_rates": {}, "applied": None}
+    state = {"version": 3, "results": [RESULT], "module_rates": {}, "applied": {}}
     LRRangeTestCallback().load_state_dict(state)
     with pytest.raises(ValueError, match=f"its `{name}` is"):
         LRRangeTestCallback().load_state_dict(state | {name: value})

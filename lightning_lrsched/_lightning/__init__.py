@@ -1,1 +1,1 @@
-"""The only package that imports Lightning. Each module holds the private API that its one job needs."""
+"""What all callbacks need from Lightning: their life cycle, the run's length and counts, ranks and strategies."""

@@ -1,186 +1,101 @@
-"""What the callbacks ask of a Trainer through its public API."""
+"""Ask a Trainer about its callbacks, optimizers, schedulers and logged values."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_lrsched._core.batches import tokens_in
-from lightning_lrsched._core.rates import Rates
-from lightning_lrsched._core.rates.schedulers import with_nested
-from lightning_lrsched._core.reach import Reach
-from lightning_lrsched._lightning.engines import optimizers_of
-from lightning_lrsched._lightning.flavour import (
-    OLDEST_VERSION,
-    PACKAGES,
-    Callback,
-    CallbackOfBoth,
-    LightningModule,
-    Trainer,
-)
-from lightning_lrsched._lightning.set_aside import active_configs, configs_of
-from lightning_lrsched._restore.patches import do_nothing
-from lightning_lrsched.schedules.clocks import Clock
-from lightning_lrsched.schedules.durations import Duration
+from lightning_lrsched._lightning.deepspeed import DeepSpeedAdapter
+from lightning_lrsched._lightning.imports import PACKAGES, Trainer, from_package_of
+from lightning_lrsched._lightning.strategies import FSDP1Adapter, FSDP2Adapter, StrategyAdapter, is_strategy
+from lightning_lrsched._optim.groups import LR
+from lightning_lrsched._patches import do_nothing
 
-T = TypeVar("T")
-_NOT_THE_USERS = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
+_T = TypeVar("_T")
+_LIBRARY_MODULES = tuple(f"{package}." for package in (*PACKAGES, "lightning_lrsched"))
+_ADAPTERS = {"DeepSpeedStrategy": DeepSpeedAdapter, "FSDPStrategy": FSDP1Adapter, "ModelParallelStrategy": FSDP2Adapter}
 
 
-@runtime_checkable
-class _MovesRates(Protocol):
-    """`LRScheduleCallback`, as the range test sees it without importing it."""
-
-    interval: str
-    _reach: Reach
-    _stops_at: Duration | None
-
-    def _write_again(self) -> None:
-        """Write the rates anew, after the bases have changed."""
-
-    def _schedulers_at(self, index: int) -> list[Any]:
-        """The wrapped schedulers of one optimizer."""
-
-    def _values_ahead(
-        self, points: int, per_batch: Mapping[Clock, float]
-    ) -> tuple[list[float], list[float] | None] | None:
-        """Over the rest of the run: the rate as a share of its peak, and the momentum if that moves."""
+def adapter_for(trainer: Trainer) -> StrategyAdapter:
+    return next((kind for name, kind in _ADAPTERS.items() if is_strategy(trainer, name)), StrategyAdapter)(trainer)
 
 
-@runtime_checkable
-class _FindsRates(Protocol):
-    """`LRRangeTestCallback`, as a schedule sees it without importing it."""
-
-    _module_rates: Any
-    _results: list[Any]
+def get_optimizers(trainer: Trainer) -> list[Optimizer]:
+    """Return `trainer.optimizers`, without the wrappers of a strategy."""
+    return adapter_for(trainer).optimizers
 
 
-def tell_of_a_restore(trainer: Trainer, by_the_guard: bool) -> None:
-    """Let our callbacks take in that the run has gone back to an earlier state, perhaps with lower rates."""
-    for callback in callbacks_of(trainer, CallbackOfBoth):
-        getattr(callback, "_after_a_restore", do_nothing)(trainer, by_the_guard)
-
-
-def require_lightning_trainer(trainer: Any) -> None:
-    """Refuse one from a package that is too old."""
-    if not isinstance(trainer, Trainer):
-        raise TypeError(
-            f"This Trainer is from `{type(trainer).__module__}`, but lightning_lrsched needs one from `lightning` or"
-            f" `pytorch-lightning` {OLDEST_VERSION} or newer. Upgrade that package."
+def require_restorable(trainer: Trainer, who: str, cure: str) -> None:
+    """Refuse a set-up that keeps state where a snapshot cannot restore it."""
+    if (part := adapter_for(trainer).unrestorable_part) is not None:
+        raise ValueError(
+            f"{who} cannot restore the state of {part}. It works on one device, and under DDP, FSDP and DeepSpeed"
+            f" with the state on the devices or in host memory. {cure}"
         )
 
 
-def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
-    """The Trainer's callbacks of one class."""
+def find_callbacks(trainer: Trainer, kind: type[_T]) -> list[_T]:
     return [callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)]
 
 
-def is_dry_run(trainer: Trainer) -> bool:
-    """Whether `fast_dev_run` is on."""
+def has_user_hook(holder: object, names: Iterable[str]) -> bool:
+    """Return whether any of these hooks of a module or callback is neither Lightning's nor ours."""
+    hooks = filter(None, (getattr(holder, name, None) for name in names))
+    return any(not str(getattr(hook, "__module__", "")).startswith(_LIBRARY_MODULES) for hook in hooks)
+
+
+def is_fast_dev_run(trainer: Trainer) -> bool:
     return bool(vars(trainer)["fast_dev_run"])
 
 
-def our_schedules(trainer: Trainer, index: int | None = None) -> list[_MovesRates]:
-    """Each `LRScheduleCallback`, or those that move one optimizer."""
-    found = callbacks_of(trainer, _MovesRates)  # type: ignore[type-abstract]
-    return [each for each in found if index is None or index in each._reach.found_in(optimizers_of(trainer))]
+def takes_dataloader_iter(trainer: Trainer) -> bool:
+    """Return whether `training_step` takes a `dataloader_iter` and fetches its own batches."""
+    return isinstance(
+        trainer.fit_loop._data_fetcher, from_package_of(trainer, "loops.fetchers._DataLoaderIterDataFetcher")
+    )
 
 
-def unscheduled_groups(trainer: Trainer, index: int) -> list[int]:
-    """Those of one optimizer that no `LRScheduleCallback` moves."""
-    found = [each._reach.found_in(optimizers_of(trainer)).get(index, ()) for each in our_schedules(trainer)]
-    return sorted(set(Rates(optimizers_of(trainer)[index]).indices).difference(*found))
+def batches_fetched(trainer: Trainer) -> int:
+    """Return the batches that the fit loop has drawn in this epoch, including the present batch."""
+    assert trainer.fit_loop._data_fetcher is not None
+    return trainer.fit_loop._data_fetcher.fetched
 
 
-def scheduled_stop(trainer: Trainer) -> Duration | None:
-    """The `total` at which a schedule stops the run, which is then the run's length for the other callbacks."""
-    return next((each._stops_at for each in our_schedules(trainer) if each._stops_at), None)
+class ReplacedScheduler:
+    """Takes the place of a scheduler that `replace_scheduler=True` has switched off.
 
-
-def applied_suggestions(trainer: Trainer) -> list[float]:
-    """Return the suggestions that this run's range tests have applied."""
-    tests = callbacks_of(trainer, _FindsRates)  # type: ignore[type-abstract]
-    results = [result for test in tests for result in test._results]
-    return [result.suggestion for result in results if result.suggestion and result.applied is not False]
-
-
-def token_counter(trainer: Trainer) -> Callable[[Any], int]:
-    """A `count_tokens` that one of our callbacks was given holds for the others too."""
-    given = (getattr(each, "_count_tokens", None) for each in callbacks_of(trainer, CallbackOfBoth))
-    return next(filter(None, given), tokens_in)
-
-
-def schedulers_of(trainer: Trainer, optimizer: Optimizer | None = None) -> list[tuple[Any, str]]:
-    """(scheduler, its interval) of those from `configure_optimizers`, and those that the module or a callback steps."""
-    found: list[tuple[Any, str]] = [(config.scheduler, config.interval) for config in active_configs(trainer)]
-    returned = with_nested(scheduler for scheduler, _ in found)
-    held = {id(each): each for each in vars(trainer.lightning_module).values() if isinstance(each, LRScheduler)}
-    phases = [inner for each in held.values() for inner in with_nested([each]) if inner is not each]
-    found += [(each, "step") for each in held.values() if each not in (*returned, *phases)]
-    if optimizer is not None:
-        found = [(scheduler, interval) for scheduler, interval in found if scheduler.optimizer is optimizer]
-    indices = [index for index, each in enumerate(optimizers_of(trainer)) if optimizer is None or each is optimizer]
-    for callback in our_schedules(trainer):
-        found += [(scheduler, callback.interval) for index in indices for scheduler in callback._schedulers_at(index)]
-    return found
-
-
-def remind_the_schedulers(trainer: Trainer) -> None:
-    """Of an applied suggestion and of the guard's cuts, which a resume has brought back only to the optimizers."""
-    for optimizer in optimizers_of(trainer):
-        if configs := configs_of(trainer, optimizer):
-            Rates(optimizer).remind([config.scheduler for config in configs])
-
-
-def initial_hparams(module: object) -> Any:
-    """The copy of the hyperparameters that is handed to loggers."""
-    return getattr(module, "_hparams_initial", {})
-
-
-def logs_hparams(trainer: Trainer) -> bool:
-    """Return whether Lightning hands the module's hyperparameters to the loggers."""
-    return trainer.lightning_module._log_hyperparams and getattr(trainer, "enable_autolog_hparams", True)
-
-
-def has_a_users_hook(holder: object, names: Iterable[str]) -> bool:
-    """Whether any of these hooks of a module or callback is neither Lightning's nor ours."""
-    hooks = filter(None, (getattr(holder, name, None) for name in names))
-    return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS) for hook in hooks)
-
-
-def call_on_error(trainer: Trainer, clean_up: Callable[[], None]) -> None:
-    """Call `clean_up` if the Trainer's coming loop raises. Call this from `setup`.
-
-    `on_exception` is not enough: Lightning skips it for all later callbacks if one of them raises in it.
+    The scheduler cannot simply be removed: the module may step it, and a checkpoint lists schedulers by position.
     """
-    run_stage = trainer._run_stage
 
-    def run() -> Any:
-        cancel_calls_on_error(trainer)
-        try:
-            return run_stage()
-        except BaseException:
-            clean_up()
-            raise
+    step = step_update = staticmethod(do_nothing)
 
-    vars(trainer)["_run_stage"] = run
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_scheduler"), name)
 
-def cancel_calls_on_error(trainer: Trainer) -> None:
-    """Undo `call_on_error` for a loop that has not started."""
-    vars(trainer).pop("_run_stage", None)
+    def get_last_lr(self) -> list[float]:
+        return LR.read(self._scheduler.optimizer)
 
 
-def let_go_of_the_module(attributes: dict[str, Any]) -> None:
-    """Lightning gives each callback two methods of the module whenever a run starts, and never takes them back."""
-    for name in ("log", "log_dict"):
-        if isinstance(getattr(attributes.get(name), "__self__", None), LightningModule):
-            del attributes[name]
+def scheduler_configs(trainer: Trainer, optimizer: Optimizer | None = None) -> list[Any]:
+    """Return Lightning's configs of the schedulers that have not been replaced, for one optimizer or for all."""
+    configs = [config for config in trainer.lr_scheduler_configs if not isinstance(config.scheduler, ReplacedScheduler)]
+    return [config for config in configs if optimizer is None or config.scheduler.optimizer is optimizer]
 
 
-def attributes_to_copy(callback: Callback) -> dict[str, Any]:
-    """A copy may be made in mid-run, while some of its hooks are switched off."""
-    found = {name: value for name, value in vars(callback).items() if value is not do_nothing}
-    let_go_of_the_module(found)
-    return found
+def logging_step(trainer: Trainer) -> int:
+    """Return the step under which Lightning logs this batch."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def is_logged_in_validation(trainer: Trainer, key: str) -> bool:
+    """Return whether a key of `callback_metrics` comes from the validation loop."""
+    names = {metric.meta.name for metric in trainer.fit_loop.epoch_loop.val_loop._results.values()}
+    name = key.partition("/dataloader_idx_")[0]
+    return name in names or name.removesuffix("_epoch") in names
+
+
+def names_logged_in_training(trainer: Trainer) -> list[str]:
+    return sorted({metric.meta.name for metric in trainer.fit_loop.epoch_loop._results.values()})

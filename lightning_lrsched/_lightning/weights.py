@@ -1,45 +1,35 @@
-"""The weights and gradients that this rank holds, and their norms."""
+"""Find the weights that this rank holds, and compute their norms without waiting for the device."""
 
-import math
-from collections.abc import Iterable
-from itertools import chain
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from lightning_lrsched._core.rates import Rates
-from lightning_lrsched._lightning.engines import engine_of
-from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._restore.storage import has_memory, is_dense
-from lightning_lrsched._restore.torch_private import local_shard, norms_at_once, stored_values
+from lightning_lrsched._lightning.imports import Trainer
+from lightning_lrsched._lightning.trainer import adapter_for
+from lightning_lrsched._snapshot.storage import has_memory, is_dense
+from lightning_lrsched._torch_internals import local_shard
 
-K = TypeVar("K")
+_Key = TypeVar("_Key")
 
 
-def weights_of(trainer: Trainer, modules: list[nn.Module]) -> list[Tensor]:
-    """The modules' parameters, and any other that an optimizer moves."""
-    engine = engine_of(trainer)
-    found = engine.shards(weight for module in modules for weight in module.parameters(recurse=False))
-    found += [weight for optimizer in engine.optimizers for weight in engine.trained(optimizer)]
+def get_weights(trainer: Trainer, modules: list[nn.Module]) -> list[Tensor]:
+    """Return the modules' parameters, and any other tensor that an optimizer updates."""
+    adapter = adapter_for(trainer)
+    found = adapter.shards(weight for module in modules for weight in module.parameters(recurse=False))
+    found += [weight for optimizer in adapter.optimizers for weight in adapter.trained_tensors(optimizer)]
     return list({id(weight): weight for weight in found}.values())
 
 
-def trainable_ids(module: nn.Module) -> set[int]:
-    """Of the parameters that need a gradient."""
-    return {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
-
-
-def size_of(trainer: Trainer) -> int:
-    """The bytes of the module's weights and buffers."""
+def model_bytes(trainer: Trainer) -> int:
     module = trainer.lightning_module
-    tensors = map(local_shard, (*engine_of(trainer).shards(module.parameters()), *module.buffers()))
+    tensors = map(local_shard, (*adapter_for(trainer).shards(module.parameters()), *module.buffers()))
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors if not nn.parameter.is_lazy(tensor))
 
 
-def measurable(tensors: Iterable[tuple[K, Tensor]]) -> dict[K, Tensor]:
-    """The values of those that have a norm, each under its key."""
+def dense_float_values(tensors: Iterable[tuple[_Key, Tensor]]) -> dict[_Key, Tensor]:
+    """Return this rank's values of each (key, tensor) pair whose tensor has a norm."""
     local = ((key, local_shard(tensor).data) for key, tensor in tensors if not nn.parameter.is_lazy(tensor))
     return {
         key: each
@@ -49,10 +39,9 @@ def measurable(tensors: Iterable[tuple[K, Tensor]]) -> dict[K, Tensor]:
     }
 
 
-def norms_of(tensors: list[Tensor]) -> list[Tensor]:
-    """Return each tensor's norm, without waiting for the device."""
+def tensor_norms(tensors: list[Tensor]) -> list[Tensor]:
     if tensors and all(each.is_cuda and each.dtype == tensors[0].dtype != torch.float16 for each in tensors):
-        return norms_at_once(tensors)
+        return list(torch._foreach_norm(tensors))
     return [_norm(each) for each in tensors]
 
 
@@ -63,52 +52,27 @@ def _norm(tensor: Tensor) -> Tensor:
     return norm
 
 
-def default_norm(weight: Tensor) -> float:
-    """Return the norm that torch's default initialization gives a matrix or kernel of this shape, and 0 for a vector.
-
-    Weights that start at or near zero grow by large factors in any run, so growth is measured from this norm.
-    """
-    return math.sqrt(len(weight) / 3) if weight.ndim > 1 else 0.0
+def norms_by_key(tensors: Mapping[_Key, Tensor]) -> dict[_Key, Tensor]:
+    return dict(zip(tensors, tensor_norms(list(tensors.values())), strict=True))
 
 
-def gradients_of(optimizer: Optimizer) -> list[Tensor]:
-    """Return this rank's values of the optimizer's gradients, for writing in place."""
-    weights = chain.from_iterable(Rates(optimizer).parameter_lists())
-    return [stored_values(weight.grad).detach() for weight in weights if weight.grad is not None]
+class TotalNorm:
+    """Joins the norms of tensors. It leaves out a tensor that is meant to be infinite, such as a mask of moves."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._is_included: dict[Any, bool] = {}
 
-def gradient_norm(trainer: Trainer, optimizer: Optimizer) -> Tensor:
-    """Return the unscaled norm of the optimizer's whole gradient, which is the same on all ranks."""
-    engine, device = engine_of(trainer), trainer.strategy.root_device
-    norms = [norm if norm.device == device else norm.to(device) for norm in norms_of(gradients_of(optimizer))]
-    squares = (
-        torch.stack(norms).float().square().sum() if norms else torch.zeros((), dtype=torch.float32, device=device)
-    )
-    if trainer.world_size > 1 and (
-        engine.is_sharded or any(local_shard(each) is not each for each in engine.trained(optimizer))
-    ):
-        torch.distributed.all_reduce(squares)
-    return engine.unscaled(squares.sqrt(), optimizer)
+    def _stack(self, norms: Iterable[Tensor]) -> Tensor:
+        return torch.stack([torch.zeros((), device=self._device), *(each.to(self._device) for each in norms)]).float()
 
+    def exclude_nonfinite(self, norms: Mapping[Any, Tensor]) -> None:
+        """Leave out from now on each tensor that is seen for the first time, and is not finite."""
+        if new := [key for key in norms if key not in self._is_included]:
+            are_finite = self._stack(norms[key] for key in new)[1:].isfinite().tolist()
+            self._is_included.update(zip(new, are_finite, strict=True))
 
-def read_if_on_cpu(flag: Tensor) -> bool | None:
-    """Return the flag's value, or None if reading it would wait for a device."""
-    return bool(flag.numpy()) if flag.is_cpu else None
-
-
-class TrainedWeights:
-    """Those that the next forward pass will use. One that is not finite when this is made is meant to be so."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._module, self._engine, self._excused = trainer.lightning_module, engine_of(trainer), set[int]()
-        if not self.are_finite():
-            self._excused = {key for key, values in self._values().items() if not values.isfinite().all()}
-
-    def _values(self) -> dict[int, Tensor]:
-        shards = self._engine.shards(weight for weight in self._module.parameters() if weight.requires_grad)
-        return measurable((id(shard), shard) for shard in shards if id(shard) not in self._excused)
-
-    def are_finite(self) -> Tensor:
-        """Without waiting for the device. Weights whose squares overflow are not, since the next layer's would too."""
-        norm: Tensor = nn.utils.get_total_norm(norms_of(list(self._values().values())))
-        return norm.isfinite()
+    def of(self, norms: Mapping[Any, Tensor]) -> Tensor:
+        """Return the joint norm. It is infinite if the squares overflow, as the next layer's outputs then would."""
+        total: Tensor = self._stack(norm for key, norm in norms.items() if self._is_included.get(key, True)).norm()
+        return total

@@ -1,1 +1,1 @@
-"""The range test: sweep the rate, try a few rates, restore everything and suggest one."""
+"""`LRRangeTestCallback` and `find_lr`. Start reading in `callback.py`, then `run.py` and `procedure.py`."""

@@ -1,20 +1,34 @@
-"""What a test may cost, in updates, samples, tokens or time, and how much of that it has used."""
+"""Count what a test has cost, in updates, samples, tokens or time, against its budget."""
 
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from lightning_lrsched.range_test.sizes import Sizes
-from lightning_lrsched.schedules import Span
-from lightning_lrsched.schedules.clocks import SECOND, STEP, TIME, Clock
+from lightning_lrsched._lightning.callback import scheduled_stop
+from lightning_lrsched._lightning.imports import Trainer
+from lightning_lrsched._lightning.run_length import get_run_size
+from lightning_lrsched._lightning.usage import batch_counter, data_parallel_size
+from lightning_lrsched.schedules.base import Span
+from lightning_lrsched.schedules.clocks import (
+    SAMPLE,
+    SECOND,
+    STEP,
+    TIME,
+    TOKEN,
+    BatchSizes,
+    Clock,
+    RunSize,
+    UnknownLengthError,
+)
 from lightning_lrsched.schedules.durations import (
     AmbiguousDurationError,
     DurationLike,
+    as_positive_duration,
     parse_duration,
-    positive_duration,
 )
-from lightning_lrsched.schedules.run import Run
 
 FORWARD_SHARE = 1 / 3  # of an update, for a validation batch with as many rows as a training batch
 _REPORT_SECONDS, _REPORT_SHARE = 1.5, 0.2  # kept back to draw and log the result: whichever is less
@@ -43,7 +57,7 @@ class BudgetTooSmallError(ValueError):
 def read_budget(name: str, value: DurationLike) -> DurationLike:
     """Check the argument, and keep it as it was written."""
     try:
-        return positive_duration(name, value)
+        return as_positive_duration(name, value)
     except AmbiguousDurationError:
         raise
     except ValueError:
@@ -53,17 +67,17 @@ def read_budget(name: str, value: DurationLike) -> DurationLike:
         ) from None
 
 
-def _measured(budget: DurationLike | None, run: Run) -> tuple[Clock, float] | None:
-    """The clock and ticks of a budget that only the test itself can count."""
+def _measured_limit(budget: DurationLike | None, run: RunSize) -> tuple[Clock, float] | None:
+    """Return the clock and ticks of a budget that only the test itself can count."""
     amount, unit = given = parse_duration(budget or 0)
     if unit == "share" and run.max_time is not None:
         return TIME, float(amount * run.max_time)
-    return None if given.measured_on is None else (given.measured_on, float(amount))
+    return None if given.measured_clock is None else (given.measured_clock, float(amount))
 
 
-def budget_in_updates(budget: DurationLike | None, run: Run, window: int) -> float:
-    """Infinite without a budget, and for a measured one. Each update of a test has a full `window` of batches."""
-    if budget is None or _measured(budget, run):
+def budget_in_updates(budget: DurationLike | None, run: RunSize, window: int) -> float:
+    """Return infinity without a budget, and for a measured one. Each update has a full `window` of batches."""
+    if budget is None or _measured_limit(budget, run):
         return math.inf
     run = run.as_automatic()
     (amount, unit), length = parse_duration(budget), STEP.length(run)
@@ -79,33 +93,33 @@ def budget_in_updates(budget: DurationLike | None, run: Run, window: int) -> flo
     return math.floor(amount * length)
 
 
-class Meter:
+class Budget:
     """A budget in updates.
 
     Attributes:
-        limit: The budget, in `unit`.
-        updates: Those made so far.
-        cost: The updates, and those that the validation batches count as.
+        limit: The whole budget, in `unit`.
+        updates: The updates made so far.
+        cost: Those updates, plus the updates that the validation batches count as.
     """
 
     unit = "updates"
 
     def __init__(self, limit: float) -> None:
         self.limit, self.updates, self.cost = limit, 0, 0.0
-        self._most_in_a_batch = 1
+        self._max_updates_in_batch = 1
 
     @property
     def used(self) -> float:
-        """In `unit`."""
+        """How much of the budget is used, in `unit`."""
         return self.cost
 
     @property
     def pace(self) -> float:
-        """What an update uses."""
+        """How much of the budget one update uses."""
         return 1.0
 
     def left(self) -> float:
-        """The updates that a plan can count on."""
+        """Return the number of updates that a plan can count on."""
         return self.limit - self.cost
 
     def note_batch(self, batch: Any) -> None:
@@ -115,7 +129,7 @@ class Meter:
         """Call after each batch."""
         self.updates += updates
         self.cost += updates
-        self._most_in_a_batch = max(self._most_in_a_batch, updates)
+        self._max_updates_in_batch = max(self._max_updates_in_batch, updates)
 
     def note_validation(self, updates: float) -> None:
         """Call before each batch, with the updates that it counts as."""
@@ -125,14 +139,14 @@ class Meter:
         """Call after each batch, and after the hooks that end a validation."""
 
     def expect(self, used: float) -> None:
-        """Validation will use this much again, apart from its batches."""
+        """Reserve this much for the parts of a validation other than its batches."""
 
     def has_room(self, updates: float | None = None) -> bool:
-        """Whether it can pay for a batch that counts as `updates`, or else for a training batch."""
-        return self.cost + (self._most_in_a_batch if updates is None else updates) <= self.limit + 1e-9
+        """Return whether the budget can pay for a batch that counts as `updates`, or else for a training batch."""
+        return self.cost + (self._max_updates_in_batch if updates is None else updates) <= self.limit + 1e-9
 
 
-class Stopwatch(Meter):
+class TimeBudget(Budget):
     """A budget in time. Its reserve is for one more batch, the last restore and the report."""
 
     unit = "s"
@@ -186,10 +200,31 @@ class Stopwatch(Meter):
         return self.limit - self.used - reserve * self._keeps_a_reserve
 
 
-class Tally(Meter):
+class BatchMeasurer:
+    """Counts samples and tokens as the run's schedule does. This rank's batch stands for those of the other ranks."""
+
+    def __init__(self, trainer: Trainer, first_batch: Any) -> None:
+        self._trainer, self._first_batch = trainer, first_batch
+
+    def of(self, batch: Any, clock: Clock) -> int:
+        return int(batch_counter(self._trainer, clock)(batch)) * data_parallel_size(self._trainer)
+
+    def first(self, clock: Clock) -> int:
+        """Return the size of the batch that the run is about to train on."""
+        return max(self.of(self._first_batch, clock), 1)
+
+    def known_sizes(self) -> BatchSizes:
+        known = {}
+        for clock in (SAMPLE, TOKEN):
+            with suppress(ValueError):  # the batch holds no tensor
+                known[clock] = self.first(clock)
+        return known
+
+
+class DataBudget(Budget):
     """A budget in samples or tokens. It keeps enough back for a batch that is twice as large as any so far."""
 
-    def __init__(self, limit: float, clock: Clock, sizes: Sizes, window: int) -> None:
+    def __init__(self, limit: float, clock: Clock, sizes: BatchMeasurer, window: int) -> None:
         super().__init__(limit)
         self.unit, self._clock, self._sizes = clock.plural, clock, sizes
         self._trained, self._largest = 0, sizes.first(clock)
@@ -214,9 +249,28 @@ class Tally(Meter):
         return self.used + (2 * self._largest if updates is None else updates * self._first_pace) <= self.limit
 
 
-def start_meter(budget: DurationLike | None, run: Run, window: int, sizes: Sizes) -> Meter:
-    """The meter that goes with the budget's unit."""
-    if (measured := _measured(budget, run)) is None:
-        return Meter(budget_in_updates(budget, run, window))
+def start_budget(budget: DurationLike | None, run: RunSize, window: int, sizes: BatchMeasurer) -> Budget:
+    if (measured := _measured_limit(budget, run)) is None:
+        return Budget(budget_in_updates(budget, run, window))
     clock, ticks = measured
-    return Stopwatch(ticks / SECOND) if clock is TIME else Tally(ticks, clock, sizes, window)
+    return TimeBudget(ticks / SECOND) if clock is TIME else DataBudget(ticks, clock, sizes, window)
+
+
+def size_of_coming_run(trainer: Trainer, tested: int, sizes: BatchMeasurer | None) -> RunSize | None:
+    """Return the run's size in joint updates of the `tested` optimizers, or None if only a batch can tell."""
+    run, stop = get_run_size(trainer), scheduled_stop(trainer)
+    if run.max_steps is not None and not run.accumulation:  # `max_steps` counts the steps of each optimizer
+        run = replace(run, max_steps=math.ceil(run.max_steps / tested))
+    if stop is None:
+        return run
+    length, clock = str(stop), stop.measured_clock
+    if clock is TIME:
+        return replace(run, max_time=min(math.ceil(stop.amount), run.max_time or math.ceil(stop.amount)))
+    if clock is not None:
+        if sizes is None:
+            return None
+        length = f"{math.ceil(stop.amount / sizes.first(clock))} batches"
+    with suppress(UnknownLengthError):
+        updates = Span(STEP.length(run.as_automatic()), run=run.as_automatic()).count(length)
+        return replace(run, max_steps=min(updates, run.max_steps or updates), max_time=None)
+    return run

@@ -1,4 +1,4 @@
-"""The figure of a range test: the sweep, a panel for each round of trials, and the outcome as the title."""
+"""Draw a range test: the sweep, a panel for each round of trials, and the outcome as the title."""
 
 import math
 import textwrap
@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_lrsched._reporting import figures
-from lightning_lrsched.range_test.stages import Stage, Staged, Trial
-from lightning_lrsched.range_test.suggest.curve import finite_part, trend
+from lightning_lrsched._reporting import BLUE, GREEN, GREY, ORANGE, RED, figure_of, style_axes
+from lightning_lrsched.range_test.curve import finite_part, trend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from lightning_lrsched.range_test.result import RangeTestResult, Stage, Trial, TrialsByStage
 
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _SIGNS = {"min": 1, "max": -1}
@@ -20,13 +21,13 @@ _SIGNS = {"min": 1, "max": -1}
 _SWEEP_WIDTH, _TRIALS_WIDTH, _GAP, _HEIGHT, _BELOW, _ABOVE = 4.2, 2.3, 0.8, 2.7, 0.95, 1.0
 
 
-def draw(result: Any, stages: Staged, ax: "Axes | None") -> "Figure":
+def draw_result(result: "RangeTestResult", stages: "TrialsByStage", ax: "Axes | None") -> "Figure":
     """Draw a `RangeTestResult` on a new figure, or on `ax`, where the last round of trials is an inset."""
     if ax is None:
         ax, *panels = _new_panels(len(stages))
-        _write_outcome(figures.figure_of(ax), result)
+        _write_outcome(figure_of(ax), result)
         ax.set_title("Sweep", fontsize=10, y=1.0)  # a fixed height spares a pass over every tick label
-        add_legend: Any = figures.figure_of(ax).legend
+        add_legend: Any = figure_of(ax).legend
         place = {"loc": "lower center", "ncols": 5}
     else:
         stages, bottom = stages[-1:], 0.1 if result.monitor_mode == "min" else 0.5
@@ -43,7 +44,7 @@ def draw(result: Any, stages: Staged, ax: "Axes | None") -> "Figure":
         _label_axes(panel, stage.judged_by)
     ax.set_xlabel("Learning rate")
     add_legend(handles=handles, fontsize=8.5, frameon=False, **place)
-    return figures.figure_of(ax)
+    return figure_of(ax)
 
 
 def _new_panels(rounds: int) -> list["Axes"]:
@@ -54,12 +55,12 @@ def _new_panels(rounds: int) -> list["Axes"]:
     figure, panels = Figure(figsize=(width, height), dpi=150), []
     for index, own in enumerate(widths):
         left = sum(widths[:index]) + _GAP * (index + 1)
-        panels.append(figures.styled(figure.add_axes((left / width, _BELOW / height, own / width, _HEIGHT / height))))
+        panels.append(style_axes(figure.add_axes((left / width, _BELOW / height, own / width, _HEIGHT / height))))
         panels[-1].set_xlabel("Peak learning rate")
     return panels
 
 
-def _outcome(result: Any) -> str:
+def _outcome(result: "RangeTestResult") -> str:
     had = f"{result.configured_lr:.3g}" if result.configured_lr else None
     if result.suggestion is None:
         return f"No suggestion: the rate stays at {had}" if had else "No suggestion"
@@ -71,9 +72,9 @@ def _outcome(result: Any) -> str:
     return f"Suggested learning rate: {found}" + (f" (configured: {had})" if had else "")
 
 
-def _write_outcome(figure: "Figure", result: Any) -> None:
+def _write_outcome(figure: "Figure", result: "RangeTestResult") -> None:
     width, height = figure.get_size_inches()
-    colour = "black" if result.reliable else figures.RED
+    colour = "black" if result.reliable else RED
     figure.text(0.5, 1 - 0.12 / height, _outcome(result), ha="center", va="top", size=12, weight="bold", color=colour)
     cause = (result.warning or "").partition(". ")[0].removeprefix("The range test has no suggestion: ")
     trials = f" and {len(result.trials)} trials" if result.trials else ""
@@ -82,11 +83,11 @@ def _write_outcome(figure: "Figure", result: Any) -> None:
     figure.text(0.5, 1 - 0.38 / height, lines, ha="center", va="top", size=9, parse_math=False)
 
 
-def _draw_sweep(ax: "Axes", result: Any) -> None:
+def _draw_sweep(ax: "Axes", result: "RangeTestResult") -> None:
     _cover(ax, [*result.lrs, result.configured_lr, result.suggestion, *(trial.lr for trial in result.trials)])
     rates, values = finite_part(result.lrs, result.losses)
-    ax.plot(rates, values, color=figures.GREY, linewidth=0.7, alpha=0.7)
-    ax.plot(rates, trend(values), color=figures.BLUE, linewidth=1.8, label="sweep, centred median")
+    ax.plot(rates, values, color=GREY, linewidth=0.7, alpha=0.7)
+    ax.plot(rates, trend(values), color=BLUE, linewidth=1.8, label="sweep, centred median")
     if not len(values):
         return
     # A diverged loss is orders of magnitude too high, and would flatten the part that matters.
@@ -98,7 +99,7 @@ def _draw_sweep(ax: "Axes", result: Any) -> None:
         ax.set_ylim(*sorted((sign * (best - 0.08 * height), sign * (start + 0.6 * height))))
 
 
-def _draw_trials(ax: "Axes", stage: Stage, trials: list[Trial], result: Any) -> None:
+def _draw_trials(ax: "Axes", stage: "Stage", trials: "list[Trial]", result: "RangeTestResult") -> None:
     """A trial that diverged, or is so bad that it would flatten the others, is a cross at the edge."""
     _cover(ax, [result.suggestion, *(trial.lr for trial in trials)])
     sign = _SIGNS[stage.monitor_mode]
@@ -106,9 +107,9 @@ def _draw_trials(ax: "Axes", stage: Stage, trials: list[Trial], result: Any) -> 
     worst = losses[0] + 20 * (losses[len(losses) // 2] - losses[0]) + abs(losses[0]) if losses else -math.inf
     shown = sorted(trial for trial in trials if sign * trial.loss <= worst)
     failed = [trial.lr for trial in trials if trial not in shown]
-    ax.plot([each.lr for each in shown], [each.loss for each in shown], "o-", color=figures.ORANGE, mec="white", ms=8)
+    ax.plot([each.lr for each in shown], [each.loss for each in shown], "o-", color=ORANGE, mec="white", ms=8)
     edge = [0.96 if sign > 0 else 0.04] * len(failed)
-    ax.plot(failed, edge, "x", color=figures.RED, mew=2, ms=7, transform=ax.get_xaxis_transform())
+    ax.plot(failed, edge, "x", color=RED, mew=2, ms=7, transform=ax.get_xaxis_transform())
     ax.margins(y=0.12)
     ax.set_title(f"Trials of {stage.updates} updates", fontsize=10, y=1.0)
 
@@ -119,17 +120,17 @@ def _cover(ax: "Axes", rates: list[float | None]) -> None:
     ax.set_xlim(min(known) / 1.6, max(known) * 1.6)
 
 
-def _mark_rates(ax: "Axes", result: Any) -> None:
+def _mark_rates(ax: "Axes", result: "RangeTestResult") -> None:
     if result.configured_lr:
         label = f"configured: {result.configured_lr:.3g}"
         ax.axvline(result.configured_lr, color="black", linestyle="--", linewidth=1.2, label=label)
-    colour = figures.GREEN if result.reliable else figures.RED
+    colour = GREEN if result.reliable else RED
     if result.suggestion is not None:
         label = f"{'suggestion' if result.reliable else 'unreliable suggestion'}: {result.suggestion:.3g}"
         ax.axvline(result.suggestion, color=colour, linewidth=1.8, label=label)
     if result.good_range is not None and result.reliable:
         low, high = result.good_range
-        ax.axvspan(low, high, color=figures.GREEN, alpha=0.1, linewidth=0, label=f"good range: {low:.2g} to {high:.2g}")
+        ax.axvspan(low, high, color=GREEN, alpha=0.1, linewidth=0, label=f"good range: {low:.2g} to {high:.2g}")
 
 
 def _label_axes(ax: "Axes", judged_by: str) -> None:

@@ -6,15 +6,14 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from lightning_lrsched._lightning.flavour import Logger, MLFlowLogger, TensorBoardLogger, Trainer, own
-from lightning_lrsched._lightning.trainer import logs_hparams
-from lightning_lrsched._reporting.loggers import warn_on_failure
-from lightning_lrsched._restore.kinds import Machinery
-from lightning_lrsched._restore.patches import Patches
-from lightning_lrsched.range_test.hyperparameters import named_like_a_rate, write
+from lightning_lrsched._lightning.imports import Logger, MLFlowLogger, TensorBoardLogger, Trainer, from_package_of
+from lightning_lrsched._patches import Patches
+from lightning_lrsched._reporting import warn_on_failure
+from lightning_lrsched._snapshot.walk import NeverSaved
+from lightning_lrsched.range_test.hyperparameters import hparams_named_like_lr, write_numbers
 
 
-@Machinery.register
+@NeverSaved.register
 class HparamsLog:
     """Stands between the loggers and the calls of `log_hyperparams`, until `patches` are undone.
 
@@ -47,7 +46,9 @@ class HparamsLog:
 
     def log_changes(self) -> None:
         """Update the loggers that have their hyperparameters already, as after a test in mid-run."""
-        if self._waiting is None and self._applied() and logs_hparams(self._trainer):
+        trainer = self._trainer
+        logs_hparams = trainer.lightning_module._log_hyperparams and getattr(trainer, "enable_autolog_hparams", True)
+        if self._waiting is None and self._applied() and logs_hparams:
             hparams = self._trainer.lightning_module.hparams
             changed = {name: hparams[name] for name in {name.partition(".")[0] for name in self._applied()}}
             for logger in self._trainer.loggers:
@@ -58,19 +59,19 @@ class HparamsLog:
         self, logger: Logger, log: Callable[..., None], params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         params = dict(params if isinstance(params, Mapping) else vars(params) if params else {})
-        write(params, self._applied())
+        write_numbers(params, self._applied())
         log(self._for_mlflow(logger, params) if isinstance(logger, MLFlowLogger) else params, *args, **kwargs)
         # TensorBoard's logger writes this file only if it does not exist, and has written it while the calls waited.
         if isinstance(logger, TensorBoardLogger) and self._trainer.state.fn == "fit":
             with warn_on_failure(logger.NAME_HPARAMS_FILE):
-                save = own(logger, "core.saving.save_hparams_to_yaml")
+                save = from_package_of(logger, "core.saving.save_hparams_to_yaml")
                 save(os.path.join(logger.log_dir, logger.NAME_HPARAMS_FILE), logger.hparams)
 
     def _for_mlflow(self, logger: MLFlowLogger, params: dict[str, Any]) -> dict[str, Any]:
         """MLflow raises an error if a parameter changes, so a second value of `lr` is logged as `lr_applied`."""
-        params = dict(own(logger, "loggers.mlflow._flatten_dict")(params))
+        params = dict(from_package_of(logger, "loggers.mlflow._flatten_dict")(params))
         stored, applied = logger.experiment.get_run(logger.run_id).data.params, self._applied()
-        for name in {*applied, *named_like_a_rate(self._trainer.lightning_module)}:
+        for name in {*applied, *hparams_named_like_lr(self._trainer.lightning_module)}:
             key = name.replace(".", "/")
             if key not in params:  # it is inside an object, which MLflow stores as one text
                 key = name.partition(".")[0]

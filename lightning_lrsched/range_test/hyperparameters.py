@@ -12,25 +12,25 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from lightning_lrsched._arguments import is_from_hydra
-from lightning_lrsched._core.rates import Rates
-from lightning_lrsched._lightning.engines import optimizers_of
-from lightning_lrsched._lightning.flavour import LightningModule, Trainer
-from lightning_lrsched._lightning.look_ahead import Outlook, look_ahead_under
-from lightning_lrsched._lightning.loops import configure_optimizers_again
-from lightning_lrsched._lightning.trainer import initial_hparams
-from lightning_lrsched._restore.patches import Patches, ignoring_warnings
+from torch.optim import Optimizer
 
-USUAL_NAMES = ("lr", "learning_rate")
+from lightning_lrsched._arguments import is_from_hydra
+from lightning_lrsched._lightning.imports import LightningModule, Trainer, from_package_of
+from lightning_lrsched._lightning.schedulers import LRForecast, forecast_with
+from lightning_lrsched._lightning.trainer import get_optimizers
+from lightning_lrsched._optim.base_lr import original_base_lrs
+from lightning_lrsched._patches import Patches, ignore_warnings
+
+USUAL_LR_NAMES = ("lr", "learning_rate")
 _RATE_NAME = re.compile(r"(lr|learning_?rate)$", re.IGNORECASE)
 _NUMBER = re.compile(r"\d*\.?\d+([eE]-?\d+)?")  # PyYAML reads `1e-3` as text
-_DEEPEST, _WIDEST = 4, 256  # of the nested configs that are searched
+_MAX_DEPTH, _MAX_WIDTH = 4, 256  # of the nested configs that are searched
 
-ModuleRates = dict[str, dict[str, float]]
+ModuleLRs = dict[str, dict[str, float]]
 """Values by their holder ("attribute", "hparam" or "initial_hparam") and their dotted name."""
 
 
-class RateSources(NamedTuple):
+class LRSources(NamedTuple):
     """The module's values from which `configure_optimizers` builds the tested rates.
 
     Attributes:
@@ -45,7 +45,7 @@ class RateSources(NamedTuple):
 
 
 def _holders(module: LightningModule) -> dict[str, MutableMapping[str, Any]]:
-    return {"attribute": vars(module), "hparam": module.hparams, "initial_hparam": initial_hparams(module)}
+    return {"attribute": vars(module), "hparam": module.hparams, "initial_hparam": _initial_hparams(module)}
 
 
 def _members(config: Any) -> Mapping[Any, Any]:
@@ -53,10 +53,10 @@ def _members(config: Any) -> Mapping[Any, Any]:
         return config.keywords
     if isinstance(config, (Namespace, SimpleNamespace)) or (is_dataclass(config) and not isinstance(config, type)):
         return getattr(config, "__dict__", {})
-    return config if isinstance(config, Mapping) and len(config) <= _WIDEST else {}
+    return config if isinstance(config, Mapping) and len(config) <= _MAX_WIDTH else {}
 
 
-def _numbers(members: Mapping[Any, Any], depth: int = _DEEPEST) -> Iterator[tuple[str, float]]:
+def _numbers(members: Mapping[Any, Any], depth: int = _MAX_DEPTH) -> Iterator[tuple[str, float]]:
     """Yield the dotted name and the value of each number that could be a rate."""
     for name in [name for name in members if isinstance(name, str) and name.isidentifier() and name[0] != "_"]:
         with suppress(Exception):  # OmegaConf raises for a value that is missing
@@ -68,7 +68,7 @@ def _numbers(members: Mapping[Any, Any], depth: int = _DEEPEST) -> Iterator[tupl
                 yield from ((f"{name}.{inner}", number) for inner, number in _numbers(_members(value), depth - 1))
 
 
-def _read(module: LightningModule) -> ModuleRates:
+def _read(module: LightningModule) -> ModuleLRs:
     return {place: dict(_numbers(holder)) for place, holder in _holders(module).items()}
 
 
@@ -95,64 +95,64 @@ def _unshare_hparams(module: Any) -> None:
     """Replace OmegaConf hyperparameters by a copy, since `save_hyperparameters(config)` keeps the caller's object."""
     if is_from_hydra(module.hparams):
         vars(module).update(
-            _hparams=_writable_copy(module.hparams), _hparams_initial=_writable_copy(initial_hparams(module))
+            _hparams=_writable_copy(module.hparams), _hparams_initial=_writable_copy(_initial_hparams(module))
         )
 
 
-def write(holder: MutableMapping[str, Any], values: Mapping[str, float]) -> None:
+def write_numbers(holder: MutableMapping[str, Any], values: Mapping[str, float]) -> None:
     """Set those of the dotted names that `holder` has."""
     for name in values.keys() & dict(_numbers(holder)).keys():
         first, *rest = name.split(".")
         holder[first] = _replaced(holder[first], rest, values[name])
 
 
-def set_module_rates(module: LightningModule, rates: ModuleRates) -> None:
+def set_module_lrs(module: LightningModule, rates: ModuleLRs) -> None:
     """Write the values to the module's attributes and hyperparameters."""
     if any(rates.values()):
         _unshare_hparams(module)
         for place, holder in _holders(module).items():
-            write(holder, rates.get(place, {}))
+            write_numbers(holder, rates.get(place, {}))
 
 
-def align_the_datamodule(trainer: Trainer, applied: Collection[str]) -> None:
+def align_datamodule(trainer: Trainer, applied: Collection[str]) -> None:
     """Give the datamodule the module's rates where it has saved the same arguments. Lightning refuses two values."""
     module, datamodule = trainer.lightning_module, vars(trainer).get("datamodule")
-    names = {*applied, *named_like_a_rate(module)}
-    rates = {name: value for name, value in _numbers(initial_hparams(module)) if name in names}
+    names = {*applied, *hparams_named_like_lr(module)}
+    rates = {name: value for name, value in _numbers(_initial_hparams(module)) if name in names}
     if datamodule is not None and any(
-        rates.get(name, value) != value for name, value in _numbers(initial_hparams(datamodule))
+        rates.get(name, value) != value for name, value in _numbers(_initial_hparams(datamodule))
     ):
         _unshare_hparams(datamodule)
-        for holder in (datamodule.hparams, initial_hparams(datamodule)):
-            write(holder, rates)
+        for holder in (datamodule.hparams, _initial_hparams(datamodule)):
+            write_numbers(holder, rates)
 
 
-def has_other_rates(module: LightningModule, rates: ModuleRates) -> bool:
+def has_other_lrs(module: LightningModule, rates: ModuleLRs) -> bool:
     """Return whether the user has changed one of the values since they were written."""
     now = _read(module) if rates else {}
     return any(now[place].get(name, rate) != rate for place in rates for name, rate in rates[place].items())
 
 
-def scaled(module: LightningModule, names: Collection[str], factor: float) -> ModuleRates:
+def scaled_module_lrs(module: LightningModule, names: Collection[str], factor: float) -> ModuleLRs:
     """Return the named values, multiplied by `factor`."""
     return {
-        place: {name: tidy(value * factor) for name, value in values.items() if name in names}
+        place: {name: round_lr(value * factor) for name, value in values.items() if name in names}
         for place, values in _read(module).items()
     }
 
 
-def tidy(rate: float) -> float:
+def round_lr(rate: float) -> float:
     """Remove the rounding error of a division and a multiplication."""
     return float(f"{rate:.14g}")
 
 
-def named_like_a_rate(module: LightningModule) -> list[str]:
+def hparams_named_like_lr(module: LightningModule) -> list[str]:
     """Return the hyperparameters with a name such as `lr` or `max_lr`, the usual names first."""
     names = [name for name, _ in _numbers(module.hparams) if _RATE_NAME.search(name)]
-    return sorted(names, key=lambda name: name not in USUAL_NAMES)
+    return sorted(names, key=lambda name: name not in USUAL_LR_NAMES)
 
 
-def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
+def find_lr_sources(trainer: Trainer, indices: Sequence[int]) -> LRSources:
     """Double each candidate, call `configure_optimizers`, and keep the candidates that double the rates.
 
     Names alone cannot tell: `lr` may be unused, or be overridden by the `max_lr` of `OneCycleLR`. This runs the user's
@@ -162,10 +162,12 @@ def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
     _unshare_hparams(module)
     values = _read(module)
     hparams, attributes = values["hparam"], values["attribute"]
-    bases = [base for index in indices for base in Rates(optimizers_of(trainer)[index]).bases_as_given()]
-    named = {name: hparams[name] for name in named_like_a_rate(module)}
+    bases = [base for index in indices for base in original_base_lrs(get_optimizers(trainer)[index])]
+    named = {name: hparams[name] for name in hparams_named_like_lr(module)}
     named |= {
-        name: attributes[name] for name in USUAL_NAMES if name in attributes and attributes[name] not in named.values()
+        name: attributes[name]
+        for name in USUAL_LR_NAMES
+        if name in attributes and attributes[name] not in named.values()
     }
     # Each candidate is doubled along with the attributes in which `__init__` may have kept it under another name.
     candidates = {name: [name] for name in [*named, *(name for name in hparams if hparams[name] in bases)]}
@@ -182,11 +184,11 @@ def find_sources(trainer: Trainer, indices: Sequence[int]) -> RateSources:
     others = [index for index in range(len(trainer.optimizers)) if index not in indices]
     doubled = [each for name in found for each in candidates[name]]
     are_shared = bool(others and found) and _built_with(trainer, others, doubled) != _built_with(trainer, others, ())
-    return RateSources(list(dict.fromkeys(names)), bool(found) and are_complete, are_shared)
+    return LRSources(list(dict.fromkeys(names)), bool(found) and are_complete, are_shared)
 
 
 def _choose_candidates(
-    trainer: Trainer, indices: Sequence[int], before: Sequence[Outlook], candidates: Mapping[str, list[str]]
+    trainer: Trainer, indices: Sequence[int], before: Sequence[LRForecast], candidates: Mapping[str, list[str]]
 ) -> tuple[list[str], bool]:
     """Return the candidates that each double more of the rates, and whether together they double every peak."""
     found: list[str] = []
@@ -200,22 +202,22 @@ def _choose_candidates(
     return found, best[0] == all_of_them[0]
 
 
-def _built_with(trainer: Trainer, indices: Sequence[int], doubled: Collection[str]) -> list[Outlook] | None:
+def _built_with(trainer: Trainer, indices: Sequence[int], doubled: Collection[str]) -> list[LRForecast] | None:
     """Return the rates of newly built optimizers, or None if the module cannot build new ones."""
     module = trainer.lightning_module
-    with suppress(Exception), Patches() as patches, ignoring_warnings():
-        for place, values in scaled(module, doubled, 2).items():
+    with suppress(Exception), Patches() as patches, ignore_warnings():
+        for place, values in scaled_module_lrs(module, doubled, 2).items():
             holder = _holders(module)[place]
             for first in {name.partition(".")[0] for name in values}:
                 patches.set(holder, first, holder[first])
-            write(holder, values)
-        optimizers, schedulers = configure_optimizers_again(trainer)
-        if not any(new is old for new in optimizers for old in optimizers_of(trainer)):
-            return [look_ahead_under(trainer, Rates(optimizers[index]), schedulers[index]) for index in indices]
+            write_numbers(holder, values)
+        optimizers, schedulers = _configure_optimizers_again(trainer)
+        if not any(new is old for new in optimizers for old in get_optimizers(trainer)):
+            return [forecast_with(trainer, optimizers[index], schedulers[index]) for index in indices]
     return None
 
 
-def _count_scaled(before: Sequence[Outlook], after: Sequence[Outlook], factor: float) -> tuple[int, int]:
+def _count_scaled(before: Sequence[LRForecast], after: Sequence[LRForecast], factor: float) -> tuple[int, int]:
     """Count the groups whose peak, and the optimizers whose whole curve, has been multiplied by `factor`."""
     pairs, is_close = list(zip(before, after, strict=False)), partial(math.isclose, rel_tol=1e-6)
     peaks = [pair for old, new in pairs for pair in zip(old.peaks, new.peaks, strict=False)]
@@ -229,3 +231,17 @@ def _keeps_an_optimizer_factory(module: LightningModule) -> bool:
     """Return whether `__init__` may have put a hyperparameter into a closure, where doubling it has no effect."""
     held = [value for name, value in vars(module).items() if name[0] != "_" and "opt" in name.lower()]
     return any(callable(value) and not isinstance(value, type) for value in held)
+
+
+def _initial_hparams(module: object) -> Any:
+    """Return the copy of the hyperparameters that Lightning hands to the loggers."""
+    return getattr(module, "_hparams_initial", {})
+
+
+def _configure_optimizers_again(trainer: Trainer) -> tuple[list[Optimizer], list[list[tuple[Any, str]]]]:
+    """Return new optimizers from the module, and the (scheduler, interval) pairs of each. The Trainer keeps its own."""
+    optimizers, configs = from_package_of(trainer, "core.optimizer._init_optimizers_and_lr_schedulers")(
+        trainer.lightning_module
+    )
+    pairs = [(config.scheduler, config.interval) for config in configs]
+    return optimizers, [[pair for pair in pairs if pair[0].optimizer is optimizer] for optimizer in optimizers]

@@ -1,27 +1,69 @@
-"""What a range test tells the console, the loggers and the log folder."""
+"""Report a range test to the console, the loggers and the log folder."""
 
 import math
+import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 import fsspec
+from tqdm.auto import tqdm
 
-from lightning_lrsched._lightning.flavour import Trainer
-from lightning_lrsched._lightning.logged import logging_step
-from lightning_lrsched._reporting import loggers
-from lightning_lrsched._reporting.console import warn_each_time
-from lightning_lrsched._reporting.figures import Picture
-from lightning_lrsched._reporting.folder import own_folder, place_of_reports
-from lightning_lrsched.range_test.result import RangeTestResult, staged
+from lightning_lrsched._lightning.callback import get_context
+from lightning_lrsched._lightning.imports import (
+    CometLogger,
+    Logger,
+    MLFlowLogger,
+    TensorBoardLogger,
+    Trainer,
+    WandbLogger,
+)
+from lightning_lrsched._lightning.trainer import logging_step
+from lightning_lrsched._reporting import RenderedFigure, log_figure, warn_each_time, warn_on_failure
+from lightning_lrsched.range_test.result import RangeTestResult, trials_by_stage
 
-PREFIX = "lr_range_test"
+LOG_PREFIX = "lr_range_test"
 
 
-def plan(limit: str, schedule: str | None, judged_by: str) -> str:
-    """What a budget is about to be spent on. Without a `schedule` there are no trials."""
-    trials = f", then trials as long as the rest pays for, with {schedule}," if schedule else ""
-    return f"at most {limit}: a sweep{trials} judged by {judged_by}"
+class ProgressDisplay:
+    """One progress bar for a whole test, beside the Trainer's own. `done` returns how much of `total` is done."""
+
+    def __init__(self, trainer: Trainer, total: int, unit: str, done: Callable[[], float]) -> None:
+        self._total, self._done, self._bar, self._task = total, done, None, None
+        # Rich's display owns the terminal while it runs, and would garble another bar.
+        self._rich: Any = getattr(trainer.progress_bar_callback, "progress", None)
+        if trainer.is_global_zero and self._rich is not None and self._rich.console.is_terminal:
+            self._task = self._rich.add_task("Range test", total=total)
+        elif trainer.is_global_zero and trainer.progress_bar_callback is not None:
+            self._bar = tqdm(total=total, desc="Range test", unit=f" {unit}", leave=False, miniters=0)
+
+    def start(self, title: str, sign: int) -> Callable[[float, float], None]:
+        """Start a sweep or a trial, and return the function to call with each point's rate and loss."""
+        best, is_first = math.inf, True
+
+        def on_point(lr: float, loss: float) -> None:
+            nonlocal best, is_first
+            best, done = min(best, loss), min(int(self._done()), self._total)
+            status = f"lr={lr:.2e}, loss={sign * loss:.4g}, best={sign * best:.4g}"
+            if self._task is not None:
+                self._rich.update(self._task, completed=done, description=f"{title}: {status}")
+            elif self._bar is not None:
+                self._bar.set_description_str(title, refresh=False)
+                self._bar.set_postfix_str(status, refresh=is_first)
+                self._bar.update(done - self._bar.n)
+            is_first = False
+
+        return on_point
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._rich.remove_task(self._task)
+        elif self._bar is not None:
+            self._bar.close()
 
 
 def _good(good_range: tuple[float, float] | None) -> str:
@@ -32,25 +74,23 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def best_so_far(suggestion: float, good_range: tuple[float, float], trials: int) -> str:
-    """For a test that did not finish."""
+def describe_best_so_far(suggestion: float, good_range: tuple[float, float], trials: int) -> str:
     return (
         f"stopped after the sweep and {_counted(trials, 'trial')}; best rate so far {suggestion:.3g}{_good(good_range)}"
     )
 
 
-def trial_lines(result: RangeTestResult) -> list[str]:
-    """One line for each stage."""
+def describe_trials(result: RangeTestResult) -> list[str]:
+    """Return one line for each round of trials."""
     lines = []
-    for stage, trials in staged(result):
+    for stage, trials in trials_by_stage(result):
         ends = [(lr, f"{value:.4g}" if math.isfinite(value) else "diverged") for lr, value, _ in sorted(trials)]
         listed = ", ".join(f"{value} at {lr:.2g}" for lr, value in ends)
         lines.append(f"{stage.judged_by} in trials of {stage.updates} updates: {listed}")
     return lines
 
 
-def headline(result: RangeTestResult) -> str:
-    """The outcome in one line."""
+def _headline(result: RangeTestResult) -> str:
     trials = f" and {_counted(len(result.trials), 'trial')}" if result.trials else ""
     cost = f"{_counted(len(result.lrs), 'point')}{trials}, {_counted(result.updates, 'update')}"
     if result.suggestion is None:
@@ -59,9 +99,11 @@ def headline(result: RangeTestResult) -> str:
     return f"suggested lr {result.suggestion:.3g}{verdict} ({result.method}; {cost})"
 
 
-def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path: str | None, hint: str | None) -> str:
-    """The headline, with what was applied, the callbacks that the test left out, and where the result is."""
-    parts = [headline(result)]
+def describe_outcome(
+    result: RangeTestResult, peaks: list[float], silent: list[str], path: str | None, hint: str | None
+) -> str:
+    """Return the headline, with what was applied, the callbacks that the test left out, and where the result is."""
+    parts = [_headline(result)]
     if peaks:
         rates = ", ".join(f"{peak:.3g}" for peak in peaks)
         parts.append(f"applied, peak rate{'s' * (len(peaks) > 1)} {rates}, was {result.configured_lr:.3g}")
@@ -75,7 +117,7 @@ def outcome(result: RangeTestResult, peaks: list[float], silent: list[str], path
     return f"{line}\n{hint}" if hint else line
 
 
-def warn_of(result: RangeTestResult, was_to_be_applied: bool) -> None:
+def warn_of_result(result: RangeTestResult, was_to_be_applied: bool) -> None:
     """Give the result's warning, if it has one, and say which rate the run trains at."""
     parts = [result.warning]
     if not result.applied and (was_to_be_applied or result.suggestion is None):
@@ -86,64 +128,100 @@ def warn_of(result: RangeTestResult, was_to_be_applied: bool) -> None:
         warn_each_time(" ".join(filter(None, parts)))
 
 
-def what_to_set(lr: float, unused: list[str]) -> str:
-    """Say that the applied rate is in no hyperparameter. `unused` are those that only look as if they set it."""
-    names = f" Changing {' or '.join(f'`{name}`' for name in unused)} would not help." if unused else ""
-    return (
-        f"The module's hyperparameters do not set the whole of the applied rate.{names} A resume keeps the rate, but a"
-        " module from `load_from_checkpoint` lacks it: in `configure_optimizers`, set the optimizer's `lr`, or the"
-        f" scheduler's `max_lr`, so that the peak is {lr:.3g}."
-    )
-
-
-def shared_rate(names: list[str]) -> str:
-    """Say that the changed hyperparameters also set the rate of an optimizer that was not tested."""
-    return (
-        f"`{names[0]}` now holds the applied rate, but another optimizer is built from it too, and trains at another"
-        " rate in this run. A module from `load_from_checkpoint` would give the applied rate to both. Give each"
-        " optimizer a hyperparameter of its own, or test them together with `optimizer_idx='all'`."
-    )
-
-
-def summary(result: RangeTestResult) -> str:
-    """The outcome in full."""
-    lines = [headline(result), f"the sweep ended at {result.lrs[-1]:.3g}: {result.stop_reason}"]
+def _summary(result: RangeTestResult) -> str:
+    lines = [_headline(result), f"the sweep ended at {result.lrs[-1]:.3g}: {result.stop_reason}"]
     lines += [f"configured lr {result.configured_lr:.3g}, {'replaced' if result.applied else 'kept'}"]
     lines += [text for text in (result.error, result.warning, result.advice) if text]
     lines += ["", *(f"{name:<12}{'-' if lr is None else format(lr, '.3g')}" for name, lr in result.rules.items())]
-    lines += ["", *trial_lines(result)] if result.trials else []
+    lines += ["", *describe_trials(result)] if result.trials else []
     return "\n".join(lines)
 
 
-def write_files(result: RangeTestResult, folder: str, suffix: str, picture: Picture) -> None:
-    """`result.json` and `curve.png`, in a local folder or at an fsspec URL."""
+def write_files(result: RangeTestResult, folder: str, suffix: str, figure: RenderedFigure) -> None:
+    """Write `result.json` and `curve.png` to a local folder or an fsspec URL."""
     filesystem, path = fsspec.core.url_to_fs(folder)
     filesystem.makedirs(path, exist_ok=True)
     filesystem.pipe_file(posixpath.join(path, f"result{suffix}.json"), result.to_json().encode())
-    filesystem.pipe_file(posixpath.join(path, f"curve{suffix}.png"), picture.png)
+    filesystem.pipe_file(posixpath.join(path, f"curve{suffix}.png"), figure.png)
 
 
-def publish(trainer: Trainer, results: Sequence[RangeTestResult], suffix: str, path: str | None = None) -> str | None:
+def publish_result(
+    trainer: Trainer, results: Sequence[RangeTestResult], suffix: str, path: str | None = None
+) -> str | None:
     """Write and log the last of a run's results, and return its path if it was written here. All ranks call this.
 
     Args:
-        path: That of an earlier version of this result, which is overwritten.
+        path: The file of an earlier version of this result, which is overwritten.
     """
     result, earlier = results[-1], results[0].to_json().encode() if len(results) > 1 else None
-    place, file = place_of_reports(trainer, PREFIX), f"result{suffix}.json"
+    place, file = _report_place(trainer, LOG_PREFIX), f"result{suffix}.json"
     if not trainer.is_global_zero:
         return None
-    picture, step = cache(lambda: Picture(result.plot())), logging_step(trainer)
-    with loggers.warn_on_failure(f"the range test's report to {place!r}"):
-        drawn = picture()  # first, since a run beside this one would take a folder that stays empty for its own
-        folder = posixpath.dirname(path) if path else own_folder(trainer, place, file, earlier)
+    figure, step = cache(lambda: RenderedFigure(result.plot())), logging_step(trainer)
+    with warn_on_failure(f"the range test's report to {place!r}"):
+        drawn = figure()  # first, since a parallel run could claim the folder for as long as it is empty
+        folder = posixpath.dirname(path) if path else _claim_folder(trainer, place, file, earlier)
         write_files(result, folder, suffix, drawn)
         path = posixpath.join(folder, file)
-    curves = {f"{PREFIX}/sweep_loss{suffix}": result.losses, f"{PREFIX}/sweep_lr{suffix}": result.lrs}
+    curves = {f"{LOG_PREFIX}/sweep_loss{suffix}": result.losses, f"{LOG_PREFIX}/sweep_lr{suffix}": result.lrs}
     for logger in trainer.loggers:
-        with loggers.warn_on_failure(f"the range test's result to {type(logger).__name__}"):
+        with warn_on_failure(f"the range test's result to {type(logger).__name__}"):
             if result.suggestion is not None:
-                logger.log_metrics({f"{PREFIX}/suggested_lr{suffix}": result.suggestion}, step=step)
-            loggers.log_figure(logger, f"{PREFIX}/curve{suffix}", picture(), step)
-            loggers.log_details(logger, (f"{PREFIX}/summary{suffix}", summary(result)), curves, step)
+                logger.log_metrics({f"{LOG_PREFIX}/suggested_lr{suffix}": result.suggestion}, step=step)
+            log_figure(logger, f"{LOG_PREFIX}/curve{suffix}", figure(), step)
+            _log_details(logger, (f"{LOG_PREFIX}/summary{suffix}", _summary(result)), curves, step)
     return path
+
+
+def _log_details(logger: Logger, text: tuple[str, str], curves: Mapping[str, Iterable[float]], step: int) -> None:
+    """Only TensorBoard gets these. Other loggers have one step axis, where a sweep's points do not belong."""
+    if isinstance(logger, TensorBoardLogger):
+        name, body = text
+        # Indented, so that Markdown and HTML in an error's text stay text.
+        logger.experiment.add_text(name, "\n".join(f"    {line}" for line in body.splitlines()), step)
+        for name, values in curves.items():
+            for index, value in enumerate(values):
+                logger.experiment.add_scalar(name, value, index)
+        logger.experiment.flush()
+
+
+def _report_place(trainer: Trainer, name: str) -> str:
+    """Return the path at which the report folder belongs. Every rank has to call this."""
+    root, logger = str(trainer.log_dir or trainer.default_root_dir), trainer.logger
+    if not (trainer.is_global_zero and isinstance(logger, (WandbLogger, MLFlowLogger, CometLogger))):
+        return posixpath.join(root, name)
+    if isinstance(logger, MLFlowLogger):  # which would read a folder in its file store as a broken experiment
+        root, store = str(trainer.default_root_dir), logger.save_dir and Path(logger.save_dir).resolve()
+        root = os.fspath(store.parent) if store and Path(root).resolve().is_relative_to(store) else root
+    # These loggers' runs share one `log_dir`.
+    return posixpath.join(root, name, *([quote(str(logger.version), safe="")] if logger.version else []))
+
+
+def _claim_folder(trainer: Trainer, place: str, file: str, earlier: bytes | None) -> str:
+    """Return a folder of this run that lacks `file`: `place`, or else the first free `place-v<n>`.
+
+    Args:
+        earlier: A file that this run has written before, by which a resumed run knows its folder.
+    """
+    folder: str | None = get_context(trainer).report_folders.get(place)
+    filesystem, _ = fsspec.core.url_to_fs(place)
+    if folder is None or filesystem.exists(posixpath.join(folder, file)):
+        candidates = (f"{place}-v{version}" if version else place for version in count())
+        folder = get_context(trainer).report_folders[place] = next(
+            path for path in candidates if _try_to_claim(filesystem, path, file, earlier)
+        )
+    return folder
+
+
+def _try_to_claim(filesystem: Any, path: str, file: str, earlier: bytes | None) -> bool:
+    if not filesystem.exists(path):
+        try:
+            filesystem.makedirs(path, exist_ok=False)
+        except FileExistsError:
+            if not filesystem.exists(path):  # or else a parallel run was quicker
+                raise
+            return False
+    held = filesystem.ls(path, detail=False) if filesystem.exists(path) else []  # a bucket has no empty folders
+    if earlier is None or filesystem.exists(posixpath.join(path, file)):
+        return not held
+    return not held or any(filesystem.cat_file(name) == earlier for name in held if name.endswith(".json"))

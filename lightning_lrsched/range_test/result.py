@@ -7,20 +7,49 @@ import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import fsspec
 
-from lightning_lrsched._arguments import check_version, choice, flag, number, optional, positive, text, whole
-from lightning_lrsched._reporting.figures import Picture
-from lightning_lrsched.range_test.figure import draw
-from lightning_lrsched.range_test.stages import Stage, Staged, Trial, by_stage
+from lightning_lrsched._arguments import (
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    as_positive,
+    as_str,
+    check_version,
+    optional,
+)
+from lightning_lrsched._reporting import RenderedFigure
+from lightning_lrsched.range_test.figure import draw_result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 3
+
+
+class Trial(NamedTuple):
+    """A short run from the checkpoint: its peak rate, the judged value (infinite if it diverged) and its length."""
+
+    lr: float
+    loss: float
+    updates: int
+
+
+class Stage(NamedTuple):
+    """The next `trials` trials, all of `updates` updates, and the value that they were judged by."""
+
+    trials: int
+    updates: int
+    judged_by: str
+    monitor_mode: str
+
+
+TrialsByStage = list[tuple[Stage, list[Trial]]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +78,7 @@ class RangeTestResult:
         judged_by: The name of the value in `losses`.
         monitor_mode: "max" if a higher one is better, and otherwise "min".
         stages: The trials' lengths and judged values, in the order in which they ran.
-        cost: The updates, and a third of one for each training batch's worth of validation rows.
+        cost: The updates, plus a third of an update for each validation batch of the training batch's size.
         extrapolation: How many times longer the run is than the trials that the suggestion rests on, if that is known.
         advice: The larger budget that would be likely to change the suggestion, in a sentence.
         configured_lr: The peak rate that the run would have had without the test. None in a result of release 0.2.
@@ -81,18 +110,22 @@ class RangeTestResult:
     reliable: bool = True
     applied: bool | None = field(default=None, compare=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"trials": list(map(tuple, self.trials)), "stages": list(map(tuple, self.stages))}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_with_reliable(state))
+        trials, stages = map(Trial._make, state["trials"]), map(Stage._make, state.get("stages", ()))
+        vars(self).update(_with_reliable(state), trials=list(trials), stages=tuple(stages))
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the sweep and the trials, with the configured rate and the suggestion, and return the figure."""
-        return draw(self, staged(self), ax)
+        return draw_result(self, trials_by_stage(self), ax)
 
     def _repr_png_(self) -> bytes:
-        return Picture(self.plot()).png
+        return RenderedFigure(self.plot()).png
 
     def to_json(self) -> str:
-        """Strict JSON: a loss that is not finite is written as the text "nan", "inf" or "-inf"."""
+        """Return strict JSON, in which a loss that is not finite is the text "nan", "inf" or "-inf"."""
         record = {"version": FORMAT_VERSION, **asdict(self)}
         record |= {name: list(map(_strict, record[name])) for name in ("losses", "smoothed")}
         record["trials"] = [trial._asdict() | {"loss": _strict(trial.loss)} for trial in self.trials]
@@ -128,9 +161,14 @@ class RangeTestResult:
         return cls.from_json(filesystem.cat_file(inner_path))
 
 
-def staged(result: RangeTestResult) -> Staged:
-    """Each stage with its trials."""
-    return by_stage(result.trials, result.stages, result.judged_by, result.monitor_mode)
+def trials_by_stage(result: RangeTestResult) -> TrialsByStage:
+    """Return each stage with its trials. A result of version 1 has no stages, and was judged like its sweep."""
+    left = iter(result.trials)
+    staged = [(stage, list(islice(left, stage.trials))) for stage in result.stages]
+    if rest := list(left):
+        updates = max(trial.updates for trial in rest)
+        staged.append((Stage(len(rest), updates, result.judged_by, result.monitor_mode), rest))
+    return staged
 
 
 def _with_reliable(values: dict[str, Any]) -> dict[str, Any]:
@@ -144,41 +182,41 @@ def _strict(value: float) -> Any:
 
 def _range(name: str, value: Any) -> tuple[float, float]:
     low, high = value
-    return positive(name, low, high=positive(name, high)), float(high)
+    return as_positive(name, low, high=as_positive(name, high)), float(high)
 
 
-_count = partial(whole, low=0)
-_mode = partial(choice, choices=("min", "max"))
+_count = partial(as_int, low=0)
+_mode = partial(as_choice, choices=("min", "max"))
 _READERS: dict[int, dict[str, Callable[[str, Any], Any]]] = {}
 _READERS[1] = {
-    "suggestion": optional(positive),
+    "suggestion": optional(as_positive),
     "good_range": optional(_range),
-    "stop_reason": text,
-    "error": optional(text),
-    "warning": optional(text),
-    "method": text,
-    "lrs": lambda name, rates: [positive(name, rate) for rate in rates],
+    "stop_reason": as_str,
+    "error": optional(as_str),
+    "warning": optional(as_str),
+    "method": as_str,
+    "lrs": lambda name, rates: [as_positive(name, rate) for rate in rates],
     **dict.fromkeys(("losses", "smoothed"), lambda name, losses: [float(loss) for loss in losses]),
-    "rules": lambda name, rules: {rule: optional(positive)(name, rate) for rule, rate in rules.items()},
+    "rules": lambda name, rules: {rule: optional(as_positive)(name, rate) for rule, rate in rules.items()},
     "trials": lambda name, trials: [
-        Trial(positive(name, trial["lr"]), float(trial["loss"]), _count(name, trial["updates"])) for trial in trials
+        Trial(as_positive(name, trial["lr"]), float(trial["loss"]), _count(name, trial["updates"])) for trial in trials
     ],
     **dict.fromkeys(("updates", "epoch", "optimizer_idx"), _count),
 }
 _READERS[2] = _READERS[1] | {
-    "judged_by": text,
+    "judged_by": as_str,
     "monitor_mode": _mode,
     "stages": lambda name, stages: tuple(
         Stage(
-            whole(name, stage["trials"]),
-            whole(name, stage["updates"]),
-            text(name, stage["judged_by"]),
+            as_int(name, stage["trials"]),
+            as_int(name, stage["updates"]),
+            as_str(name, stage["judged_by"]),
             _mode(name, stage["monitor_mode"]),
         )
         for stage in stages
     ),
-    **dict.fromkeys(("cost", "extrapolation"), optional(number)),
-    "advice": optional(text),
+    **dict.fromkeys(("cost", "extrapolation"), optional(as_float)),
+    "advice": optional(as_str),
     "optimizer_idx": lambda name, at: [_count(name, each) for each in at] if isinstance(at, list) else _count(name, at),
 }
-_READERS[3] = _READERS[2] | {"configured_lr": optional(number), "reliable": flag, "applied": optional(flag)}
+_READERS[3] = _READERS[2] | {"configured_lr": optional(as_float), "reliable": as_bool, "applied": optional(as_bool)}

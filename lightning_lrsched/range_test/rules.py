@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_lrsched.range_test.suggest.curve import finite_part
+from lightning_lrsched.range_test.curve import finite_part
 
 __all__ = ["minimum", "slide", "steep", "valley", "walk_back"]
 

@@ -1,78 +1,82 @@
-"""The arguments of `LRRangeTestCallback`, checked."""
+"""Check the arguments of `LRRangeTestCallback`."""
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
 
-from torch.optim import Optimizer
-
 from lightning_lrsched._arguments import (
     Count,
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    as_positive,
+    as_str,
+    as_tuple,
     check_sizes,
-    choice,
-    flag,
-    imported,
-    is_path,
-    listed,
-    number,
+    import_object,
+    is_import_path,
     optional,
-    plain,
-    positive,
-    text,
-    whole,
+    to_builtin,
 )
-from lightning_lrsched._core.rates import Rates
-from lightning_lrsched._core.reach import Reach, read_optimizer_idx
-from lightning_lrsched._lightning.flavour import Callback
-from lightning_lrsched.range_test.budget import read_budget
-from lightning_lrsched.range_test.kept_callbacks import read_entries
+from lightning_lrsched._lightning.imports import Callback
+from lightning_lrsched._optim.selector import GroupSelector, as_optimizer_idx
+from lightning_lrsched.range_test.budget import BatchMeasurer, read_budget
+from lightning_lrsched.range_test.curve import Smoother
+from lightning_lrsched.range_test.other_callbacks import as_callback_entries
 from lightning_lrsched.range_test.rules import RULES
-from lightning_lrsched.range_test.sizes import Sizes
-from lightning_lrsched.range_test.suggest.curve import Smoother
-from lightning_lrsched.range_test.suggest.search import USUAL_TRIALS
-from lightning_lrsched.schedules import Span
-from lightning_lrsched.schedules.clocks import STEP, TIME
-from lightning_lrsched.schedules.durations import DurationLike, parse_duration, positive_duration
-from lightning_lrsched.schedules.run import Run
+from lightning_lrsched.range_test.search import DEFAULT_TRIALS
+from lightning_lrsched.schedules.base import Span
+from lightning_lrsched.schedules.clocks import STEP, TIME, RunSize
+from lightning_lrsched.schedules.durations import DurationLike, as_positive_duration, parse_duration
 
-MOST_POINTS = 1_000_000
-MOST_TRIALS = 100
-_USUAL_MAX_LR, _HIGHEST_LR = 10.0, 1000.0  # without a `max_lr`: where the sweep ends, and how far `auto` may go on
-_USUAL_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
+_MAX_POINTS = 1_000_000
+MAX_TRIALS = 100
+_DEFAULT_MAX_LR, _HIGHEST_LR = 10.0, 1000.0  # without a `max_lr`: where the sweep ends, and how far `auto` may go on
+_SCORES = re.compile(
+    r"acc|accuracy|top\d|f1|auc|auroc|m?ap|m?iou|precision|recall|bleu|rouge\w*|psnr|ssim|r2|reward|spearman|pearson"
+)
+_COSTS = re.compile(r"loss|err|error|nll|mse|rmse|mae|perplexity|ppl|wer|cer|neg|negative|minus")
+_DEFAULT_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
 
 
 def _one_of(*choices: str, **aliases: str) -> Callable[[str, Any], str]:
-    return partial(choice, choices=choices, aliases=aliases)
+    return partial(as_choice, choices=choices, aliases=aliases)
 
 
 def _method(name: str, value: Any) -> Any:
-    value = imported(name, value) if is_path(value) else value
-    return value if callable(value) else choice(name, value, ["auto", *RULES], {"steepest": "steep", "min": "minimum"})
+    value = import_object(name, value) if is_import_path(value) else value
+    return (
+        value if callable(value) else as_choice(name, value, ["auto", *RULES], {"steepest": "steep", "min": "minimum"})
+    )
 
 
 def _threshold(name: str, value: Any) -> float | str | None:
-    word = str(plain(value)).strip().lower()
+    word = str(to_builtin(value)).strip().lower()
     if word in ("none", "off", "false"):  # YAML reads `off` as False
         return None
     return (
-        choice(name, word, ["auto"], {"on": "auto", "true": "auto"}) if word.isalpha() else number(name, value, low=1)
+        as_choice(name, word, ["auto"], {"on": "auto", "true": "auto"})
+        if word.isalpha()
+        else as_float(name, value, low=1)
     )
 
 
 def _apply(name: str, value: Any) -> bool | str:
-    if str(plain(value)).strip().lower() == "always":
+    if str(to_builtin(value)).strip().lower() == "always":
         return "always"
     try:
-        return flag(name, value)
+        return as_bool(name, value)
     except ValueError:
         raise ValueError(f"`{name}` must be true or false, or 'always', got {value!r}.") from None
 
 
 def _epochs(name: str, value: Any) -> list[int]:
-    return sorted({_count(name, epoch) for epoch in listed(value)})
+    return sorted({_count(name, epoch) for epoch in as_tuple(value)})
 
 
 def _option(default: Any, read: Callable[[str, Any], Any]) -> Any:
@@ -80,51 +84,51 @@ def _option(default: Any, read: Callable[[str, Any], Any]) -> Any:
 
 
 _Named = str | type[Callback] | Callback
-_count = partial(whole, low=0)
+_count = partial(as_int, low=0)
 
 
 @dataclass
 class Settings:
-    """What `LRRangeTestCallback` and `find_lr` take. The callback's docstring says what each option means."""
+    """The arguments of `LRRangeTestCallback`, whose docstring says what each one means."""
 
-    min_lr: float = _option(1e-7, positive)
-    max_lr: float | None = _option(None, optional(positive))
-    num_steps: DurationLike = _option(100, positive_duration)
+    min_lr: float = _option(1e-7, as_positive)
+    max_lr: float | None = _option(None, optional(as_positive))
+    num_steps: DurationLike = _option(100, as_positive_duration)
     _: KW_ONLY
     mode: Literal["exponential", "linear", "power"] | str = _option(
         "exponential", _one_of("exponential", "linear", "power", exp="exponential")
     )
     method: str | Callable[..., float | None] = _option("auto", _method)
-    trials: Count | None = _option(None, optional(partial(whole, low=0, high=MOST_TRIALS)))
+    trials: Count | None = _option(None, optional(partial(as_int, low=0, high=MAX_TRIALS)))
     budget: DurationLike | None = _option(None, optional(read_budget))
     apply: bool | Literal["always"] | str = _option(False, _apply)
-    stop_after: bool = _option(False, flag)
+    stop_after: bool = _option(False, as_bool)
     on_failure: Literal["warn", "error"] | str = _option(
         "warn", _one_of("warn", "error", warning="warn", **{"raise": "error"})
     )
-    monitor: str | None = _option(None, optional(text))
+    monitor: str | None = _option(None, optional(as_str))
     monitor_mode: Literal["min", "max"] | str = _option(
         "min", _one_of("min", "max", minimize="min", minimise="min", maximize="max", maximise="max")
     )
-    optimizer_idx: Count | Sequence[Count] | str = _option(0, read_optimizer_idx)
-    power: float = _option(5.0, positive)
-    updates_per_point: Count = _option(1, partial(whole, high=MOST_POINTS))
-    trial_steps: Count | None = _option(None, optional(partial(whole, low=4, high=MOST_POINTS)))
+    optimizer_idx: Count | Sequence[Count] | str = _option(0, as_optimizer_idx)
+    power: float = _option(5.0, as_positive)
+    updates_per_point: Count = _option(1, partial(as_int, high=_MAX_POINTS))
+    trial_steps: Count | None = _option(None, optional(partial(as_int, low=4, high=_MAX_POINTS)))
     dataloader: Any = None
-    momentum: float | None = _option(None, optional(partial(number, high=1)))
+    momentum: float | None = _option(None, optional(partial(as_float, high=1)))
     loss_source: Literal["training", "validation"] | str = _option(
         "training", _one_of("training", "validation", train="training", val="validation")
     )
     val_batches: Count = _option(8, _count)
     smoothing: Literal["debiased", "plain"] | str = _option("debiased", _one_of("debiased", "plain"))
-    smoothing_weight: float | None = _option(None, optional(partial(positive, high=1)))
+    smoothing_weight: float | None = _option(None, optional(partial(as_positive, high=1)))
     early_stop_threshold: float | bool | str | None = _option("auto", _threshold)
     min_points: Count = _option(5, _count)
     skip_start: Count = _option(0, _count)
     skip_end: Count = _option(0, _count)
     at_epochs: Count | Sequence[Count] = _option(0, _epochs)
     checkpoint_dir: str | os.PathLike[str] | None = None
-    with_callbacks: Sequence[_Named] | _Named | None = _option(None, read_entries)
+    with_callbacks: Sequence[_Named] | _Named | None = _option(None, as_callback_entries)
 
     def __post_init__(self) -> None:
         check_sizes(vars(self) | {"dataloader": None})
@@ -141,44 +145,28 @@ class Settings:
             raise ValueError("`loss_source='validation'` needs `val_batches` of 1 or more.")
         if not self.at_epochs:
             raise ValueError("`at_epochs` is empty, so the test would never run. Write `at_epochs=[0]`.")
-        if parse_duration(self.num_steps).measured_on is TIME:
+        if parse_duration(self.num_steps).measured_clock is TIME:
             raise ValueError(
                 f"`num_steps={self.num_steps!r}` is a time. To limit the test's time, pass it as `budget`."
             )
         if parse_duration(self.num_steps).unit in ("tick", "step"):
-            self.points(Run())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"version": 2}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Until version 2, `max_lr=10` and `trials=5` were the defaults, and meant what None means now."""
-        vars(self).update(state)
-        if vars(self).pop("version", 1) == 1:
-            self.max_lr = None if self.max_lr == _USUAL_MAX_LR else self.max_lr
-            self.trials = None if self.trials == USUAL_TRIALS else self.trials
+            self.points(RunSize())
 
     @property
     def epochs(self) -> tuple[int, ...]:
         """The epochs at whose start the test runs, in order."""
-        return listed(self.at_epochs)
+        return as_tuple(self.at_epochs)
 
     @property
-    def reach(self) -> Reach:
-        """The optimizers that it tests."""
-        return Reach(read_optimizer_idx("optimizer_idx", self.optimizer_idx))
-
-    def tested(self, optimizers: Sequence[Optimizer]) -> dict[int, Rates]:
-        """Their rates, by index."""
-        return {index: Rates.of(optimizers, index) for index in self.reach.indices(len(optimizers))}
+    def selector(self) -> GroupSelector:
+        return GroupSelector(as_optimizer_idx("optimizer_idx", self.optimizer_idx))
 
     @property
     def callback_entries(self) -> tuple[Any, ...]:
-        """The entries of `with_callbacks`."""
-        return listed(self.with_callbacks or ())
+        return as_tuple(self.with_callbacks or ())
 
     def is_default(self, name: str) -> bool:
-        """Whether the user has left that option to the test. By value, since a saved config spells out every one."""
+        """Return whether the option has its default value. A saved config spells out every default."""
         return bool(getattr(self, name) == getattr(Settings, name))
 
     def applies(self, suggestion: float | None, reliable: bool) -> bool:
@@ -191,9 +179,9 @@ class Settings:
         return self.method == "auto" and self.trials != 0
 
     @property
-    def most_trials(self) -> int:
-        """The trials of a round without a budget."""
-        return USUAL_TRIALS if self.trials is None else self.trials
+    def max_trials(self) -> int:
+        """The number of trials in a round without a budget."""
+        return DEFAULT_TRIALS if self.trials is None else self.trials
 
     @property
     def validates(self) -> bool:
@@ -208,7 +196,7 @@ class Settings:
     @property
     def last_lr(self) -> float:
         """The rate at which the sweep is planned to end."""
-        return self.max_lr or _USUAL_MAX_LR
+        return self.max_lr or _DEFAULT_MAX_LR
 
     @property
     def highest_lr(self) -> float:
@@ -216,25 +204,44 @@ class Settings:
         is_open = self.searches and self.mode == "exponential" and self.max_lr is None
         return _HIGHEST_LR if is_open else self.last_lr
 
-    def points(self, run: Run, sizes: Sizes | None = None) -> int:
-        """The points of the sweep. A duration with a unit counts the updates of all points together."""
+    def points(self, run: RunSize, sizes: BatchMeasurer | None = None) -> int:
+        """Return the points of the sweep. A duration with a unit counts the updates of all points together."""
         amount, unit = length = parse_duration(self.num_steps)
         run = run.as_automatic()
         if unit == "share" and STEP.length(run) is None:
             raise ValueError(f"`num_steps={self.num_steps!r}` needs a run of known length. Write a number of points.")
         given = self.num_steps
-        if length.measured_on and sizes:  # by the size of the first batch
-            given = f"{math.ceil(amount / sizes.first(length.measured_on))} batches"
+        if length.measured_clock and sizes:  # by the size of the first batch
+            given = f"{math.ceil(amount / sizes.first(length.measured_clock))} batches"
         updates = Span(STEP.length(run), run=run).count(given)
         points = int(amount) if unit == "tick" else -(-updates // self.updates_per_point)
-        if not 2 <= points <= MOST_POINTS:
+        if not 2 <= points <= _MAX_POINTS:
             raise ValueError(
-                f"`num_steps={self.num_steps!r}` is {points} point(s), but a sweep has from 2 to {MOST_POINTS:,}."
+                f"`num_steps={self.num_steps!r}` is {points} point(s), but a sweep has from 2 to {_MAX_POINTS:,}."
                 " 100 is usual."
             )
         return points
 
     def smoother(self) -> Smoother:
-        """A fresh running average."""
         debiased = self.smoothing == "debiased"
-        return Smoother(self.smoothing_weight or _USUAL_WEIGHT[self.smoothing], debiased)
+        return Smoother(self.smoothing_weight or _DEFAULT_WEIGHT[self.smoothing], debiased)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+\d?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
+
+
+def names_a_score(name: str) -> bool:
+    """Return whether a higher value is better, by the sound of its name."""
+    return any(map(_SCORES.fullmatch, _words(name))) and not any(map(_COSTS.fullmatch, _words(name)))
+
+
+def check_monitor_mode(settings: Settings) -> str | None:
+    """Return a warning if the monitor's name says that `monitor_mode` is the wrong way round."""
+    words = _words(settings.monitor or "")
+    is_cost, is_score = (any(map(kind.fullmatch, words)) for kind in (_COSTS, _SCORES))
+    if settings.monitor_mode == "min" and names_a_score(settings.monitor or ""):
+        return f"`monitor={settings.monitor!r}` is read as a loss. If higher is better, set `monitor_mode='max'`."
+    if settings.monitor_mode == "max" and is_cost and not is_score and not {"neg", "negative", "minus"} & set(words):
+        return f"`monitor={settings.monitor!r}` is read as a score. If lower is better, set `monitor_mode='min'`."
+    return None

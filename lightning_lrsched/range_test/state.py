@@ -1,44 +1,67 @@
-"""The checkpoint state of `LRRangeTestCallback`: what it must hold."""
+"""What `LRRangeTestCallback` keeps of a run, and its form in a checkpoint."""
 
 import math
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_lrsched._arguments import check_fields, check_version
+from lightning_lrsched._optim.carryover import BaseLRChange
+from lightning_lrsched.range_test.apply import AppliedLR
+from lightning_lrsched.range_test.hyperparameters import ModuleLRs
+from lightning_lrsched.range_test.result import RangeTestResult
 
-STATE_VERSION = 3
-
-_FIELDS: dict[int, dict[str, Any]] = {1: {"results": list, "module_rates": dict}}
-_FIELDS[2] = _FIELDS[1] | {"applied": (dict, type(None))}
-_FIELDS[3] = _FIELDS[1] | {"applied": dict}
-
-
-def check_state(state: Mapping[str, Any]) -> None:
-    """Raise, naming the field, unless the state can be read whole."""
-    what = "The checkpoint's `LRRangeTestCallback` state"
-    check_version(what, state, STATE_VERSION)
-    check_fields(what, state, _FIELDS[state["version"]])
-    applied = applied_rates(state, 0)
-    is_sound = {
-        "results": all(isinstance(text, str) for text in state["results"]),
-        "module_rates": all(map(_are_numbers, state["module_rates"].values())),
-        "applied": all(_are_rates(each) and each.keys() == {"built_at", "applied"} for each in applied.values()),
-    }
-    for name in is_sound:
-        if not is_sound[name]:
-            raise ValueError(f"{what} is damaged: its `{name}` is {reprlib.repr(state[name])}.")
+STATE_VERSION = 3  # no release wrote version 2
 
 
-def applied_rates(state: Mapping[str, Any], index: int) -> dict[int, Any]:
-    """What an `Upkeep` needs, by optimizer. Before version 3 it was for the one at `index`."""
-    applied = state.get("applied")
-    return {} if not applied else dict(applied) if state["version"] >= 3 else {index: applied}
+@dataclass
+class RangeTestState:
+    """The results of a run's tests, and what `apply` has made of them.
+
+    Attributes:
+        module_lrs: The values that were written to the module.
+        applied: An `AppliedLR` for each tested optimizer that has groups without a schedule of ours.
+        built_at: The largest base rate of those groups, before a checkpoint was loaded into them.
+    """
+
+    results: list[RangeTestResult] = field(default_factory=list)
+    module_lrs: ModuleLRs = field(default_factory=dict)
+    applied: dict[int, AppliedLR] = field(default_factory=dict)
+    built_at: dict[int, float] = field(default_factory=dict)
+
+    def applied_lrs(self) -> list[float]:
+        # A result of release 0.2 does not say whether it was applied.
+        return [result.suggestion for result in self.results if result.suggestion and result.applied is not False]
+
+    def as_data(self) -> dict[str, Any]:
+        changes = {index: each.change for index, each in self.applied.items() if each.change.current}
+        applied = {index: {"built_at": each.built_at, "applied": each.current} for index, each in changes.items()}
+        results = [result.to_json() for result in self.results]
+        return {"version": STATE_VERSION, "results": results, "module_rates": self.module_lrs, "applied": applied}
+
+    def load(self, data: Mapping[str, Any]) -> None:
+        """Load the state of this or an earlier release. Raise, naming the field, unless it can be read whole."""
+        what = "The checkpoint's `LRRangeTestCallback` state"
+        check_version(what, data, STATE_VERSION)
+        data = {**data, "applied": {}} if data["version"] == 1 else data
+        check_fields(what, data, {"results": list, "module_rates": dict, "applied": dict})
+        is_sound = {
+            "results": all(isinstance(text, str) for text in data["results"]),
+            "module_rates": all(map(_are_lrs, data["module_rates"].values())),
+            "applied": all(
+                _are_lrs(each) and each.keys() == {"built_at", "applied"} for each in data["applied"].values()
+            ),
+        }
+        for name in is_sound:
+            if not is_sound[name]:
+                raise ValueError(f"{what} is damaged: its `{name}` is {reprlib.repr(data[name])}.")
+        self.results, self.module_lrs = list(map(RangeTestResult.from_json, data["results"])), data["module_rates"]
+        changes = {index: BaseLRChange(each["built_at"], each["applied"]) for index, each in data["applied"].items()}
+        self.applied = {index: AppliedLR(change) for index, change in changes.items()}
 
 
-def _are_numbers(values: Any) -> bool:
-    return isinstance(values, dict) and all(isinstance(value, (int, float)) for value in values.values())
-
-
-def _are_rates(rates: Any) -> bool:
-    return _are_numbers(rates) and all(0 <= rate < math.inf for rate in rates.values())
+def _are_lrs(values: Any) -> bool:
+    return isinstance(values, dict) and all(
+        isinstance(lr, (int, float)) and 0 <= lr < math.inf for lr in values.values()
+    )

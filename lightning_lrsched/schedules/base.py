@@ -1,17 +1,17 @@
-"""What every curve is, and the stretch of a run that it is laid over."""
+"""The base class of curves, and the stretch of a run that a curve covers."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from lightning_lrsched._arguments import check_sizes, whole
-from lightning_lrsched.schedules.clocks import CLOCKS, GLOBAL_STEP, STEP
-from lightning_lrsched.schedules.durations import LONGEST, DurationLike, parse_duration
-from lightning_lrsched.schedules.run import Run, UnknownLengthError
+from lightning_lrsched._arguments import as_choice, as_int, check_sizes
+from lightning_lrsched.schedules.clocks import CLOCKS, GLOBAL_STEP, MAX_DURATION, STEP, RunSize, UnknownLengthError
+from lightning_lrsched.schedules.durations import DurationLike, parse_duration
 
-MOST_POINTS = 10_000_000  # of a curve that is listed
+MAX_LISTED_POINTS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Span:
     length: int | None
     lead: int = 0
     clock: str = "step"
-    run: Run = field(default_factory=Run)
+    run: RunSize = field(default_factory=RunSize)
 
     @property
     def ticks(self) -> int:
-        """The length, for a curve that cannot do without it."""
+        """Return `length`, or raise an error that says why it is unknown."""
         if self.length is None:
             clock = CLOCKS[self.clock]
             raise UnknownLengthError(
@@ -39,12 +39,12 @@ class Span:
         return self.length
 
     def progress(self, tick: float) -> float:
-        """How far `tick` is through the span, from 0 to 1."""
+        """Return how far `tick` is through the span, from 0 to 1."""
         ticks = self.length or self.ticks  # spares a call at each tick
         return tick / ticks if tick < ticks else 1.0
 
     def count(self, duration: DurationLike) -> int:
-        """A duration in ticks, rounded up. A share is one of this span."""
+        """Return a duration in ticks, rounded up. A percentage refers to this span."""
         amount, unit = parse_duration(duration)
         if unit == "share":
             return math.ceil(amount * self.ticks)
@@ -64,12 +64,12 @@ class Span:
         return ticks
 
     def place(self, duration: DurationLike) -> int:
-        """The tick of this span that lies `duration` after the start of the warmup."""
+        """Return the tick of this span that lies `duration` after the start of the warmup."""
         amount, unit = parse_duration(duration)
         return (math.ceil(amount * (self.lead + self.ticks)) if unit == "share" else self.count(duration)) - self.lead
 
     def part(self, length: int | None) -> "Span":
-        """The span of one phase, which counts its own time."""
+        """Return the span of one phase, whose ticks count from its own start."""
         return replace(self, length=length, lead=0)
 
 
@@ -90,39 +90,59 @@ class Schedule(ABC):
 
     @abstractmethod
     def value(self, tick: float, span: Span) -> float:
-        """The value in force after `tick` ticks of `span`."""
+        """Return the value after `tick` ticks of `span`."""
 
     def values(self, total: int) -> list[float]:
-        """The values at ticks 0 to `total` of a run of that many ticks."""
-        total = whole("total", total, low=0, high=MOST_POINTS)
+        """Return the values at ticks 0 to `total` of a run of that many ticks."""
+        total = as_int("total", total, low=0, high=MAX_LISTED_POINTS)
         span = Span(total)
         return [self.value(tick, span) for tick in range(total + 1)]
 
     def _factor(self, base: float, tick: float, span: Span) -> float:
-        """What a group's base is multiplied by."""
+        """Return the factor for a group with this base rate."""
         return self.value(tick, span)
 
     def _bounds(self, span: Span) -> tuple[float, float]:
-        """The lowest and highest value. Sampled, which is exact for a curve that only rises or only falls."""
-        last = LONGEST if span.length is None else span.length
+        """Return the lowest and highest value. Sampling is exact for a curve that only rises or only falls."""
+        last = MAX_DURATION if span.length is None else span.length
         values = [self.value(tick, span) for tick in {last * i // 256 for i in range(257)}]
         return min(values), max(values)
 
     def _last_value(self) -> float:
-        """What it comes to in the end, or 0 if it does not say."""
+        """Return the value at which the curve ends, or 0 if it has no `end`."""
         end = getattr(self, "end", None)
         return end if isinstance(end, (int, float)) else 0.0
 
-    def _try_out(self, span: Span) -> None:
+    def _require_known_length(self, span: Span) -> None:
         """Raise `UnknownLengthError` if any part of the curve needs more than `span` tells."""
         self._factor(1.0, 0, span)
 
-    def _check(self, span: Span) -> None:  # noqa: B027
+    def _check_fits(self, span: Span) -> None:  # noqa: B027
         """Raise if the curve's own durations do not fit into `span`."""
 
-    def _clean(self, **readers: Callable[[str, Any], Any]) -> None:
-        """Pass each named field through its reader. Frozen dataclasses call this from `__post_init__`."""
+    def _convert_fields(self, **readers: Callable[[str, Any], Any]) -> None:
+        """Pass each named field through its converter. Frozen dataclasses call this from `__post_init__`."""
         for name, read in readers.items():
             label, value = f"{type(self).__name__}.{name}", getattr(self, name)
             check_sizes({label: value})
             object.__setattr__(self, name, read(label, value))
+
+
+# The share of a fall that is left at progress q.
+FALLS: dict[str, Callable[[float], float]] = {
+    "linear": lambda q: 1 - q,
+    "cosine": lambda q: (1 + math.cos(math.pi * q)) / 2,
+    "half_cosine": lambda q: 1 - math.sin(math.pi * q / 2),
+    "sqrt": lambda q: 1 - math.sqrt(q),
+}
+_SPELLINGS = {"cos": "cosine", "half_cos": "half_cosine", "1-sqrt": "sqrt"}
+
+
+def easing_choice(*names: str) -> Callable[[str, Any], str]:
+    """Return a converter for an argument that takes one of these names of `FALLS`."""
+    return partial(as_choice, choices=names, aliases={word: name for word, name in _SPELLINGS.items() if name in names})
+
+
+def lerp(start: float, end: float, weight: float) -> float:
+    """Interpolate linearly, with exact values at both ends."""
+    return end if weight == 1 else start + (end - start) * weight

@@ -10,33 +10,33 @@ from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any
 
-from lightning_lrsched._arguments import DEEPEST, Count, listed, share, whole
+from lightning_lrsched._arguments import MAX_DEPTH, Count, as_fraction, as_int, as_tuple
 from lightning_lrsched.schedules.base import Schedule, Span
-from lightning_lrsched.schedules.durations import DurationLike, duration, parse_duration, positive_duration
+from lightning_lrsched.schedules.durations import DurationLike, as_duration, as_positive_duration, parse_duration
 from lightning_lrsched.schedules.names import as_schedule
 
-MOST_PARTS = 1000
+MAX_PARTS = 1000
 
 
 class _Composed(Schedule):
     @property
     @abstractmethod
     def _parts(self) -> Sequence[Schedule]:
-        """The curves directly inside this one."""
+        """Return the curves directly inside this curve."""
 
     @cached_property
     def _size(self) -> tuple[int, int]:
-        """(depth, number of curves)."""
+        """Return the depth of the nesting, and the number of curves."""
         sizes = [part._size if isinstance(part, _Composed) else (0, 1) for part in self._parts]
         return 1 + max(depth for depth, _ in sizes), sum(count for _, count in sizes)
 
     def _last_value(self) -> float:
         return self._parts[-1]._last_value()
 
-    def _refuse_absurd_size(self) -> None:
-        if self._size[0] > DEEPEST or self._size[1] > MOST_PARTS:
+    def _check_size(self) -> None:
+        if self._size[0] > MAX_DEPTH or self._size[1] > MAX_PARTS:
             raise ValueError(
-                f"A schedule may nest {DEEPEST} deep and hold {MOST_PARTS} curves; this one nests {self._size[0]} deep"
+                f"A schedule may nest {MAX_DEPTH} deep and hold {MAX_PARTS} curves; this one nests {self._size[0]} deep"
                 f" and holds {self._size[1]}. Use `Repeat`, `Piecewise` or a function."
             )
 
@@ -78,23 +78,23 @@ class Chain(_Composed):
     lengths: Sequence[DurationLike]
 
     def __post_init__(self) -> None:
-        self._clean(
-            phases=lambda name, phases: tuple(as_schedule(phase, name=name) for phase in listed(phases)),
-            lengths=lambda name, lengths: tuple(duration(name, length) for length in listed(lengths)),
+        self._convert_fields(
+            phases=lambda name, phases: tuple(as_schedule(phase, name=name) for phase in as_tuple(phases)),
+            lengths=lambda name, lengths: tuple(as_duration(name, length) for length in as_tuple(lengths)),
         )
         if not self.phases or len(self.phases) - len(self.lengths) not in (0, 1):
             raise ValueError(
                 f"`Chain` has {len(self.phases)} phases and {len(self.lengths)} lengths."
                 " Give each phase a length, or each but the last."
             )
-        self._refuse_absurd_size()
+        self._check_size()
 
     @cached_property
     def _parts(self) -> Sequence[Schedule]:
         return [as_schedule(phase) for phase in self.phases]
 
     def _layout(self, span: Span) -> list[tuple[Schedule, int, Span]]:
-        """(curve, first tick, span) of each phase that has a length."""
+        """Return (curve, first tick, span) of each phase that has a length."""
         laid = _lay_out_phases(tuple(self.lengths), len(self.phases), span)
         return [(self._parts[index], first, part) for index, first, part in laid]
 
@@ -107,14 +107,14 @@ class Chain(_Composed):
         lows, highs = zip(*(curve._bounds(part) for curve, _, part in self._layout(span)), strict=True)
         return min(lows), max(highs)
 
-    def _try_out(self, span: Span) -> None:
+    def _require_known_length(self, span: Span) -> None:
         for curve, _, part in self._layout(span):
             curve.value(0, part)
-            curve._try_out(part)
+            curve._require_known_length(part)
 
-    def _check(self, span: Span) -> None:
+    def _check_fits(self, span: Span) -> None:
         for curve, first, part in self._layout(span):
-            curve._check(part)
+            curve._check_fits(part)
             if span.length is not None and first + (part.length or 0) > span.length:
                 raise ValueError(
                     f"The `Chain` lengths {list(self.lengths)} are longer than the {span.length} ticks that they have."
@@ -144,16 +144,16 @@ class Repeat(_Composed):
     def __post_init__(self) -> None:
         if (self.times is None) == (self.every is None):
             raise ValueError("`Repeat` takes one of `times` and `every`, such as `times=3` or `every='2 epochs'`.")
-        self._clean(schedule=lambda name, schedule: as_schedule(schedule, name=name), decay=share)
-        self._clean(**({"times": whole} if self.every is None else {"every": positive_duration}))
-        self._refuse_absurd_size()
+        self._convert_fields(schedule=lambda name, schedule: as_schedule(schedule, name=name), decay=as_fraction)
+        self._convert_fields(**({"times": as_int} if self.every is None else {"every": as_positive_duration}))
+        self._check_size()
 
     @cached_property
     def _parts(self) -> Sequence[Schedule]:
         return [as_schedule(self.schedule)]
 
     def _round(self, tick: float, span: Span) -> tuple[int, int, int]:
-        """(index, first tick, length) of the round that holds `tick`."""
+        """Return (index, first tick, length) of the round that holds `tick`."""
         inside = int(tick if span.length is None else max(min(tick, span.length - 1), 0))
         if self.every is not None:
             length = max(span.count(self.every), 1)
@@ -172,12 +172,12 @@ class Repeat(_Composed):
         low, high = self._parts[0]._bounds(span.part(self._round(0, span)[2]))
         return low * self.decay ** self._round(span.length or 0, span)[0], high
 
-    def _try_out(self, span: Span) -> None:
+    def _require_known_length(self, span: Span) -> None:
         self.value(0, span)
-        self._parts[0]._try_out(span.part(self._round(0, span)[2]))
+        self._parts[0]._require_known_length(span.part(self._round(0, span)[2]))
 
-    def _check(self, span: Span) -> None:
-        self._parts[0]._check(span.part(self._round(0, span)[2]))
+    def _check_fits(self, span: Span) -> None:
+        self._parts[0]._check_fits(span.part(self._round(0, span)[2]))
 
 
 # Hydra checks the fields of a dataclass in a list, and refuses a union with a class. LightningCLI reads `__init__`.

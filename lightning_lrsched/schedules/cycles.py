@@ -6,30 +6,37 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
 
-from lightning_lrsched._arguments import Count, check_sizes, choice, flag, level, number, positive, share, whole
-from lightning_lrsched.schedules.base import Schedule, Span
-from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH
-from lightning_lrsched.schedules.durations import LONGEST
-from lightning_lrsched.schedules.easing import FALLS, easing, mix
-from lightning_lrsched.schedules.run import UnknownLengthError
+from lightning_lrsched._arguments import (
+    Count,
+    as_bool,
+    as_choice,
+    as_float,
+    as_fraction,
+    as_int,
+    as_multiplier,
+    as_positive,
+    check_sizes,
+)
+from lightning_lrsched.schedules.base import FALLS, Schedule, Span, easing_choice, lerp
+from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH, MAX_DURATION, UnknownLengthError
 
-MOST_CYCLES = 10_000
+MAX_CYCLES = 10_000
 
 
 @dataclass(frozen=True)
-class _ThereAndBack(Schedule):
+class _RiseAndFall(Schedule):
     end: float = 0.1
     peak: float = 1.0
 
     def __post_init__(self) -> None:
-        self._clean(end=level, peak=level)
+        self._convert_fields(end=as_multiplier, peak=as_multiplier)
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.end, self.peak), max(self.end, self.peak)
 
 
 @dataclass(frozen=True)
-class Triangular(_ThereAndBack):
+class Triangular(_RiseAndFall):
     """Straight from `end` to `peak` over ceil(T / 2) ticks, and back at the same slope.
 
     >>> Triangular(end=0).values(4)
@@ -42,11 +49,11 @@ class Triangular(_ThereAndBack):
 
     def value(self, tick: float, span: Span) -> float:
         half = max((span.ticks + 1) // 2, 1)
-        return mix(self.peak, self.end, abs(min(tick, span.ticks) - half) / half)
+        return lerp(self.peak, self.end, abs(min(tick, span.ticks) - half) / half)
 
 
 @dataclass(frozen=True)
-class Trapezoid(_ThereAndBack):
+class Trapezoid(_RiseAndFall):
     """Straight from `end` to `peak` by the share `rise_until`, flat until `hold_until`, then straight back.
 
     >>> Trapezoid(end=0, rise_until=0.25, hold_until=0.5).values(4)
@@ -63,14 +70,14 @@ class Trapezoid(_ThereAndBack):
     hold_until: float | str = 0.6
 
     def __post_init__(self) -> None:
-        self._clean(end=level, peak=level, rise_until=share, hold_until=share)
-        self._clean(hold_until=partial(number, low=float(self.rise_until), high=1))
+        self._convert_fields(end=as_multiplier, peak=as_multiplier, rise_until=as_fraction, hold_until=as_fraction)
+        self._convert_fields(hold_until=partial(as_float, low=float(self.rise_until), high=1))
 
     def value(self, tick: float, span: Span) -> float:
         progress, risen, held = span.progress(tick), float(self.rise_until), float(self.hold_until)
         if progress < risen:
-            return mix(self.end, self.peak, progress / risen)
-        return self.peak if progress <= held else mix(self.peak, self.end, (progress - held) / (1 - held))
+            return lerp(self.end, self.peak, progress / risen)
+        return self.peak if progress <= held else lerp(self.peak, self.end, (progress - held) / (1 - held))
 
 
 @dataclass(frozen=True)
@@ -106,10 +113,19 @@ class OneCycle(Schedule):
     three_phase: bool | None = None
 
     def __post_init__(self) -> None:
-        self._clean(start=level, end=level, peak=level, peak_at=share, rise_exponent=positive, fall_exponent=positive)
-        self._clean(rise=easing("linear", "cosine"), fall=easing("linear", "cosine", "half_cosine"))
+        self._convert_fields(
+            start=as_multiplier,
+            end=as_multiplier,
+            peak=as_multiplier,
+            peak_at=as_fraction,
+            rise_exponent=as_positive,
+            fall_exponent=as_positive,
+        )
+        self._convert_fields(
+            rise=easing_choice("linear", "cosine"), fall=easing_choice("linear", "cosine", "half_cosine")
+        )
         if self.three_phase is not None:
-            self._clean(three_phase=flag)
+            self._convert_fields(three_phase=as_bool)
         if self._has_three_phases and float(self.peak_at) > 0.5:
             raise ValueError(
                 f"With three phases the fall is as long as the rise, so `peak_at={self.peak_at}` does not fit."
@@ -127,7 +143,7 @@ class OneCycle(Schedule):
             return self.end
         if tick < top:
             risen = 1 - FALLS[self.rise](tick / top)
-            return mix(self.start, self.peak, _bend(risen, tick / top, self.rise, self.rise_exponent))
+            return lerp(self.start, self.peak, _bend(risen, tick / top, self.rise, self.rise_exponent))
         if not self._has_three_phases:
             return self._falling(self.peak, self.end, (tick - top) / (total - top))
         if tick < 2 * top:
@@ -135,7 +151,7 @@ class OneCycle(Schedule):
         return self._falling(self.start, self.end, (tick - 2 * top) / (total - 2 * top))
 
     def _falling(self, high: float, low: float, progress: float) -> float:
-        return mix(low, high, _bend(FALLS[self.fall](progress), progress, self.fall, self.fall_exponent))
+        return lerp(low, high, _bend(FALLS[self.fall](progress), progress, self.fall, self.fall_exponent))
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.start, self.peak, self.end), max(self.start, self.peak, self.end)
@@ -176,9 +192,11 @@ class CosineRestarts(Schedule):
 
     def __post_init__(self) -> None:
         check_sizes({"CosineRestarts.cycles": self.cycles})
-        self._clean(start=level, end=level, growth=partial(number, low=1, high=100), decay=share)
+        self._convert_fields(
+            start=as_multiplier, end=as_multiplier, growth=partial(as_float, low=1, high=100), decay=as_fraction
+        )
         named = str(self.cycles).strip().isalpha()
-        self._clean(cycles=partial(choice, choices=["auto"]) if named else partial(whole, high=MOST_CYCLES))
+        self._convert_fields(cycles=partial(as_choice, choices=["auto"]) if named else partial(as_int, high=MAX_CYCLES))
 
     def value(self, tick: float, span: Span) -> float:
         total, cycles = span.ticks, self._count(span)
@@ -196,7 +214,7 @@ class CosineRestarts(Schedule):
             # The margin keeps a restart that is due on a whole tick from slipping to the next by rounding.
             cycle = bisect_right(range(cycles), tick * (1 + 1e-12), key=start_of) - 1
             progress = max(tick - start_of(cycle), 0) / (start_of(cycle + 1) - start_of(cycle))
-        return mix(self.end, self.start, FALLS["cosine"](progress) * self.decay**cycle)
+        return lerp(self.end, self.start, FALLS["cosine"](progress) * self.decay**cycle)
 
     def _count(self, span: Span) -> int:
         if self.cycles != "auto":
@@ -206,7 +224,7 @@ class CosineRestarts(Schedule):
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.start, self.end), max(self.start, self.end)
 
-    def _check(self, span: Span) -> None:
+    def _check_fits(self, span: Span) -> None:
         if self._count(span) * math.log10(self.growth) > 100:
             raise ValueError(f"`growth={self.growth}` leaves the first cycles no length. Write fewer `cycles`.")
 
@@ -219,7 +237,7 @@ class _UnknownCyclesError(UnknownLengthError):
 def _automatic_cycles(span: Span) -> int:
     first = EPOCH.convert(Fraction(span.lead), CLOCKS[span.clock], span.run)
     last = EPOCH.convert(Fraction(span.lead + span.ticks), CLOCKS[span.clock], span.run)
-    is_still_open = span.lead + span.ticks >= LONGEST  # a total that only the run's pace will tell
+    is_still_open = span.lead + span.ticks >= MAX_DURATION  # a total that only the run's pace will tell
     if first is None or last is None or is_still_open:
         raise _UnknownCyclesError(
             "`cosine_restarts` picks its cycles from the number of epochs, which is unknown in this run."

@@ -1,4 +1,4 @@
-"""Curves and settings as plain data, which a resume compares, and that data in words."""
+"""Describe curves and settings as plain data, which a resume compares, and as text."""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -9,11 +9,11 @@ from lightning_lrsched.schedules.base import Schedule
 from lightning_lrsched.schedules.clocks import CLOCKS
 
 _CLOCK_OF = {clock.plural: clock for clock in CLOCKS.values()}
-_MOST_SHOWN = 20  # items of a list
+_MAX_SHOWN = 20  # items of a list
 
 
 def as_data(value: Any) -> Any:
-    """Builtins that are the same in every process. Defaults are left out, so that a new option changes nothing."""
+    """Convert to builtins that are the same in every process. Defaults are left out, since options get added."""
     if is_dataclass(value):
         given = {field.name: getattr(value, field.name) for field in fields(value)}
         changed = {field.name: given[field.name] for field in fields(value) if given[field.name] != field.default}
@@ -32,18 +32,18 @@ def as_data(value: Any) -> Any:
     return {"name": type(value).__name__ if has_no_repr else repr(value)}
 
 
-def in_words(data: Any) -> str:
-    """What `as_data` made, for people."""
+def format_data(data: Any) -> str:
+    """Format the result of `as_data` for a message."""
     match data:
         case {"name": name, "options": options}:
             return f"{name}({', '.join(f'{key}={_literal(item)}' for key, item in options.items())})"
         case {"name": name}:
             return str(name)
         case {"ticks": ticks, "of": unit, "shape": shape, "start": start}:
-            return f"{_CLOCK_OF[unit].in_words(ticks)} ({shape} from {start:g})"
+            return f"{_CLOCK_OF[unit].format(ticks)} ({shape} from {start:g})"
         case {"ticks": ticks, "of": unit}:
-            return _CLOCK_OF[unit].in_words(ticks)
-        case list() if len(data) > _MOST_SHOWN:
+            return _CLOCK_OF[unit].format(ticks)
+        case list() if len(data) > _MAX_SHOWN:
             return f"[{', '.join(map(_literal, data[:3]))}, ... {len(data) - 4} more, {_literal(data[-1])}]"
         case list():
             return f"[{', '.join(map(_literal, data))}]"
@@ -51,9 +51,8 @@ def in_words(data: Any) -> str:
 
 
 def _literal(data: Any) -> str:
-    return in_words(data) if isinstance(data, (dict, list)) else repr(data)
+    return format_data(data) if isinstance(data, (dict, list)) else repr(data)
 
 
 def describe(value: Any) -> str:
-    """A curve or a function in words."""
-    return in_words(as_data(value))
+    return format_data(as_data(value))

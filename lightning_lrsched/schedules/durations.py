@@ -1,4 +1,4 @@
-"""Lengths with units, such as `"5%"`, `"2 epochs"`, `"2B tokens"` or `"90 min"`."""
+"""Parse lengths with units, such as `"5%"`, `"2 epochs"`, `"2B tokens"` or `"90 min"`."""
 
 import re
 from datetime import timedelta
@@ -6,13 +6,12 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from lightning_lrsched._arguments import choice, plain
-from lightning_lrsched.schedules.clocks import CLOCKS, SAMPLE, SECOND, TIME, TOKEN, Clock
+from lightning_lrsched._arguments import as_choice, to_builtin
+from lightning_lrsched.schedules.clocks import CLOCKS, MAX_DURATION, SAMPLE, SECOND, TIME, TOKEN, Clock
 
 # In this order, because jsonargparse takes the first type that fits, and would read the text 1:30:00 as 5400.
 DurationLike = str | int | float
 
-LONGEST = 10**15
 
 _TIMES = {"ms": SECOND // 1000, "seconds": SECOND, "minutes": 60 * SECOND, "hours": 3600 * SECOND}
 _TIMES["days"] = 24 * _TIMES["hours"]
@@ -35,33 +34,34 @@ _MULTIPLES = {
 
 _NUMBER = r"[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?"
 _PATTERN = re.compile(rf"({_NUMBER}) ?(?:({'|'.join(_MULTIPLES)})(?: |$))?([a-z]*|%)", re.ASCII)
-_GLUED = re.compile(rf"(?<=\d)([kmbt])(?=(?:{'|'.join(w for w in (*_UNITS, *_SPELLINGS) if len(w) > 2)})$)", re.ASCII)
-# Of whole things only: "1,500 epochs" is one and a half to many.
-_GROUPED = re.compile(rf"[1-9]\d{{0,2}}([, ]\d{{3}})+ ?({TOKEN.name}|{SAMPLE.name}|step)s?", re.ASCII)
-_ON_A_CLOCK_FACE = re.compile(r"(?:(\d+):)?(\d+):(\d\d):(\d\d)", re.ASCII)
+_JOINED_MULTIPLE = re.compile(
+    rf"(?<=\d)([kmbt])(?=(?:{'|'.join(w for w in (*_UNITS, *_SPELLINGS) if len(w) > 2)})$)", re.ASCII
+)
+# Only for units without fractions: "1,500 epochs" is one and a half to many.
+_WITH_SEPARATORS = re.compile(rf"[1-9]\d{{0,2}}([, ]\d{{3}})+ ?({TOKEN.name}|{SAMPLE.name}|step)s?", re.ASCII)
+_WITH_COLONS = re.compile(r"(?:(\d+):)?(\d+):(\d\d):(\d\d)", re.ASCII)
 _PARTS = "d(?:ays?)?", "h(?:ours?|rs?)?", "m(?:in(?:ute)?s?)?", "s(?:ec(?:ond)?s?)?"
 _IN_PARTS = re.compile("".join(rf"(?:(\d+) ?{unit} ?)?" for unit in _PARTS), re.ASCII)
 
 
 class Duration(NamedTuple):
-    """An exact amount of a clock (by its name), of `"share"` (of the run) or of `"tick"` (of any interval)."""
+    """An exact amount, whose unit is the name of a clock, `"share"` (of the run) or `"tick"` (of the interval)."""
 
     amount: Fraction
     unit: str
 
     @property
-    def measured_on(self) -> Clock | None:
-        """Its clock, if that is one of samples, tokens or time."""
+    def measured_clock(self) -> Clock | None:
+        """Return the clock, if the unit is samples, tokens or time."""
         return clock if (clock := CLOCKS.get(self.unit)) and clock.is_measured else None
 
     def __str__(self) -> str:
-        """As `parse_duration` reads it."""
         word, (_, size) = next(item for item in _UNITS.items() if item[1][0] == self.unit)
         return f"{float(self.amount / size):.15g} {word}"
 
 
 def _as_written(value: DurationLike | timedelta) -> DurationLike:
-    written: DurationLike = f"{value.total_seconds():.15g} s" if isinstance(value, timedelta) else plain(value)
+    written: DurationLike = f"{value.total_seconds():.15g} s" if isinstance(value, timedelta) else to_builtin(value)
     return written
 
 
@@ -78,8 +78,8 @@ def parse_duration(value: DurationLike, name: str = "duration") -> Duration:
 
 @lru_cache(maxsize=2**16)
 def _parse(written: str, name: str) -> Duration:
-    text = _GLUED.sub(r"\1 ", _in_seconds(written.lower()))
-    text = re.sub(r"(?<=\d)[, ](?=\d)", "", text) if _GROUPED.fullmatch(text) else text
+    text = _JOINED_MULTIPLE.sub(r"\1 ", _in_seconds(written.lower()))
+    text = re.sub(r"(?<=\d)[, ](?=\d)", "", text) if _WITH_SEPARATORS.fullmatch(text) else text
     match = _PATTERN.fullmatch(text) if len(written) <= 64 else None
     if match is None:
         raise ValueError(
@@ -89,10 +89,12 @@ def _parse(written: str, name: str) -> Duration:
     digits, multiple, spelling = match.groups()
     if multiple and not spelling:
         spelling = _unit_of_a_bare_multiple(name, written, digits, multiple)
-    unit, size = _UNITS[choice(f"{name} unit", spelling, _UNITS, _SPELLINGS)] if spelling else ("tick", Fraction(1))
+    unit, size = _UNITS[as_choice(f"{name} unit", spelling, _UNITS, _SPELLINGS)] if spelling else ("tick", Fraction(1))
     amount = Fraction(digits.replace("_", "")) * _MULTIPLES.get(multiple, 1) * size
-    if not 0 <= amount <= LONGEST:
-        raise ValueError(f"`{name}` cannot be negative or above {LONGEST:.0e}, got {written!r}. Write 0 or a length.")
+    if not 0 <= amount <= MAX_DURATION:
+        raise ValueError(
+            f"`{name}` cannot be negative or above {MAX_DURATION:.0e}, got {written!r}. Write 0 or a length."
+        )
     if spelling or (multiple and amount.denominator == 1):
         return Duration(amount, unit)
     if 0 < amount < 1:
@@ -105,8 +107,8 @@ def _parse(written: str, name: str) -> Duration:
 
 
 def _in_seconds(text: str) -> str:
-    """A time in several parts, such as `1h30m` or Lightning's `00:01:30:00`. Any other text stays as it is."""
-    match = _ON_A_CLOCK_FACE.fullmatch(text) or _IN_PARTS.fullmatch(text)
+    """Convert a time in several parts, such as `1h30m` or `00:01:30:00`. Any other text stays as it is."""
+    match = _WITH_COLONS.fullmatch(text) or _IN_PARTS.fullmatch(text)
     if match is None or sum(part is not None for part in match.groups()) < 2:
         return text
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
@@ -114,7 +116,7 @@ def _in_seconds(text: str) -> str:
 
 
 def _unit_of_a_bare_multiple(name: str, written: str, digits: str, multiple: str) -> str:
-    """Runs have thousands of ticks, and billions of tokens. They may have millions of either."""
+    """Return the unit of `2k` or `2B`: runs have thousands of ticks, billions of tokens, and millions of either."""
     if _MULTIPLES[multiple] == 10**6:
         readings = f"'{digits} min', or '{digits}e6 steps' or '{digits}M tokens' for {digits} million"
     elif written.endswith("b"):
@@ -125,17 +127,16 @@ def _unit_of_a_bare_multiple(name: str, written: str, digits: str, multiple: str
 
 
 class AmbiguousDurationError(ValueError):
-    """Its text shows each reading."""
+    """The duration has several readings, which the message lists."""
 
 
-def duration(name: str, value: DurationLike) -> DurationLike:
-    """Check an argument that is a duration, and keep it as it was written."""
+def as_duration(name: str, value: DurationLike) -> DurationLike:
+    """Check a duration, and return it as it was written."""
     parse_duration(value, name)
     return _as_written(value)
 
 
-def positive_duration(name: str, value: DurationLike) -> DurationLike:
-    """Check an argument that is a duration of some length."""
+def as_positive_duration(name: str, value: DurationLike) -> DurationLike:
     if parse_duration(value, name).amount == 0:
         raise ValueError(f"`{name}` must be above 0, got {value!r}. Write a length, such as '100 steps'.")
-    return duration(name, value)
+    return as_duration(name, value)

@@ -1,29 +1,42 @@
-"""From what a user passes as a curve, to the curve."""
+"""Convert what a user passes as a curve, such as a name or a function, to a `Schedule`."""
 
-import warnings
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from lightning_lrsched._arguments import choice, imported, is_path, level, plain
-from lightning_lrsched.schedules import cycles, shapes
+from lightning_lrsched._arguments import as_choice, as_multiplier, import_object, is_import_path, to_builtin
 from lightning_lrsched.schedules.base import Schedule
-from lightning_lrsched.schedules.description import describe
-from lightning_lrsched.schedules.doubts import first_parameter
+from lightning_lrsched.schedules.cycles import CosineRestarts, OneCycle, Trapezoid, Triangular
+from lightning_lrsched.schedules.shapes import (
+    NEEDS_AN_END,
+    Constant,
+    Cosine,
+    Exponential,
+    ExponentialGrowth,
+    Function,
+    HalfCosine,
+    InverseSqrt,
+    Linear,
+    Polynomial,
+    WarmupStableDecay,
+)
 
 CURVES: dict[str, type[Schedule]] = {
-    "constant": shapes.Constant,
-    "linear": shapes.Linear,
-    "cosine": shapes.Cosine,
-    "half_cosine": shapes.HalfCosine,
-    "exponential": shapes.Exponential,
-    "exponential_growth": shapes.ExponentialGrowth,
-    "polynomial": shapes.Polynomial,
-    "triangular": cycles.Triangular,
-    "trapezoid": cycles.Trapezoid,
-    "one_cycle": cycles.OneCycle,
-    "cosine_restarts": cycles.CosineRestarts,
-    "wsd": shapes.WarmupStableDecay,
-    "inverse_sqrt": shapes.InverseSqrt,
+    "constant": Constant,
+    "linear": Linear,
+    "cosine": Cosine,
+    "half_cosine": HalfCosine,
+    "exponential": Exponential,
+    "exponential_growth": ExponentialGrowth,
+    "polynomial": Polynomial,
+    "triangular": Triangular,
+    "trapezoid": Trapezoid,
+    "one_cycle": OneCycle,
+    "cosine_restarts": CosineRestarts,
+    "wsd": WarmupStableDecay,
+    "inverse_sqrt": InverseSqrt,
 }
 _SPELLINGS = {
     "1cycle": "one_cycle",
@@ -57,48 +70,43 @@ def as_schedule(
         end: Replaces the curve's own end, if it has one.
         end_lr: The same as an absolute rate. It stands in for `end` until the base rate is known.
     """
-    end = end_lr if end is None else level("end", end)
-    given = imported(name, given) if is_path(given) else plain(given)
+    end = end_lr if end is None else as_multiplier("end", end)
+    given = import_object(name, given) if is_import_path(given) else to_builtin(given)
     if isinstance(given, str):
-        key = choice(name, given, CURVES, _SPELLINGS | {word: word for word in _NEED_OPTIONS})
+        key = as_choice(name, given, CURVES, _SPELLINGS | {word: word for word in _NEED_OPTIONS})
         if key in _NEED_OPTIONS:
             raise ValueError(f"{given!r} needs options. Write `lightning_lrsched.schedules.{_NEED_OPTIONS[key]}`.")
         given = CURVES[key]
-    if given is shapes.Exponential or given is shapes.ExponentialGrowth:
+    if given is Exponential or given is ExponentialGrowth:
         if not end:
-            raise ValueError(shapes.NEEDS_AN_END)
-        return shapes.Exponential(end=end) if given is shapes.Exponential else shapes.ExponentialGrowth(end)
+            raise ValueError(NEEDS_AN_END)
+        return Exponential(end=end) if given is Exponential else ExponentialGrowth(end)
     if isinstance(given, type) and issubclass(given, Schedule):
         given = given()
     if isinstance(given, Schedule):
-        if isinstance(given, shapes.ExponentialGrowth) and end is not None:
-            return shapes.ExponentialGrowth(end)
-        return ending_at(given, end) if end is not None and has_an_end(given) else given
-    builds_a_scheduler = callable(given) and first_parameter(given) in ("optimizer", "optim", "opt")
+        if isinstance(given, ExponentialGrowth) and end is not None:
+            return ExponentialGrowth(end)
+        return with_end(given, end) if end is not None and has_end(given) else given
+    builds_a_scheduler = callable(given) and first_parameter_name(given) in ("optimizer", "optim", "opt")
     if callable(given) and not isinstance(given, type) and not builds_a_scheduler:
-        return shapes.Function(given)
+        return Function(given)
     raise ValueError(
         f"`{name}` takes a name such as 'cosine', a curve from `lightning_lrsched.schedules` or a function of the"
         f" progress, got {given!r}. A scheduler, or a function of the optimizer, goes in `lr_scheduler=`."
     )
 
 
-def has_an_end(schedule: Schedule) -> bool:
+def has_end(schedule: Schedule) -> bool:
     """Return whether the curve has an option `end`."""
     return hasattr(schedule, "end") and is_dataclass(type(schedule))
 
 
-def ending_at(schedule: Any, end: float) -> Schedule:
-    """Return a copy of such a curve, with another `end`."""
+def with_end(schedule: Any, end: float) -> Schedule:
     ended: Schedule = replace(schedule, end=end)
     return ended
 
 
-def warn_of_an_unused_end(schedule: Schedule, end: float | None, end_lr: float | None) -> None:
-    """Warn if either is given for a curve that has no `end`."""
-    for name, value in {"end": end, "end_lr": end_lr}.items():
-        if value is not None and schedule != shapes.Constant(value) and not schedule._depends_on_base:
-            warnings.warn(
-                f"{describe(schedule)} has no end value, so `{name}={value:g}` has no effect outside a cooldown.",
-                stacklevel=4,
-            )
+def first_parameter_name(function: Callable[..., Any]) -> str:
+    with suppress(ValueError):
+        return next(iter(inspect.signature(function).parameters), "")
+    return ""

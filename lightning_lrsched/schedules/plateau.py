@@ -1,19 +1,9 @@
-"""Drops of the rate when a metric stops improving."""
+"""Lower the learning rate when a metric stops improving."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lightning_lrsched._arguments import Count, check_sizes, choice, flag, number, text, whole
-
-
-@dataclass(frozen=True)
-class PlateauState:
-    """Where a `Plateau` stands after some checks."""
-
-    scale: float = 1.0
-    best: float | None = None
-    bad_checks: int = 0
-    cooldown_left: int = 0
+from lightning_lrsched._arguments import Count, as_bool, as_choice, as_float, as_int, as_str, check_sizes
 
 
 @dataclass(frozen=True)
@@ -47,18 +37,28 @@ class Plateau:
 
     def __post_init__(self) -> None:
         check_sizes({f"Plateau.{name}": value for name, value in vars(self).items()})
-        count, modes = partial(whole, low=0), partial(choice, choices=["min", "max"])
-        readers = {"mode": modes, "patience": count, "factor": number, "threshold": number, "cooldown": count}
-        readers |= {"threshold_mode": partial(choice, choices=["rel", "abs"]), "min_lr": number, "monitor": text}
-        readers |= {"restore_best": flag}
+        count, modes = partial(as_int, low=0), partial(as_choice, choices=["min", "max"])
+        readers = {"mode": modes, "patience": count, "factor": as_float, "threshold": as_float, "cooldown": count}
+        readers |= {"threshold_mode": partial(as_choice, choices=["rel", "abs"]), "min_lr": as_float, "monitor": as_str}
+        readers |= {"restore_best": as_bool}
         for name, read in readers.items():
             object.__setattr__(self, name, read(f"Plateau.{name}", getattr(self, name)))  # type: ignore[operator]
         if not 0 < self.factor < 1:
             raise ValueError(f"`Plateau.factor` must lie between 0 and 1, such as 0.5, got {self.factor}.")
 
 
-def after_check(plateau: Plateau, state: PlateauState, metric: float) -> PlateauState:
-    """The state after one more value of the metric, by the rule of torch's `ReduceLROnPlateau`."""
+@dataclass(frozen=True)
+class PlateauState:
+    """The progress of a `Plateau`. `scale` is the product of its drops so far."""
+
+    scale: float = 1.0
+    best: float | None = None
+    bad_checks: int = 0
+    cooldown_left: int = 0
+
+
+def step_plateau(plateau: Plateau, state: PlateauState, metric: float) -> PlateauState:
+    """Return the state after one more value of the metric, by the rule of torch's `ReduceLROnPlateau`."""
     sign = 1 if plateau.mode == "min" else -1
     if state.best is None:
         improved = sign * metric < float("inf")

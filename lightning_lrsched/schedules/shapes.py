@@ -1,4 +1,4 @@
-"""Curves that go one way: from a start to an end, or down for ever."""
+"""Curves that go one way, from a start to an end or down for ever."""
 
 import math
 from bisect import bisect_right
@@ -8,11 +8,18 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from lightning_lrsched._arguments import check_sizes, flag, level, listed, number, positive, share
-from lightning_lrsched.schedules.base import Schedule, Span
+from lightning_lrsched._arguments import (
+    as_bool,
+    as_float,
+    as_fraction,
+    as_multiplier,
+    as_positive,
+    as_tuple,
+    check_sizes,
+)
+from lightning_lrsched.schedules.base import FALLS, Schedule, Span, easing_choice, lerp
 from lightning_lrsched.schedules.description import describe
-from lightning_lrsched.schedules.durations import DurationLike, duration, parse_duration, positive_duration
-from lightning_lrsched.schedules.easing import FALLS, easing, mix
+from lightning_lrsched.schedules.durations import DurationLike, as_duration, as_positive_duration, parse_duration
 
 NEEDS_AN_END = "An exponential curve cannot reach 0. Give it an `end` above 0, such as `end=0.01`."
 
@@ -31,7 +38,7 @@ class Constant(Schedule):
     level: float = 1.0
 
     def __post_init__(self) -> None:
-        self._clean(level=level)
+        self._convert_fields(level=as_multiplier)
 
     def value(self, tick: float, span: Span) -> float:
         return self.level
@@ -46,7 +53,7 @@ class _Between(Schedule):
     end: float = 0.0
 
     def __post_init__(self) -> None:
-        self._clean(start=level, end=level)
+        self._convert_fields(start=as_multiplier, end=as_multiplier)
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ class Linear(_Between):
     """
 
     def value(self, tick: float, span: Span) -> float:
-        return mix(self.start, self.end, span.progress(tick))
+        return lerp(self.start, self.end, span.progress(tick))
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,7 @@ class HalfCosine(_Between):
     """
 
     def value(self, tick: float, span: Span) -> float:
-        return mix(self.end, self.start, FALLS["half_cosine"](span.progress(tick)))
+        return lerp(self.end, self.start, FALLS["half_cosine"](span.progress(tick)))
 
 
 @dataclass(frozen=True)
@@ -114,14 +121,14 @@ class Polynomial(_Between):
     power: float = 1.0
 
     def __post_init__(self) -> None:
-        self._clean(start=level, end=level, power=positive)
+        self._convert_fields(start=as_multiplier, end=as_multiplier, power=as_positive)
 
     def value(self, tick: float, span: Span) -> float:
-        return mix(self.end, self.start, (1 - span.progress(tick)) ** self.power)
+        return lerp(self.end, self.start, (1 - span.progress(tick)) ** self.power)
 
 
 def _above_zero(name: str, value: Any) -> float:
-    return positive(name, level(name, value))
+    return as_positive(name, as_multiplier(name, value))
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,7 @@ class Exponential(Schedule):
     end: float | None = None
 
     def __post_init__(self) -> None:
-        self._clean(start=_above_zero, end=lambda name, end: None if end is None else _above_zero(name, end))
+        self._convert_fields(start=_above_zero, end=lambda name, end: None if end is None else _above_zero(name, end))
 
     def value(self, tick: float, span: Span) -> float:
         if self.end is None:
@@ -164,7 +171,7 @@ class ExponentialGrowth(Schedule):
     _depends_on_base = True
 
     def __post_init__(self) -> None:
-        self._clean(end_lr=positive)
+        self._convert_fields(end_lr=as_positive)
 
     def value(self, tick: float, span: Span) -> float:
         raise ValueError(
@@ -197,16 +204,18 @@ class WarmupStableDecay(_Between):
     fall: str = "linear"
 
     def __post_init__(self) -> None:
-        self._clean(start=level, end=level, cooldown=duration, fall=easing("linear", "cosine", "sqrt"))
+        self._convert_fields(
+            start=as_multiplier, end=as_multiplier, cooldown=as_duration, fall=easing_choice("linear", "cosine", "sqrt")
+        )
 
     def value(self, tick: float, span: Span) -> float:
         cooldown = min(span.place(self.cooldown) + span.lead, span.ticks)
         into = tick - (span.ticks - cooldown)
         if into <= 0 and tick < span.ticks:
             return self.start
-        return mix(self.end, self.start, FALLS[self.fall](into / cooldown if into < cooldown else 1))
+        return lerp(self.end, self.start, FALLS[self.fall](into / cooldown if into < cooldown else 1))
 
-    def _check(self, span: Span) -> None:
+    def _check_fits(self, span: Span) -> None:
         if span.place(self.cooldown) > span.ticks:
             raise ValueError(f"`cooldown={self.cooldown!r}` is longer than the run. Write a share, such as '20%'.")
 
@@ -226,7 +235,7 @@ class InverseSqrt(Schedule):
 
     def __post_init__(self) -> None:
         if self.timescale is not None:
-            self._clean(timescale=positive_duration)
+            self._convert_fields(timescale=as_positive_duration)
 
     def value(self, tick: float, span: Span) -> float:
         timescale = (span.lead or span.count(10_000)) if self.timescale is None else max(span.count(self.timescale), 1)
@@ -249,7 +258,7 @@ class StepDecay(Schedule):
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        self._clean(every=positive_duration, factor=share)
+        self._convert_fields(every=as_positive_duration, factor=as_fraction)
 
     def value(self, tick: float, span: Span) -> float:
         tick = tick if span.length is None else min(tick, span.length)
@@ -257,7 +266,7 @@ class StepDecay(Schedule):
 
 
 def _each(read: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:
-    return lambda name, values: tuple(read(name, value) for value in listed(values))
+    return lambda name, values: tuple(read(name, value) for value in as_tuple(values))
 
 
 @dataclass(frozen=True)
@@ -276,14 +285,14 @@ class Milestones(Schedule):
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        self._clean(at=_each(duration), factor=level)
+        self._convert_fields(at=_each(as_duration), factor=as_multiplier)
 
     def value(self, tick: float, span: Span) -> float:
         return self.factor ** sum(bisect_right(places, tick, key=span.place) for places in self._by_unit)
 
     @cached_property
     def _by_unit(self) -> list[list[DurationLike]]:
-        """The places of each unit, in rising order."""
+        """Return the places of each unit, in rising order."""
         units: dict[str, list[DurationLike]] = {}
         for place in sorted(self.at, key=parse_duration):
             units.setdefault(parse_duration(place).unit, []).append(place)
@@ -310,7 +319,7 @@ class Piecewise(Schedule):
     linear: bool = False
 
     def __post_init__(self) -> None:
-        self._clean(at=_each(duration), levels=_each(level), linear=flag)
+        self._convert_fields(at=_each(as_duration), levels=_each(as_multiplier), linear=as_bool)
         if not 0 < len(self.at) == len(self.levels):
             raise ValueError(f"`Piecewise` needs one level for each place, got at={self.at}, levels={self.levels}.")
 
@@ -319,7 +328,7 @@ class Piecewise(Schedule):
         if not self.linear or passed in (0, len(self.at)):
             return self.levels[max(passed - 1, 0)]
         before, after = span.place(self.at[passed - 1]), span.place(self.at[passed])
-        return mix(self.levels[passed - 1], self.levels[passed], (tick - before) / (after - before))
+        return lerp(self.levels[passed - 1], self.levels[passed], (tick - before) / (after - before))
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.levels), max(self.levels)
@@ -327,11 +336,11 @@ class Piecewise(Schedule):
     def _last_value(self) -> float:
         return self.levels[-1]
 
-    def _try_out(self, span: Span) -> None:
+    def _require_known_length(self, span: Span) -> None:
         for place in self.at:
             span.place(place)
 
-    def _check(self, span: Span) -> None:
+    def _check_fits(self, span: Span) -> None:
         if any(before > after for before, after in pairwise(map(span.place, self.at))):
             raise ValueError(f"`Piecewise.at` must be in rising order, got {list(self.at)}.")
 
@@ -362,7 +371,7 @@ class Function(Schedule):
                 f"The curve `{describe(self.function)}` failed at {progress:g} with {error!r}. It gets the run's"
                 " progress, from 0 to 1. A function that builds a scheduler from the optimizer goes in `lr_scheduler=`."
             ) from error
-        return number(f"{describe(self.function)}({progress:g})", value, low=self._lowest)
+        return as_float(f"{describe(self.function)}({progress:g})", value, low=self._lowest)
 
     def _last_value(self) -> float:
         return self.value(1, Span(1))
@@ -370,6 +379,6 @@ class Function(Schedule):
 
 @dataclass(frozen=True)
 class SignedFunction(Function):
-    """One whose values may be negative, as those of a rate may not."""
+    """A function whose values may be negative, for `ValueScheduleCallback`."""
 
     _lowest, _shown_as = -math.inf, "Function"

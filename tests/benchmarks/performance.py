@@ -10,52 +10,65 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
-from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.callbacks import Callback, LearningRateFinder
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched._guard import points
+from lightning_lrsched.guard import points
+from lightning_lrsched.range_test.curve import analyze_sweep
 from lightning_lrsched.range_test.rules import RULES
-from lightning_lrsched.range_test.suggest.reading import read_curve
 from tests.benchmarks.growth import growth
 from tests.benchmarks.runs import SWEEP, Stack, fit, in_fresh_processes, peak, ratios, with_its_error
 
 
-def batch_time(callbacks, steps=100, **model):
+def batch_time(callbacks, steps=100, window=1, **model):
+    """The median over the updates, since the batches of one window differ."""
     stamps = []
 
     class Stamped(Stack):
         def on_train_batch_start(self, *_):
             stamps.append(time.perf_counter())
 
-    fit(Stamped(8, 2, **model), callbacks, steps)
-    return statistics.median(after - before for before, after in pairwise(stamps))
+    fit(Stamped(8, 2, **model), callbacks, steps // window, accumulate_grad_batches=window)
+    return statistics.median(after - before for before, after in pairwise(stamps[::window])) / window
 
 
 class TimesItsTicks(LRScheduleCallback):
     def on_train_end(self, trainer, module):
         start = time.perf_counter()
         for _ in range(200):
-            self._fit._advance()
+            self._run._advance()
         microseconds = (time.perf_counter() - start) / 200 * 1e6
         print(f"A tick with {len(self.last_lr)} groups: {microseconds:.0f} microseconds")
         super().on_train_end(trainer, module)
 
 
-def schedule():
-    print(
-        "A batch over a bare batch:",
-        ratios(
-            200,
-            lambda: batch_time([]),
-            ours=lambda: batch_time([LRScheduleCallback()]),
-            ours_over_1e9_updates=lambda: batch_time([LRScheduleCallback(total=10**9)]),
-            torch_scheduler=lambda: batch_time([], with_scheduler=True),
-        ),
+def schedule(rounds=200):
+    cosine, one_cycle = partial(CosineAnnealingLR, T_max=1000), partial(OneCycleLR, max_lr=1e-5, total_steps=1000)
+    figures = ratios(
+        rounds,
+        lambda: batch_time([]),
+        empty_callback=lambda: batch_time([Callback()]),
+        ours=lambda: batch_time([LRScheduleCallback()]),
+        ours_over_1e9_updates=lambda: batch_time([LRScheduleCallback(total=10**9)]),
+        torch_scheduler=lambda: batch_time([], scheduler=cosine),
+        ours_with_momentum=lambda: batch_time([LRScheduleCallback("one_cycle", momentum=(0.95, 0.85))]),
+        torch_with_momentum=lambda: batch_time([], scheduler=one_cycle),
     )
+    print("A batch over a bare batch:", figures)
+    figures = ratios(
+        rounds,
+        lambda: batch_time([], window=4),
+        empty_callback=lambda: batch_time([Callback()], window=4),
+        ours=lambda: batch_time([LRScheduleCallback()], window=4),
+        torch_scheduler=lambda: batch_time([], window=4, scheduler=cosine),
+    )
+    print("The same with 4 batches in an update:", figures)
     for groups in (10, 100, 1000):
         fit(Stack(8, 1, spare_groups=groups - 1), [TimesItsTicks(total=10**9)], 2)
 
@@ -196,7 +209,7 @@ def rules():
         start = time.perf_counter()
         for rule in RULES.values():
             rule(lrs, losses)
-        read_curve(lrs, losses, diverged=False)
+        analyze_sweep(lrs, losses, diverged=False)
         return time.perf_counter() - start
 
     print("All rules, over 20,000 points:", ratios(15, lambda: timed(20_000), on_100_000=lambda: timed(100_000)))

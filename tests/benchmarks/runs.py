@@ -19,10 +19,10 @@ SWEEP = {"min_lr": 1e-7, "max_lr": 1e-4, "early_stop_threshold": None}
 
 
 class Stack(pl.LightningModule):
-    def __init__(self, width, depth, with_scheduler=False, spare_groups=0):
+    def __init__(self, width, depth, scheduler=None, spare_groups=0):
         super().__init__()
         self.net = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
-        self.width, self.with_scheduler, self.spare_groups, self.lr = width, with_scheduler, spare_groups, 1e-5
+        self.width, self.scheduler, self.spare_groups, self.lr = width, scheduler, spare_groups, 1e-5
 
     def training_step(self, batch, batch_idx):
         return self.net(batch).square().mean()
@@ -30,18 +30,18 @@ class Stack(pl.LightningModule):
     def configure_optimizers(self):
         spare = [{"params": [nn.Parameter(torch.zeros(1))]} for _ in range(self.spare_groups)]
         optimizer = torch.optim.AdamW([{"params": self.parameters()}, *spare], self.lr)
-        if not self.with_scheduler:
+        if self.scheduler is None:
             return optimizer
-        return [optimizer], [
-            {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000), "interval": "step"}
-        ]
+        return [optimizer], [{"scheduler": self.scheduler(optimizer), "interval": "step"}]
 
 
-def fit(model, callbacks, steps, batch_size=8):
+def fit(model, callbacks, steps, batch_size=8, **options):
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = pl.Trainer(max_steps=steps, callbacks=callbacks, default_root_dir=folder, devices=1, **QUIET)
+        trainer = pl.Trainer(
+            max_steps=steps, callbacks=callbacks, default_root_dir=folder, devices=1, **QUIET, **options
+        )
         data = DataLoader([torch.randn(batch_size, model.width)] * 1000, batch_size=None)
         start = time.perf_counter()
         trainer.fit(model, data)  # it ends by moving the model to the host, and so waits for the device

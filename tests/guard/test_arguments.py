@@ -7,8 +7,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_lrsched import LRGuardCallback
-from lightning_lrsched._guard.record import Rollback
-from lightning_lrsched._guard.report import Trace
+from lightning_lrsched.guard.report import LossCurve
+from lightning_lrsched.guard.state import Rollback
 from tests.guard.runs import Learner, Stream, at, explode, guarded, poison
 from tests.helpers import fit
 from tests.package import loggers, pl
@@ -82,7 +82,7 @@ def test_scalars_and_a_figure_only_after_rollbacks(faults):
 
 
 def test_the_figure_of_a_long_run_is_thinned_and_keeps_a_spike():
-    trace = Trace()
+    trace = LossCurve()
     for start in range(0, 50_000, 20):
         rows = np.ones((20, 3))
         rows[7, 1] = 9 if start == 12_340 else 1

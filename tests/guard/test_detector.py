@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from lightning_lrsched._guard.detector import find_failure, not_finite
-from lightning_lrsched._guard.history import History
+from lightning_lrsched.guard.detector import History, find_failure, nonfinite_failure
 
 T = np.arange(1200)
 FALL = 0.5 + 2 * np.exp(-T / 40)
@@ -121,4 +120,4 @@ def test_a_burst_before_any_progress_that_leaves_the_loss_where_it_began():
 def test_nan_out_of_the_blue_is_told_from_nan_after_a_rise(last, is_abrupt):
     losses = [*FALL[:50], *last, math.nan]
     history = History().extended(rows_of(losses))
-    assert not_finite(history, len(losses)).is_abrupt == is_abrupt and history.not_finite == 1
+    assert nonfinite_failure(history, len(losses)).is_abrupt == is_abrupt and history.not_finite == 1

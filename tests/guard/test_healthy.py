@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
-from lightning_lrsched._guard import detector
-from lightning_lrsched._guard import run as guard_run
+from lightning_lrsched.guard import detector
+from lightning_lrsched.guard import run as guard_run
 from lightning_lrsched.schedules import CosineRestarts, Linear
 from tests.guard.runs import TEACHER, Learner, LongGan, Stream, assert_same, at, explode, fp16, guarded, mislabel
 from tests.helpers import console, fit, loader, untold

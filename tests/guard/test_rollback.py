@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
-from lightning_lrsched._lightning.learnt import LearntState
+from lightning_lrsched._sandbox.training_state import TrainingState
 from lightning_lrsched.schedules import Linear
 from tests.guard.runs import (
     Learner,
@@ -326,14 +326,14 @@ def test_optimizer_state_in_a_mapped_file_is_restored(callback):
 
 @pytest.mark.parametrize("every", [7, 130])
 def test_never_more_than_three_states_and_none_after_the_fit(every, monkeypatch):
-    alive, counts, save = weakref.WeakSet(), [], LearntState._save
+    alive, counts, save = weakref.WeakSet(), [], TrainingState._save
 
     def counted(state):
         save(state)
         alive.add(state._rest)
         counts.append(len(alive))
 
-    monkeypatch.setattr(LearntState, "_save", counted)
+    monkeypatch.setattr(TrainingState, "_save", counted)
     gc.disable()  # a copy of a large model cannot wait for the collector
     try:
         saver = pl.callbacks.ModelCheckpoint("ckpt", every_n_train_steps=every)

@@ -66,10 +66,9 @@ def test_a_short_run_of_noisy_regression_gets_a_suggestion(seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_coarse_sweep_of_noisy_regression_is_right_or_says_that_it_may_not_be(seed):
+def test_a_coarse_sweep_of_noisy_regression_finds_a_good_rate(seed):
     task = noisy_regression(500)
-    result = found(task, seed, num_steps=30)
-    assert result.warning or excess(task, seed, result.suggestion) <= 0.05
+    assert excess(task, seed, found(task, seed, num_steps=30).suggestion) <= 0.05
 
 
 def which_comes_first():

@@ -20,8 +20,8 @@ from torch.optim import lr_scheduler as sched
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback, find_lr
-from lightning_lrsched._restore.snapshot import Snapshot
-from lightning_lrsched._restore.storage import FolderStore, MemoryStore
+from lightning_lrsched._snapshot.snapshot import Snapshot
+from lightning_lrsched._snapshot.storage import FolderStore, MemoryStore
 from tests.helpers import Model, X, Y, fit, loader, python, rates, told, untold
 from tests.package import Callback, ModelCheckpoint
 from tests.range_test.scenarios import SHORT, Net, Scenario, differences, digest
@@ -147,7 +147,7 @@ def test_many_records_do_not_crowd_out_the_loaders_generator(limit, monkeypatch)
     no_doubt = {"max_lr": 1e4, "trials": 0}  # the two trials that fit so short a run would warn
     scenario = Scenario(ManyRecords, lambda: loader(8, shuffle=True, generator=torch.Generator()), test=no_doubt)
     if limit:
-        monkeypatch.setattr("lightning_lrsched._restore.walk.MOST_OBJECTS", limit)
+        monkeypatch.setattr("lightning_lrsched._snapshot.walk.MAX_OBJECTS", limit)
     with told("could not restore a nested dict") if limit else untold():
         assert differences(scenario)[0] == (["attributes"] if limit else [])
 

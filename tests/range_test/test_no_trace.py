@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from lightning_lrsched import LRRangeTestCallback
-from lightning_lrsched._restore.snapshot import Snapshot
-from lightning_lrsched._restore.storage import FolderStore, MemoryStore
+from lightning_lrsched._snapshot.snapshot import Snapshot
+from lightning_lrsched._snapshot.storage import FolderStore, MemoryStore
 from tests.helpers import fit, loader
 from tests.package import Callback, ModelCheckpoint
 from tests.range_test.scenarios import CALLS, SCENARIOS, SHORT, Net, Scenario, differences, trace

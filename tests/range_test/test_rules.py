@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 
 from lightning_lrsched.range_test import rules
-from lightning_lrsched.range_test.suggest.answer import Scope, from_sweep
-from lightning_lrsched.range_test.suggest.curve import Smoother
-from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
-from lightning_lrsched.range_test.suggest.reading import read_curve
-from lightning_lrsched.range_test.suggest.search import Search
-from lightning_lrsched.range_test.suggest.trials import Tried
+from lightning_lrsched.range_test.curve import DivergenceDetector, Smoother, analyze_sweep
+from lightning_lrsched.range_test.search import Search
+from lightning_lrsched.range_test.suggestion import SearchContext, suggest_from_sweep
+from lightning_lrsched.range_test.trial_round import TrialResult
 from tests.helpers import FIXTURES
 from tests.range_test.test_sweep import Scripted, sweep
 
@@ -39,7 +37,7 @@ def searched(search, trial, untrained):
         for _ in range(5):
             if lr := search.ask():
                 search.tell(trial(lr, updates))
-        yield search.answer
+        yield search.suggestion
         search.start_round(untrained, follows_the_schedule=True)
 
 
@@ -81,23 +79,23 @@ def test_no_rule_raises_or_leaves_the_sweep_on_any_curve():
     draw, answers = random.Random(1), 0
     for _ in range(1000):
         lrs, losses = random_curve(draw)
-        reading = read_curve(lrs, losses, diverged=draw.random() < 0.5)
+        reading = analyze_sweep(lrs, losses, diverged=draw.random() < 0.5)
         found = {name: rule(lrs, losses) for name, rule in rules.RULES.items()}
-        auto = [from_sweep(reading)]
+        auto = [suggest_from_sweep(reading)]
         if auto[0] or reading.may_hide_a_fall:
             scores = [math.inf, *(loss for loss in losses if abs(loss) < 1e100)]
-            scope = Scope(reading, lrs[-1], draw.choice([None, 10, 10**5]), draw.choice([0, 1e-3]), 0.9)
+            scope = SearchContext(reading, lrs[-1], draw.choice([None, 10, 10**5]), draw.choice([0, 1e-3]), 0.9)
 
             def trial(lr, updates, scores=scores):
                 losses = draw.choices(scores[1:], k=8)
-                return Tried(
+                return TrialResult(
                     lr, updates, draw.choice(scores), losses, draw.choice([0, 1e-3, 0.1, 9]), draw.choice([0, 0.01, 20])
                 )
 
             auto += searched(Search(scope), trial, reading.start)
         for index, answer in enumerate(filter(None, auto)):
-            assert answer.good_range[0] <= answer.suggestion <= answer.good_range[1]
-            found |= {f"auto {index}": answer.suggestion}
+            assert answer.good_range[0] <= answer.lr <= answer.good_range[1]
+            found |= {f"auto {index}": answer.lr}
         for name, lr in found.items():
             answers += lr is not None
             assert lr is None or lrs[0] / (10 if name in ("minimum", "walk_back") else 1) <= lr <= lrs[-1], name
@@ -105,7 +103,7 @@ def test_no_rule_raises_or_leaves_the_sweep_on_any_curve():
 
 
 def stop_index(losses):
-    watch = DivergenceWatch("auto", 5, Smoother(0.02, True))
+    watch = DivergenceDetector("auto", 5, Smoother(0.02, True))
     return next((index for index, loss in enumerate(losses) if watch.add(loss)), None)
 
 
@@ -127,7 +125,7 @@ def test_a_loss_that_thrashes_far_above_its_start_has_diverged():
 def test_noise_alone_is_seldom_divergence_or_a_fall():
     curves = np.random.default_rng(0).normal(size=(300, 100))
     assert sum(stop_index(losses) is not None for losses in curves) <= 3
-    assert sum(read_curve(LRS, losses, False).problem is None for losses in curves) <= 15
+    assert sum(analyze_sweep(LRS, losses, False).problem is None for losses in curves) <= 15
 
 
 @pytest.mark.parametrize("tail", [math.nan, math.inf])

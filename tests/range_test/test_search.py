@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched.range_test.execution.movement import Movement, relative_distances
-from lightning_lrsched.range_test.suggest.answer import Scope, from_trials
-from lightning_lrsched.range_test.suggest.reading import Reading
-from lightning_lrsched.range_test.suggest.trials import Round, Tried
+from lightning_lrsched.range_test.curve import SweepAnalysis
+from lightning_lrsched.range_test.suggestion import SearchContext, suggest_from_trials
+from lightning_lrsched.range_test.trial_round import TrialResult, TrialRound
+from lightning_lrsched.range_test.trials import WeightMovement, relative_distances
 from tests.benchmarks.suggestion.optimizers import Lion, Muon
 from tests.helpers import Model, X, Y, fit, loader, told, untold
 from tests.range_test.test_sweep import SEEN, Scripted, sweep, valley_at
 
-READING = Reading(None, lowest_lr=1e-7, highest_lr=10, floor=-1.9, start=1, fall=0.5, noise=0.01)
+READING = SweepAnalysis(None, lowest_lr=1e-7, highest_lr=10, floor=-1.9, start=1, fall=0.5, noise=0.01)
 LONG = {"trials": None, "trainer": {"max_steps": 1000}}
 WALK, HARMLESS, FIXED_STEPS, MOMENTUM, NO_DECAY, BELOW, ABOVE = 0.78, 0.59, 0.29, 0.28, 0.23, 0.64, 0.38
 
@@ -23,12 +23,12 @@ WALK, HARMLESS, FIXED_STEPS, MOMENTUM, NO_DECAY, BELOW, ABOVE = 0.78, 0.59, 0.29
 def answer(run_length=500, ends=(0.5, 0, 0.5), distance=0.5, late_distance=0.1, updates=50, **scope):
     """Trials at 0.003, 0.01 and 0.03 lower a loss of 1 to `ends`."""
     pairs = zip((10**-2.5, 0.01, 10**-1.5), ends, strict=True)
-    tried = [Tried(lr, updates, loss, [loss] * updates, distance, late_distance) for lr, loss in pairs]
-    return from_trials(Scope(READING, 10, run_length, **scope), Round(tried, READING, 1))
+    tried = [TrialResult(lr, updates, loss, [loss] * updates, distance, late_distance) for lr, loss in pairs]
+    return suggest_from_trials(SearchContext(READING, 10, run_length, **scope), TrialRound(tried, READING, 1))
 
 
 def decades_below(found):
-    return pytest.approx(-2 - math.log10(found.suggestion), abs=0.005)
+    return pytest.approx(-2 - math.log10(found.lr), abs=0.005)
 
 
 def test_the_suggestion_is_the_vertex_of_the_parabola():
@@ -62,19 +62,19 @@ def test_the_good_range_grows_with_the_length_of_the_run(run_length, scale):
 
 @pytest.mark.parametrize(("configured", "expected"), [(0.008, 0.008), (0.013, 0.013), (0.007, 0.01), (0.014, 0.01)])
 def test_a_configured_rate_that_the_trials_cannot_tell_from_the_best_is_the_suggestion(configured, expected):
-    assert answer(configured_lr=configured).suggestion == expected
+    assert answer(configured_lr=configured).lr == expected
 
 
 def test_a_start_that_is_unstable_under_momentum_gives_a_guess_that_moves_the_weights():
     found = answer(distance=0.005, momentum=0.9)
-    assert (found.doubt, found.suggestion) == ("unstable start", 0.1)
+    assert (found.doubt, found.lr) == ("unstable start", 0.1)
     assert answer(distance=0.005).doubt is None
 
 
 def test_distances_are_told_from_the_weights():
     torch.manual_seed(0)
     model, weights = Model(), []
-    optimizer, movement = torch.optim.Adam(model.parameters(), lr=0.01), Movement(model.parameters)
+    optimizer, movement = torch.optim.Adam(model.parameters(), lr=0.01), WeightMovement(model.parameters)
     for index, rows in enumerate(torch.arange(80).split(8)):
         weights.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach())
         if index == 5:

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as sched
 from lightning_lrsched import LRScheduleCallback, Plateau
 from lightning_lrsched import schedules as s
 from lightning_lrsched.schedules.names import CURVES, as_schedule
-from lightning_lrsched.schedules.plateau import PlateauState, after_check
+from lightning_lrsched.schedules.plateau import PlateauState, step_plateau
 from tests.helpers import FIXTURES, Model, fit, loader, rates
 
 EXPECTED = json.loads((FIXTURES / "curve_values.json").read_text())
@@ -187,5 +187,5 @@ def test_plateau_rule_matches_torch(seed):
     reference, state = sched.ReduceLROnPlateau(optimizer, eps=0, **options), PlateauState()
     for metric in (draw.choice([math.nan, *[1 + draw.random()] * 9]) for _ in range(40)):
         reference.step(metric)
-        state = after_check(Plateau("m", **options), state, metric)
+        state = step_plateau(Plateau("m", **options), state, metric)
         assert state.scale == optimizer.param_groups[0]["lr"]

@@ -6,11 +6,10 @@ from fractions import Fraction
 import pytest
 
 from lightning_lrsched.schedules import Span
-from lightning_lrsched.schedules.clocks import BATCH, EPOCH, STEP
+from lightning_lrsched.schedules.clocks import BATCH, EPOCH, STEP, RunSize
 from lightning_lrsched.schedules.durations import parse_duration
-from lightning_lrsched.schedules.run import Run
 
-SPAN = Span(100, run=Run(batches_per_epoch=10, accumulation=((0, 4),)))
+SPAN = Span(100, run=RunSize(batches_per_epoch=10, accumulation=((0, 4),)))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_any_text_gives_a_value_or_a_clear_error():
 
 
 def test_conversions_follow_changing_accumulation():
-    run = Run(batches_per_epoch=10, max_epochs=4, accumulation=((0, 4), (1, 2), (3, 1)))
+    run = RunSize(batches_per_epoch=10, max_epochs=4, accumulation=((0, 4), (1, 2), (3, 1)))
     assert [STEP.ticks(epochs, EPOCH, run) for epochs in range(6)] == [0, 3, 8, 13, 23, 33]
     assert [BATCH.ticks(steps, STEP, run) for steps in (1, 3, 4, 14)] == [4, 10, 12, 31]
     assert EPOCH.convert(Fraction(18), STEP, run) == Fraction(7, 2)

@@ -300,13 +300,12 @@ def test_a_new_group_with_the_common_rate_gets_its_lr_scale(lr):
     assert model.values("lr", 2) == times(0.5 * (lr or 1), LINEAR[5:])
 
 
-def test_a_run_of_state_version_2_leaves_lr_scale_to_its_wrapped_scheduler():
+def test_a_run_that_release_0_1_began_leaves_lr_scale_to_its_wrapped_scheduler():
     build = partial(Named, ratios=(0.5, 1), scales=(0.25, 1))
     fit(build(), [LRScheduleCallback(lr_scheduler=TimmLike), every_step()])
     checkpoint = torch.load("ckpt/step=5.ckpt")
     state = checkpoint["callbacks"][LRScheduleCallback().state_key]
-    state["version"] = 2
-    del state["wrapped"]["hides_scales"]
+    state["wrapped"]["hides_scales"] = False
     torch.save(checkpoint, "old.ckpt")
     fit(model := build(), LRScheduleCallback(lr_scheduler=TimmLike), ckpt_path="old.ckpt")
     assert model.lrs[1:] == times(0.5 * 0.25, LINEAR[6:])

@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched._reporting import preview
+from lightning_lrsched.lr_schedule import preview
 from tests.helpers import Model, fit, our_warnings
 
 STEPS = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as sched
@@ -49,26 +50,46 @@ class Drawn:
         options |= {"max_epochs": self.epochs, "accumulate_grad_batches": self.window}
         return fit(model, [callback, *callbacks], data, **options), callback
 
-    def formula(self):
-        """The rate of each update, had the run's real size been known from the start."""
+
+def expected_rates(runs):
+    """The rate of each update by the manual's rules, from the `Drawn` that is in force in each epoch.
+
+    Whenever the run turns out to have another size, the planned ticks that are left are spread over the real ones.
+    """
+    first, rates, done, knots, warm_at = runs[0], [], 0, ([0], [0]), None
+
+    def ticks_in(batches):
+        return batches if first.interval == "batch" else math.ceil(batches / first.window)
+
+    for epoch, run in enumerate(runs):
         # Lightning drops a short last window unless `len` has announced it.
-        last = self.batches if self.claimed == self.batches else self.batches - self.window + 1
-        starts = [(epoch, first) for epoch in range(self.epochs) for first in range(0, last, self.window)]
-        ticks = {
-            "step": (range(len(starts)), len(starts)),
-            "batch": ([epoch * self.batches + first for epoch, first in starts], self.epochs * self.batches),
-            "epoch": ([epoch for epoch, _ in starts], self.epochs),
-        }
-        (positions, total), rises = ticks[self.interval], ticks["batch" if self.interval == "batch" else "step"]
-        lead, rise, rates = math.ceil(self.warmup * total), math.ceil(self.warmup * rises[1]), []
-        for position, risen in zip(positions, rises[0], strict=True):
-            fallen = self.end + (1 - self.end) * FORMULAS[self.curve](max(position - lead, 0) / (total - lead))
-            rates.append(self.lr * (risen / rise if risen < rise else fallen))
-        return rates
+        trained = run.batches if run.claimed == run.batches else run.batches // run.window * run.window
+        total = run.epochs * ticks_in(first.claimed)
+        rise, end = (
+            math.ceil(run.warmup * total),
+            done + (run.epochs - epoch) * ticks_in(trained if epoch else run.claimed),
+        )
+        if epoch == 0 or run != runs[epoch - 1] or run.claimed != run.batches:
+            now = float(np.interp(done, *knots))
+            knots = [done, end], [now, total]
+            if now < rise:
+                rest_of_rise = math.ceil(round((rise - now) * math.ceil(run.warmup * end) / rise, 9))
+                knots = [done, done + rest_of_rise, end], [now, rise, total]
+        for batch in range(0, trained, run.window):
+            position = round(float(np.interp(done + ticks_in(batch), *knots)), 9)
+            progress = (position - rise) / (total - rise)
+            if run.interval == "epoch":
+                warm_at = epoch if warm_at is None and position >= rise else warm_at
+                lead = max(math.ceil(run.warmup * run.epochs), warm_at or 0)
+                progress = max(epoch - lead, 0) / (run.epochs - lead)
+            fallen = run.end + (1 - run.end) * FORMULAS[run.curve](progress)
+            rates.append(run.lr * (position / rise if position < rise else fallen))
+        done += run.batches if run.interval == "batch" else ticks_in(trained)
+    return rates
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_each_update_has_the_formulas_rate_or_the_user_is_told(seed):
+def test_each_update_has_the_formulas_rate(seed):
     draw = random.Random(seed)
     window, epochs = draw.randint(1, 3), draw.randint(3, 5)
     batches = draw.randint(window, 7)
@@ -78,33 +99,31 @@ def test_each_update_has_the_formulas_rate_or_the_user_is_told(seed):
         *(batches, batches + draw.choice([0, 0, 1, 5]), window, epochs),
     )
     event = draw.choice(["none", "resume", "resume in mid-epoch", "another batch size", "second fit", "idle fit"])
-    model, expected, first = Model(), run.formula(), 0
+    model, runs, first = Model(), [run] * epochs, 0
     is_as_planned = run.claimed == run.batches and event not in ("another batch size", "second fit")
     with our_warnings() as caught:
         if event == "second fit":
-            trainer, callback = replace(run, epochs=epochs - 1).fit(model)
-            first = len(model.lrs)
+            runs[:-1] = [replace(run, epochs=epochs - 1)] * (epochs - 1)
+            trainer, callback = runs[0].fit(model)
             go_on(trainer, model, epochs, overstated(run.claimed, run.batches))
-            del model.used[:first]
         else:
             trainer, callback = run.fit(model, every_step("steps"), every_epoch())
         if event == "idle fit":
             go_on(trainer, model, epochs, overstated(run.claimed, run.batches))
         elif event not in ("none", "second fit"):
             epoch = draw.randrange(epochs - 1)
-            first, path = len(expected) // epochs * (epoch + 1), f"ckpt/epoch={epoch}.ckpt"
+            first, path = len(model.lrs) // epochs * (epoch + 1), f"ckpt/epoch={epoch}.ckpt"
             if event == "resume in mid-epoch" and run.claimed == run.batches:
-                first = draw.randrange(1, len(expected))
+                first = draw.randrange(1, len(model.lrs))
                 path = f"steps/step={first}.ckpt"
             if event == "another batch size":
                 size = draw.choice([size for size in range(window, 12) if size != run.claimed])
                 run = replace(run, batches=size, claimed=size)
+                runs[epoch + 1 :] = [run] * (epochs - epoch - 1)
             rate_then, model = model.lrs[first], Model()
             callback = run.fit(model, ckpt_path=path)[1]
             assert model.lrs[0] == pytest.approx(rate_then), "the rate jumps at the resume"
-    if event == "another batch size":
-        first, expected = 0, run.formula()[-len(model.lrs) :]
-    assert caught or model.lrs == pytest.approx(expected[first:]), run
+    assert model.lrs == pytest.approx(expected_rates(runs)[first:]), (run, event)
     assert not (is_as_planned and caught), caught
     assert max(model.lrs) <= run.lr * (1 + 1e-9)
     assert callback.last_lr == pytest.approx([run.lr * run.end]), "the decay does not end with the run"

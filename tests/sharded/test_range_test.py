@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
-from lightning_lrsched._guard import points
-from lightning_lrsched._restore.storage import MemoryStore
+from lightning_lrsched._snapshot.storage import MemoryStore
+from lightning_lrsched.guard import points
 from tests.guard.runs import Stream
 from tests.helpers import cosine, every_step, our_warnings
 from tests.package import pl

@@ -11,8 +11,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import minimize
 
-from lightning_lrsched.range_test.suggest.answer import evidence_of
-from lightning_lrsched.range_test.suggest.corrections import Corrections, Evidence, range_scale
+from lightning_lrsched.range_test.suggestion import Corrections, Evidence, evidence_of, range_scale
 
 from . import replay
 from .grid import SEEDS, Truth, constant_rate_truth
@@ -60,7 +59,7 @@ def rows_of(name, seed):
                 "kind": kind,
                 "family": next(key for key, words in FAMILIES.items() if any(word in name for word in words.split())),
                 "evidence": evidence_of(scope, search.last_round) if has_learnt else Evidence(*[0] * 7),
-                "doubt": (search.answer.doubt or "") if has_learnt else "no trials",
+                "doubt": (search.suggestion.doubt or "") if has_learnt else "no trials",
                 "configured": math.log10(task.habitual_lr),
                 "best": math.log10(truth.best_lr),
                 "excess": excess,

@@ -7,15 +7,13 @@ import math
 from dataclasses import replace
 from statistics import fmean
 
-from lightning_lrsched._core.rates import Rates
-from lightning_lrsched.range_test.execution.movement import Movement, relative_distances
-from lightning_lrsched.range_test.settings import MOST_TRIALS, Settings
-from lightning_lrsched.range_test.suggest.answer import Scope
-from lightning_lrsched.range_test.suggest.curve import sweep_rates
-from lightning_lrsched.range_test.suggest.divergence import DivergenceWatch
-from lightning_lrsched.range_test.suggest.reading import read_curve
-from lightning_lrsched.range_test.suggest.search import USUAL_TRIALS, Plan, Search, short_round
-from lightning_lrsched.range_test.suggest.trials import Tried, late, trial_shape
+from lightning_lrsched.range_test.curve import DivergenceDetector, analyze_sweep, sweep_rates
+from lightning_lrsched.range_test.procedure import has_fixed_steps, heavy_ball_momentum
+from lightning_lrsched.range_test.search import DEFAULT_TRIALS, RoundPlan, Search, short_round
+from lightning_lrsched.range_test.settings import MAX_TRIALS, Settings
+from lightning_lrsched.range_test.suggestion import SearchContext
+from lightning_lrsched.range_test.trial_round import TrialResult, last_quarter, trial_shape
+from lightning_lrsched.range_test.trials import WeightMovement, relative_distances
 
 from .records import OTHER_BATCHES, cosine, losses, recorded, trainable, validation_loss
 
@@ -30,13 +28,13 @@ def _run(task, seed, rates, validates=False):
     def run():
         model = task.build(seed)
         optimizer = task.optimizer(trainable(model), lr=rates[0])
-        movement, seen = Movement(model.parameters), []
+        movement, seen = WeightMovement(model.parameters), []
         before = validates and validation_loss(task, model)
         for loss in losses(task, model, optimizer, rates, seed + OTHER_BATCHES):
             seen.append(loss)
             if len(seen) == len(rates) // 2:
                 movement.mark_the_middle()
-        traits = Rates(optimizer).heavy_ball(), Rates(optimizer).has_fixed_steps
+        traits = heavy_ball_momentum(optimizer), has_fixed_steps(optimizer)
         return seen, before, validates and validation_loss(task, model), movement.norms(), traits
 
     return recorded(("replay", task.name, seed, validates, [f"{rate:.4g}" for rate in rates]), run)
@@ -49,9 +47,9 @@ def _run_round(search, task, seed, plan, shape, left=math.inf, overhead=0.0):
         if cost + plan.length + overhead > left or not (lr := search.ask()):
             break
         seen, _, final, norms, _ = _run(task, seed, [lr * share for share in shape(plan.length)], bool(overhead))
-        loss = final if overhead else fmean(late(seen))
+        loss = final if overhead else fmean(last_quarter(seen))
         loss = loss if math.isfinite(loss + seen[-1]) else math.inf
-        search.tell(Tried(lr, plan.length, loss, seen, *relative_distances([norms], shape(plan.length))))
+        search.tell(TrialResult(lr, plan.length, loss, seen, *relative_distances([norms], shape(plan.length))))
         cost += len(seen) + overhead
     return cost
 
@@ -59,19 +57,19 @@ def _run_round(search, task, seed, plan, shape, left=math.inf, overhead=0.0):
 def search(task, seed, budget=None, lacks_decay=False):
     """Return the finished search and its scope. `budget` is in updates, and at least 600."""
     seen, untrained, _, _, traits = _run(task, seed, _RATES, validates=True)
-    watch = DivergenceWatch("auto", _DEFAULTS.min_points, _DEFAULTS.smoother())
+    watch = DivergenceDetector("auto", _DEFAULTS.min_points, _DEFAULTS.smoother())
     end = next((count for count, loss in enumerate(seen, 1) if watch.add(loss)), None)
     curve = list(zip(_RATES, seen[:end], strict=False))
-    reading = replace(read_curve(*zip(*curve, strict=True), end is not None), by_update=curve)
-    scope = Scope(reading, _DEFAULTS.highest_lr, task.updates, task.habitual_lr, *traits, lacks_decay)
+    reading = replace(analyze_sweep(*zip(*curve, strict=True), end is not None), by_update=curve)
+    scope = SearchContext(reading, _DEFAULTS.highest_lr, task.updates, task.habitual_lr, *traits, lacks_decay)
     found = Search(scope)
-    if found.answer or reading.may_hide_a_fall:
-        plan = short_round(USUAL_TRIALS, None, task.updates / 2 if found.answer else math.inf)
+    if found.suggestion or reading.may_hide_a_fall:
+        plan = short_round(DEFAULT_TRIALS, None, task.updates / 2 if found.suggestion else math.inf)
         cost = len(curve) + _run_round(found, task, seed, plan, trial_shape)
         if budget:
             overhead = _VALIDATION_SHARE * (budget - cost)
             left = budget - cost - overhead
-            plan = Plan(MOST_TRIALS, found.long_trial_length(None, left, overhead))
+            plan = RoundPlan(MAX_TRIALS, found.long_trial_length(None, left, overhead))
             found.start_round(untrained, follows_the_schedule=True)
             _run_round(found, task, seed, plan, cosine, left, overhead)
     return found, scope

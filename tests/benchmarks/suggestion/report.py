@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_lrsched._reporting import figures
+from lightning_lrsched import _reporting as figures
 
 LOST, GOOD = 1.0, 0.1
 

@@ -1,1 +1,0 @@
-"""One schedule's life in one `Trainer.fit`."""

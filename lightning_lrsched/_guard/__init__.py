@@ -1,1 +1,0 @@
-"""Noticing that a run has failed, and taking it back to a good state."""

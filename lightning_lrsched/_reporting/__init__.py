@@ -1,1 +1,0 @@
-"""The console, the loggers and the figures."""

@@ -1,0 +1,293 @@
+"""During and after training, warn of a schedule that has not gone as the user must have meant."""
+
+from collections.abc import Mapping, Sequence
+
+from torch.optim.lr_scheduler import MultiStepLR, StepLR
+
+from lightning_lrsched._lightning.imports import StochasticWeightAveraging, Trainer, is_overridden
+from lightning_lrsched._lightning.run_length import has_reached_limit, ran_out_of_time
+from lightning_lrsched._lightning.trainer import adapter_for, find_callbacks
+from lightning_lrsched._optim.base_lr import our_base_lrs
+from lightning_lrsched._optim.groups import Overwrite, original_weight_decays
+from lightning_lrsched._reporting import WarnOnce
+from lightning_lrsched.lr_schedule.checks import (
+    check_external_schedulers,
+    check_frequency,
+    check_optimizer,
+    check_plan,
+    check_shares,
+)
+from lightning_lrsched.lr_schedule.controller import Cooldown, LRController
+from lightning_lrsched.lr_schedule.plan import Plan
+from lightning_lrsched.lr_schedule.timeline import Timeline
+from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH, MANUAL, STEP, Clock, Counts, RunSize
+
+_NEARLY_DONE = 0.95  # of a curve: a cosine has under 1% of its peak left here
+_MUCH = 0.25  # of a run, spent at rate 0 or missing from its curve
+_SKIPPED_BY_A_SCALER = 20  # it halves its scale from 2**16 at the start of a healthy run
+_PATIENCE = 100, 5000  # the fewest and most batches that a clock may take over its first tick, or else two epochs
+
+
+def warn_of_overwrite(warn: WarnOnce, what: str, cure: str) -> None:
+    text = f"{what} That value holds until the schedule next writes its own. Remove the other writer, or {cure}."
+    warn("overwrite", text, on_any_rank=True)  # only one rank may have been written to
+
+
+def warn_of_lr_overwrite(warn: WarnOnce, found: Overwrite) -> None:
+    warn_of_overwrite(warn, str(found), "give its rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`")
+
+
+def check_new_groups(warn: WarnOnce, controller: LRController, count_before: int) -> None:
+    """Warn of a group whose base rate cannot be what was meant."""
+    bases = [base for base in our_base_lrs(controller.optimizer)[:count_before] if base is not None]
+    for base in our_base_lrs(controller.optimizer)[count_before:]:
+        if base == 0 == controller.highest_lr:
+            warn("group", "A group was added with rate 0 while the schedule was at 0. Give it its own `lr`.")
+        elif base is not None and base > max(bases) * (1 + 1e-6) and not controller.plan.main.is_warm:
+            warn(
+                "group",
+                f"A group that was added during the warmup keeps its ratio to the first group's present rate, and"
+                f" so will peak at {base:.3g}, above the others' {max(bases):.3g}. If you did not mean that, give"
+                " it a share of the first group's present `lr`, or no `lr` at all.",
+            )
+
+
+def check_cooldown(warn: WarnOnce, controller: LRController) -> None:
+    """Warn of a cooldown that has nothing to cool, or that the run is too short for."""
+    cooldown = controller.cooldown
+    assert cooldown is not None
+    clock = CLOCKS[cooldown.clock]
+    if not any(top for top, _ in cooldown.falls):
+        warn(
+            "zero",
+            "`cool_down` has begun at rate 0, so nothing will be learnt. Call it after the warmup has begun and"
+            " before the curve ends. To branch from a checkpoint, pass `ckpt_path` to `fit`.",
+        )
+    elif (length := clock.length(controller.plan.expected)) is not None and cooldown.start + cooldown.ticks > length:
+        _warn_of_cut_cooldown(warn, f"will end {clock.format(max(length - cooldown.start, 0))} into", cooldown)
+
+
+def _warn_of_cut_cooldown(warn: WarnOnce, what: str, cooldown: Cooldown) -> None:
+    warn(
+        "cooldown",
+        f"The run {what} its cooldown of {CLOCKS[cooldown.clock].format(cooldown.ticks)}, before the rate is"
+        " down. Raise the Trainer's limit, or ask for a shorter cooldown. A resume goes on with it.",
+    )
+
+
+def describe_resume(trainer: Trainer, changes: Mapping[str, str], is_refitted: bool) -> str:
+    if is_refitted and "total" in changes:  # both figures are in epochs of the first run's size
+        changes = {**changes, "total": "the run has another length"}
+    return (
+        f"The schedule differs from the {'checkpoint' if trainer.ckpt_path else 'last fit'}'s:"
+        f" {'; '.join(changes.values())}. It keeps its position and follows the new curve."
+    )
+
+
+def describe_resize(
+    plan: Plan, old: RunSize, old_total: int | None, is_refitted: bool, has_curve: bool, changes: Mapping[str, str]
+) -> str | None:
+    """Say what has become of a plan that was made for a run of the `old` size, or return None if it is unharmed."""
+    main, text = plan.main, "The rest of the schedule is fitted to the run"
+    if main.clock.is_measured or main.end[0].is_measured:
+        return f"{text}." if is_refitted else None
+    before, now = ((main.clock.length(run) or 0) - main.origin[main.clock.name] for run in (old, plan.expected))
+    total, unit = main.real_total, main.clock.plural
+    is_shorter = old.epoch_size != plan.expected.epoch_size and 0 < now < before
+    if is_shorter and is_refitted and main.ticks >= now:
+        return f"The run has ended after {now} of the {before} planned {unit}, with its schedule unfinished."
+    falls_short = (old_total or 0) <= before and now < (total or 0)
+    if is_shorter and (falls_short if main.has_end else has_curve and not main.uses_epochs):
+        return (
+            f"The run has {now} {unit} and not {before}. The schedule has a length that is counted in {unit}, so it"
+            " will not come as far as planned. One in epochs, or a share, would follow the run."
+        )
+    if not is_refitted:
+        return None
+    text += "." if changes else ", and goes on from its present rate."
+    if "total" in changes:
+        return f"{text} Its total is {total} {unit}."
+    return text if total == old_total else f"{text} Its total was {old_total} {unit}, is {total} {unit}."
+
+
+def check_warmup_ended(warn: WarnOnce, timeline: Timeline) -> None:
+    """A warmup can turn out too long if its unit differs from the total's."""
+    was_checked_before = timeline.real_total is not None and not timeline.measured_clocks
+    if not timeline.is_warm and (timeline.is_over or (timeline.timing.total is None and not was_checked_before)):
+        warn("short", f"The run ended inside `warmup={timeline.timing.warmup!r}`. Write a shorter one.")
+
+
+def is_far_from_end(timeline: Timeline) -> bool:
+    return timeline.has_end and timeline.position < _NEARLY_DONE * (timeline.total or 0)
+
+
+def warn_of_time_limit(warn: WarnOnce, value: str) -> None:
+    warn(
+        "short",
+        f"`max_time` has stopped the run before the schedule's end, at {value}. Resume it from a checkpoint, or"
+        " choose `max_epochs`, `max_steps` or `total` to fit into the time. With none of them, the schedule ends"
+        " when the time does.",
+    )
+
+
+def warn_of_stuck_clock(warn: WarnOnce, timeline: Timeline, counts: Counts) -> None:
+    cure = "Check that the optimizer is stepped, or choose another `interval` or a lower `frequency`"
+    if timeline.clock.is_measured and not counts[timeline.clock.name] and counts["step"]:
+        cure = "Check that the batches hold tokens, and what `count_tokens` returns"
+    elif timeline.timing.clock is MANUAL:
+        cure = "Under `interval='manual'` your code has to call the callback's `step()`"
+    elif timeline.timing.clock is EPOCH:
+        cure = "It moves once an epoch: for a run this short, choose `interval='step'`"
+    warn(
+        "zero",
+        f"The schedule's clock has not ticked in {counts['batch']} batches, so it is still at its first value"
+        f"{'' if timeline.factor() else ', 0'}. {cure}.",
+    )
+
+
+class LRDiagnostics:
+    """Warns of a run that spends long at rate 0, or that ends before its curve does."""
+
+    def __init__(self, trainer: Trainer, warn: WarnOnce, counts: Counts) -> None:
+        self._trainer, self._warn, self._first_batch = trainer, warn, counts["batch"]
+        self.last_update_above_zero = counts["step"]
+
+    def check_start(self, controllers: Sequence[LRController]) -> None:
+        """Raise if the plan does not fit, and warn of all that can be foreseen."""
+        warn, controller = self._warn, max(controllers, key=lambda each: each.base_lr)
+        plan = controller.plan
+        check_plan(self._trainer, warn, plan, controller.base_lr)
+        check_external_schedulers(warn, controller)
+        has_decay = any(any(original_weight_decays(each.optimizer)) for each in controllers)
+        for each in controllers:
+            check_optimizer(warn, each, each.optimizer, has_decay)
+        check_shares(warn, controller, controller.optimizer)
+        if controller.cooldown is None and controller.follows_a_clock:
+            self._check_length(controller, plan.main)
+        if len(controllers) > 1 and plan.main.timing.total is not None and plan.main.end == (STEP, plan.run.max_steps):
+            warn(
+                "short",
+                f"`max_steps` counts the steps of all {len(controllers)} optimizers, and `total` those that they make"
+                " together, so the run may end before its curve. Leave `total` out, or raise `max_steps`.",
+            )
+
+    def _check_length(self, controller: LRController, main: Timeline) -> None:
+        interval = main.timing.clock if main.clock.is_measured else main.clock
+        check_frequency(self._warn, controller, _length_on(interval, controller))
+        may_skip = main.clock is STEP and is_overridden("optimizer_step", self._trainer.lightning_module)
+        is_foreseeable = not (
+            controller.external or may_skip or find_callbacks(self._trainer, StochasticWeightAveraging)
+        )
+        length = None if controller.settings.stop_at_total else _length_on(main.clock, controller)
+        if length is not None and main.timing.total is not None and main.real_total is not None and is_foreseeable:
+            idle = length - main.real_total
+            if idle >= _MUCH * length and (idle > 1 or main.clock is EPOCH) and main.final_factor() == 0:
+                last = main.clock.format(idle) if main.clock.is_measured else idle
+                self._warn_of_zero_lr(controller, f"will spend the last {last} of its {main.clock.format(length)}")
+
+    def _warn_of_zero_lr(self, controller: LRController, what: str) -> None:
+        if controller.cooldown is not None:
+            cure = "Let `cool_down` stop the run, which `min_epochs` and `min_steps` can prevent, or start it later"
+            self._warn("zero", f"The run {what} at rate 0, after its cooldown, and learns nothing there. {cure}.")
+            return
+        cure = "Lengthen it"
+        if controller.settings.stop_at_total:
+            cure = "Lower `min_epochs` or `min_steps`, which hold back the stop"
+        elif controller.settings.timing.total:
+            cure = "Leave `total` out, so that the curve spans the run, pass `stop_at_total=True`"
+        floor = "the scheduler a lowest rate" if controller.external else "it an `end`"
+        self._warn(
+            "zero",
+            f"The run {what} at rate 0, after the curve's end, and learns nothing there. {cure}, or give {floor}"
+            " above 0. On a resume, `restart=True` starts it again.",
+        )
+
+    def check_zero_lr(self, controller: LRController, counts: Counts) -> None:
+        """Warn of a rate that is stuck at 0, while there is still a run to save."""
+        main, patience = controller.plan.main, 2 * (controller.plan.expected.batches_per_epoch or _PATIENCE[1])
+        may_join_later = main.timing.clock is not MANUAL and len(self._trainer.optimizers) > 1
+        is_overdue = counts["batch"] - self._first_batch >= min(max(patience, _PATIENCE[0]), _PATIENCE[1])
+        if (cooldown := controller.cooldown) is not None:
+            if cooldown.progress == 1:
+                self._check_updates_at_zero(controller, counts)
+        elif not main.is_warm and counts[main.warmup.clock.name] == main.origin[main.warmup.clock.name]:
+            if is_overdue and not may_join_later:
+                warn_of_stuck_clock(self._warn, main, counts)
+        elif main.is_warm and main.is_over:
+            self._check_updates_at_zero(controller, counts)
+
+    def _check_updates_at_zero(self, controller: LRController, counts: Counts) -> None:
+        idle = counts["step"] - self.last_update_above_zero
+        if idle > 1 and idle >= _MUCH * counts["step"]:
+            self._warn_of_zero_lr(controller, f"has spent the last {idle} of its {counts['step']} updates")
+
+    def check_end(self, controller: LRController, counts: Counts) -> None:
+        """Warn of a plan that the run did not get through."""
+        main, trainer = controller.plan.main, self._trainer
+        if counts["batch"] == self._first_batch:
+            return
+        if (cooldown := controller.cooldown) is not None:
+            is_limit = has_reached_limit(trainer) or not trainer.should_stop
+            if is_limit and cooldown.progress < _NEARLY_DONE:
+                _warn_of_cut_cooldown(self._warn, "has ended inside", cooldown)
+            return
+        if ran_out_of_time(trainer):
+            self._check_time_limit(controller, main)
+            return
+        was_stopped = trainer.should_stop
+        for timeline in controller.plan.timelines.values():
+            moves = controller.follows_a_clock if timeline is main else timeline.changes
+            is_stuck = moves and not timeline.ticks and not timeline.warmup_position
+            if is_stuck and (not was_stopped or (timeline.timing.clock is MANUAL and not controller.highest_lr)):
+                warn_of_stuck_clock(self._warn, timeline, counts)
+        if main.is_warm:
+            self._check_updates_at_zero(controller, counts)
+        if (main.is_over or not was_stopped) and "zero" not in self._warn.causes:
+            self._check_curve_finished(controller, counts)
+
+    def _check_curve_finished(self, controller: LRController, counts: Counts) -> None:
+        main, trainer, was_stopped = controller.plan.main, self._trainer, self._trainer.should_stop
+        made = counts[main.clock.name] - main.origin[main.clock.name]
+        missing = (main.real_total or 0) - made if main.clock is STEP and main.uses_run_length else 0
+        missing = 0 if main.measured_clocks - {main.warmup.clock} or was_stopped else missing
+        is_short = missing > 1 and missing >= _MUCH * (made + missing)
+        if is_short and controller.plan.expected.batches_per_epoch is None and trainer.global_step < trainer.max_steps:
+            self._warn(
+                "short",
+                f"`max_epochs={trainer.max_epochs}` has ended the run after {made} of the {made + missing} planned"
+                " updates, with its curve unfinished. The loader has no length, so the curve was laid over `max_steps`."
+                f" Set `max_steps={trainer.global_step}`, or raise `max_epochs`.",
+            )
+        elif is_short and (missing > _SKIPPED_BY_A_SCALER or not adapter_for(trainer).has_scaler):
+            self._warn(
+                "short",
+                f"The run ended after {made} of the {made + missing} planned updates, with its curve unfinished: the"
+                " others were skipped. With `interval='batch'` the curve ends with the run all the same.",
+            )
+        elif controller.settings.stop_at_total and not was_stopped and trainer.global_step != trainer.max_steps:
+            clock, total = main.end
+            self._warn(
+                "short",
+                f"The data has ended after {clock.format(counts[clock.name] - main.origin[clock.name])} of the"
+                f" {clock.format(total or 0)} in `total`, at a rate of {controller.highest_lr:.3g}. Resume it with"
+                " more epochs, or lower `total`.",
+            )
+        else:
+            check_warmup_ended(self._warn, main)
+
+    def _check_time_limit(self, controller: LRController, main: Timeline) -> None:
+        if main.has_end and main.total:
+            is_cut = controller.follows_a_clock and is_far_from_end(main)
+        elif controller.external is None:  # drops that are all still to come
+            is_cut = main.total is not None and main.final_factor() < main.factor() == main.bounds()[1]
+        else:
+            has_drops = any(isinstance(each, (MultiStepLR, StepLR)) for each in controller.external.schedulers)
+            is_cut = has_drops and controller.external.lrs() == our_base_lrs(controller.optimizer)
+        if is_cut or not main.is_warm:
+            warn_of_time_limit(self._warn, f"a rate of {controller.highest_lr:.3g}")
+
+
+def _length_on(clock: Clock, controller: LRController) -> int | None:
+    """Return the run's ticks from the curve's start."""
+    length = clock.length(controller.plan.expected)
+    return None if length is None else length - controller.plan.origin[clock.name]

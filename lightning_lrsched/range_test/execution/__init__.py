@@ -1,1 +1,0 @@
-"""Making the test's updates in a live Trainer, and undoing them."""

@@ -1,0 +1,226 @@
+"""Run one whole test: take a snapshot, sweep, run the trials, restore everything, and build the result."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from torch.optim import Optimizer
+
+from lightning_lrsched._lightning.distributed import PeerError, RankGroup, Status
+from lightning_lrsched._lightning.imports import Trainer, rank_zero_warn
+from lightning_lrsched._lightning.run_length import find_timer, time_limit
+from lightning_lrsched._lightning.schedulers import forecast_lrs
+from lightning_lrsched._lightning.trainer import get_optimizers
+from lightning_lrsched._optim.groups import MOMENTUM, require_momentum
+from lightning_lrsched._sandbox.sandbox import open_sandbox
+from lightning_lrsched.range_test.budget import BatchMeasurer, TimeBudget, size_of_coming_run, start_budget
+from lightning_lrsched.range_test.criterion import CriterionChooser
+from lightning_lrsched.range_test.curve import SweepAnalysis, finite_part, sweep_rates
+from lightning_lrsched.range_test.hyperparameters import LRSources, find_lr_sources
+from lightning_lrsched.range_test.reliability import assess_reliability, budget_advice
+from lightning_lrsched.range_test.report import ProgressDisplay, describe_best_so_far
+from lightning_lrsched.range_test.result import RangeTestResult
+from lightning_lrsched.range_test.rules import RULES
+from lightning_lrsched.range_test.runner import Runner, RunOutcome
+from lightning_lrsched.range_test.search import Search
+from lightning_lrsched.range_test.settings import Settings, check_monitor_mode
+from lightning_lrsched.range_test.suggestion import SearchContext, Suggestion
+from lightning_lrsched.range_test.sweep import Sweep
+from lightning_lrsched.range_test.trial_round import DEFAULT_TRIAL_STEPS
+from lightning_lrsched.range_test.trials import TrialRunner, TrialSchedule, choose_trial_schedule, has_no_decay
+from lightning_lrsched.schedules.clocks import STEP, BatchSizes
+from lightning_lrsched.schedules.description import describe
+
+_SHARE_OF_MAX_TIME = 0.2
+
+
+def run_test(
+    trainer: Trainer, settings: Settings, batch: Any, print_line: Callable[[str], None]
+) -> tuple[RangeTestResult, LRSources]:
+    """Run a test before the run trains on `batch`, and leave the Trainer as it was.
+
+    Returns:
+        The result, which is the same on every rank, and the module's values to change if the result is applied.
+    """
+    tested, sizes = settings.selector.optimizers(get_optimizers(trainer)), BatchMeasurer(trainer, batch)
+    run = size_of_coming_run(trainer, len(tested), sizes)
+    assert run is not None
+    for optimizer in tested.values() if settings.momentum is not None else ():
+        require_momentum(optimizer)
+    budget, test = start_budget(settings.budget, run, trainer.accumulate_grad_batches, sizes), None
+    if settings.budget is None and not settings.stop_after and (timer := find_timer(trainer)) is not None:
+        # A sweep of the user's own size cannot be made coarser, so it may use all of that share.
+        seconds = _SHARE_OF_MAX_TIME * time_limit(timer) / len(settings.epochs)
+        budget = TimeBudget(seconds, keeps_a_reserve=settings.is_default("num_steps"))
+    lrs = sweep_rates(settings.min_lr, settings.last_lr, settings.points(run, sizes), settings.mode, settings.power)
+    run_length, per_batch = STEP.length(run.as_automatic()), sizes.known_sizes()
+    peaks = {optimizer: forecast_lrs(trainer, optimizer).peaks for optimizer in tested.values()}
+    with closing(RankGroup(trainer)) as ranks:
+        try:
+            with open_sandbox(trainer, batch, settings.checkpoint_dir, settings.dataloader) as sandbox:
+                ranks.any()
+                # The ranks' loaders may differ in length.
+                lrs, run_length, budget.limit = ranks.first_value((lrs, run_length, budget.limit))
+                test = _RangeTest(Runner(sandbox, ranks, budget, settings, peaks), list(tested), print_line)
+                updates_left = run_length and run_length - sandbox.adapter.step_tracker().completed
+                result = ranks.first_value(test.run(lrs, updates_left, per_batch))  # a user's rule may differ by rank
+                sources = LRSources()
+                if result.applied:
+                    test.runner.rewind()
+                    sources = ranks.first_value(find_lr_sources(trainer, list(tested)))
+            ranks.any()
+        except BaseException as error:
+            ranks.report_error(Status.FAILED, error)
+            if test is not None and (found := test.suggestion) is not None:
+                print_line(describe_best_so_far(found.lr, found.good_range, len(test.trials.done)))
+            if ranks.lost_cause is not None and isinstance(error, RuntimeError):
+                raise PeerError(cause=ranks.lost_cause) from error
+            raise
+        traces = ranks.first_value(sandbox.describe_traces() or None)
+    for text in traces or ():
+        rank_zero_warn(text)
+    return result, sources
+
+
+class _RangeTest:
+    """The part of a test that runs inside the sandbox."""
+
+    trials: TrialRunner
+
+    def __init__(self, runner: Runner, indices: list[int], print_line: Callable[[str], None]) -> None:
+        self.runner, self._settings, self._indices, self._print = runner, runner.settings, indices, print_line
+        self._search: Search | None = None
+        self._epoch = runner.trainer.current_epoch
+
+    @property
+    def suggestion(self) -> Suggestion | None:
+        return None if self._search is None else self._search.suggestion
+
+    def run(self, lrs: list[float], run_length: int | None, per_batch: BatchSizes) -> RangeTestResult:
+        runner, settings, trainer, first = self.runner, self._settings, self.runner.trainer, self.runner.tested[0]
+        trains_on, momentum = not settings.stop_after, max(map(heavy_ball_momentum, runner.tested))
+        lacks_decay = runner.ranks.first_value(trains_on and has_no_decay(trainer, first, per_batch))
+        schedule: TrialSchedule | None = None
+        if settings.budget is not None and settings.searches:
+            schedule = runner.ranks.first_value(choose_trial_schedule(trainer, first, per_batch, trains_on))
+        criteria = CriterionChooser(runner)
+        with closing(self._start_display(len(lrs), criteria, schedule)) as display:
+            sweep, self.trials = Sweep(runner, lrs, criteria.quick), TrialRunner(runner, criteria, display)
+            sweep.run(display)
+            context = SearchContext(
+                sweep.analyze(sweep.outcome.diverged),
+                settings.highest_lr,
+                run_length=run_length,
+                configured_lr=runner.configured_lr,
+                momentum=momentum,
+                has_fixed_steps=any(map(has_fixed_steps, runner.tested)),
+                lacks_decay=lacks_decay,
+            )
+            self._search = Search(context)
+            may_learn = self.suggestion or (context.sweep.may_hide_a_fall and not self._has_wrong_mode(sweep))
+            if settings.searches and may_learn:
+                self.trials.run(self._search, context, schedule, sweep.extra_updates)
+        return self._result(sweep, context, criteria.name(sweep.criterion))
+
+    def _start_display(
+        self, points: int, criteria: CriterionChooser, schedule: TrialSchedule | None
+    ) -> ProgressDisplay:
+        """Return the progress bar. With a budget, first print what the budget is going to be spent on."""
+        runner, settings, budget = self.runner, self._settings, self.runner.budget
+        if settings.budget is None:
+            for_trials = settings.max_trials * (settings.trial_steps or DEFAULT_TRIAL_STEPS) * settings.searches
+            total = points * settings.updates_per_point + for_trials
+            return ProgressDisplay(runner.trainer, total, "updates", lambda: budget.updates)
+        judged_by = criteria.name(criteria.quick, criteria.validates_long_trials)
+        if runner.validation.problem and settings.monitor is None:
+            judged_by += f", because {runner.validation.problem}"
+        trials = f", then trials as long as the rest pays for, with {schedule.name}," if schedule else ""
+        self._print(f"at most {budget.limit:.10g} {budget.unit}: a sweep{trials} judged by {judged_by}")
+        return ProgressDisplay(runner.trainer, math.ceil(budget.limit), budget.unit, lambda: budget.used)
+
+    def _has_wrong_mode(self, sweep: Sweep) -> bool:
+        return sweep.criterion.monitor is not None and check_monitor_mode(self._settings) is not None
+
+    def _result(self, sweep: Sweep, context: SearchContext, judged_by: str) -> RangeTestResult:
+        settings, found, budget, sign = self._settings, self.suggestion, self.runner.budget, sweep.criterion.sign
+        smoothed = list(map(settings.smoother().add, sweep.losses))
+        curve = sweep.lrs[sweep.kept], smoothed[sweep.kept]
+        rules = {"auto": found and found.lr, **{name: rule(*curve) for name, rule in RULES.items()}}
+        method = settings.method if isinstance(settings.method, str) else describe(settings.method)
+        if callable(settings.method):
+            rules[method] = _call_rule(settings.method, *curve)
+        lr = rules[method] if found or callable(settings.method) else None
+        lr = self.runner.ranks.first_value([lr])[0]  # all ranks have to take the same branch below
+        warning: str | None
+        if lr is None:
+            warning, reliable = self._explain_no_suggestion(sweep, context.sweep, method), False
+        else:
+            warning, reliable = assess_reliability(self.runner, self.trials, context, found, lr)
+        trial_length = found.updates if found else 0
+        return RangeTestResult(
+            suggestion=lr,
+            good_range=found.good_range if found and lr else None,
+            stop_reason=_stop_reason(sweep.outcome),
+            error=sweep.outcome.error,
+            warning=warning,
+            method=method,
+            lrs=sweep.lrs,
+            losses=[sign * loss for loss in sweep.losses],
+            smoothed=[sign * loss for loss in smoothed],
+            rules=rules,
+            trials=self.trials.done,
+            updates=budget.updates,
+            epoch=self._epoch,
+            optimizer_idx=self._indices if len(self._indices) > 1 else self._indices[0],
+            judged_by=judged_by,
+            monitor_mode="min" if sign > 0 else "max",
+            stages=tuple(self.trials.stages),
+            cost=round(budget.cost, 6),
+            extrapolation=max(context.run_length / trial_length, 1.0) if context.run_length and trial_length else None,
+            advice=budget_advice(found, context, settings, budget.cost) if found and not warning else None,
+            configured_lr=context.configured_lr,
+            reliable=reliable,
+            applied=settings.applies(lr, reliable),
+        )
+
+    def _explain_no_suggestion(self, sweep: Sweep, analysis: SweepAnalysis, method: str) -> str:
+        why, monitor = analysis.problem, sweep.criterion.monitor
+        if self.suggestion:
+            why = f"`{method}` has no answer on this curve. Try `method='auto'`."
+        elif self._has_wrong_mode(sweep):
+            why = check_monitor_mode(self._settings)
+        elif monitor is not None and not analysis.never_rose:
+            better = "lower" if sweep.criterion.sign > 0 else "higher"
+            why = f"{why} By `monitor_mode`, a {better} {monitor!r} counts as better."
+        return f"The range test has no suggestion: {why}"
+
+
+def has_fixed_steps(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer's updates have one size, however small the gradient is."""
+    inner = getattr(optimizer, "optim", optimizer)  # as in `ZeroRedundancyOptimizer`
+    names = " ".join(kind.__name__ for kind in type(inner).__mro__)
+    return any(word in names for word in ("Lion", "Muon", "Scion", "Sign", "Tiger"))
+
+
+def heavy_ball_momentum(optimizer: Optimizer) -> float:
+    """Return the momentum that sums gradients. Adam's and dampened momentum average them, and keep the step's size."""
+    summing = [group for group in optimizer.param_groups if not group.get("betas")]
+    return max(((MOMENTUM.get(group) or 0) * (1 - group.get("dampening", 0)) for group in summing), default=0.0)
+
+
+def _call_rule(rule: Callable[..., float | None], lrs: list[float], losses: list[float]) -> float | None:
+    rates, values = finite_part(lrs, losses)
+    answer = rule(rates, values) if len(rates) else None
+    if answer is not None and not (np.ndim(answer) == 0 and 0 < float(answer) < math.inf):
+        raise ValueError(f"`method` must return a rate above 0, or None, but {describe(rule)} returned {answer!r}.")
+    return None if answer is None else float(answer)
+
+
+def _stop_reason(sweep: RunOutcome) -> str:
+    if sweep.error is not None:
+        return "error"
+    if not sweep.diverged:
+        return "completed"
+    return "diverged" if math.isfinite(sweep.losses[-1]) else "non_finite"

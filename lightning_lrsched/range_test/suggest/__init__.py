@@ -1,1 +1,0 @@
-"""From losses to a rate. Pure functions of numbers, so that they can be scored on recorded runs."""

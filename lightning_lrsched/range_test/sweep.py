@@ -1,0 +1,130 @@
+"""Run the sweep: as fine as the budget allows, and on past the default `max_lr` while the loss has not risen."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
+
+import numpy as np
+
+from lightning_lrsched.range_test.budget import BudgetTooSmallError, budget_in_updates
+from lightning_lrsched.range_test.curve import MIN_SWEEP_POINTS, DivergenceDetector, SweepAnalysis, analyze_sweep
+from lightning_lrsched.range_test.report import ProgressDisplay
+from lightning_lrsched.range_test.runner import Criterion, PointSpec, Runner, RunOutcome
+from lightning_lrsched.range_test.settings import Settings
+from lightning_lrsched.range_test.trial_round import MIN_TRIALS
+from lightning_lrsched.schedules.clocks import RunSize
+from lightning_lrsched.schedules.durations import parse_duration
+
+_MORE_POINTS = 0.25  # the share by which a sweep may grow past `max_lr`
+_COARSEST, _BUDGET_SHARE = 24, 0.4  # points, and the most of a budget that the default sweep takes
+_LEAST_FOR_A_TRIAL = 12  # updates, with its validation
+_LOADER_RUNS_THE_NETWORK = (
+    "the training loader calls the model to make its batches, as in reinforcement learning, so a lower loss does not"
+    " mean a better rate. Only full runs at a few rates, compared by the task's own score, can settle it."
+)
+
+
+def check_budget(settings: Settings, run: RunSize, window: int) -> None:
+    """Refuse a budget that is known to be too small. What validation and time cost shows only in the test."""
+    updates = budget_in_updates(settings.budget, run, window)
+    points = 2 if parse_duration(settings.num_steps).measured_clock else settings.points(run)
+    _affordable_points(settings, points, settings.updates_per_point, updates)
+
+
+def _least_for_trials(settings: Settings) -> int:
+    trials = min(settings.max_trials, MIN_TRIALS) if settings.searches else 0
+    return trials * (settings.trial_steps or _LEAST_FOR_A_TRIAL)
+
+
+def _affordable_points(settings: Settings, points: int, point_cost: float, updates: float) -> int:
+    """Return the points of the sweep under a budget of `updates`. Only the default sweep is made coarser."""
+    fewest, for_trials = _COARSEST if settings.is_default("num_steps") else points, _least_for_trials(settings)
+    if updates < (needed := fewest * point_cost + for_trials):
+        raised = [name for name in ("num_steps", "updates_per_point", "trial_steps") if not settings.is_default(name)]
+        raise BudgetTooSmallError(settings.budget, updates, needed, raised + ["val_batches"] * settings.validates)
+    share = min(_BUDGET_SHARE * updates if for_trials else updates, updates - for_trials)
+    return max(math.floor(min(share / point_cost, points)), fewest)
+
+
+class Sweep:
+    """Raises the rate point by point, until the loss diverges.
+
+    Attributes:
+        lrs: The rate of each point that was reached.
+        losses: The value of each of those points, where lower is better.
+        extra_updates: The updates that were made past the planned end.
+    """
+
+    outcome: RunOutcome
+
+    def __init__(self, runner: Runner, planned: list[float], criterion: Criterion) -> None:
+        self._runner, self._settings, self._planned, self.criterion = runner, runner.settings, planned, criterion
+        self.lrs: list[float] = []
+        self.losses: list[float] = []
+        self.extra_updates = 0
+        self._point_cost = 1.0
+        self._loader_runs_the_network = False
+
+    def run(self, display: ProgressDisplay) -> None:
+        runner, settings, show = self._runner, self._settings, display.start("Sweeping the rate", self.criterion.sign)
+
+        def on_point(rate: float, loss: float) -> None:
+            self.lrs.append(rate)
+            self.losses.append(loss)
+            self.extra_updates += settings.updates_per_point * (rate > settings.last_lr)
+            show(rate, loss)
+
+        divergence = DivergenceDetector(
+            settings.early_stop_threshold, settings.min_points, settings.smoother(), runner.has_other_optimizers
+        )
+        points = (
+            PointSpec([(rate, settings.momentum)] * settings.updates_per_point, settings.validates)
+            for rate in takewhile(lambda _: not self._must_stop_for_the_loader(), self._rates())
+        )
+        self.outcome = runner.run(points, self.criterion, divergence, on_point)
+        if self.outcome.is_cut_short:
+            raise BudgetTooSmallError(settings.budget, runner.budget.cost, None)
+
+    def _must_stop_for_the_loader(self) -> bool:
+        """A loader that acts with the sweep's weights may hand the batches that it has made to the real run."""
+        self._loader_runs_the_network = self._runner.ranks.any(self._runner.feedback.loader_runs_the_network)
+        return self._loader_runs_the_network
+
+    def _rates(self) -> Iterator[float]:
+        """Yield the rates. The first few points show what a point costs, and so how many the budget pays for."""
+        runner, settings, rates = self._runner, self._settings, self._planned
+        yield rates[0]
+        before = runner.budget.used
+        yield from rates[1:MIN_SWEEP_POINTS]
+        if runner.budget.limit < math.inf and len(rates) > MIN_SWEEP_POINTS:
+            measured = (runner.budget.used - before) / runner.budget.pace / (MIN_SWEEP_POINTS - 1)
+            self._point_cost, whole = runner.ranks.first_value((measured, runner.left() + runner.budget.cost))
+            points = _affordable_points(settings, len(rates), self._point_cost, whole)
+            chosen = (
+                np.linspace(MIN_SWEEP_POINTS - 1, len(rates) - 1, points - MIN_SWEEP_POINTS + 1).round().astype(int)
+            )
+            rates = rates[:MIN_SWEEP_POINTS] + [rates[index] for index in chosen[1:]]
+        yield from rates[MIN_SWEEP_POINTS:]
+        analysis = self.analyze(diverged=False)
+        if analysis.never_rose and (analysis.problem is None or analysis.may_hide_a_fall):
+            yield from self._past_the_end(rates[-1], rates[-1] / rates[-2], round(_MORE_POINTS * len(rates)))
+
+    def _past_the_end(self, rate: float, factor: float, most: int) -> Iterator[float]:
+        needed = _least_for_trials(self._settings) + self._point_cost
+        for _ in range(most):
+            if (rate := rate * factor) > self._settings.highest_lr or self._runner.left() < needed:
+                return
+            yield rate
+
+    @property
+    def kept(self) -> slice:
+        """The points that `skip_start` and `skip_end` leave."""
+        return slice(self._settings.skip_start, max(len(self.lrs) - self._settings.skip_end, 0))
+
+    def analyze(self, diverged: bool) -> SweepAnalysis:
+        if self._loader_runs_the_network:
+            return SweepAnalysis(_LOADER_RUNS_THE_NETWORK)
+        analysis = analyze_sweep(self.lrs[self.kept], self.losses[self.kept], diverged)
+        is_by_update = not self._settings.validates and self._runner.counter.count <= len(self.lrs)
+        return replace(analysis, by_update=list(zip(self.lrs, self.losses, strict=True))) if is_by_update else analysis

@@ -1,0 +1,224 @@
+"""Run the trials that the search asks for: a round of short ones, and a round of longer ones if there is a budget."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_lrsched._lightning.callback import ScheduleShape, lr_schedules
+from lightning_lrsched._lightning.imports import Trainer
+from lightning_lrsched._lightning.schedulers import find_schedulers, upcoming_shape
+from lightning_lrsched._lightning.trainer import get_optimizers
+from lightning_lrsched._torch_internals import local_shard
+from lightning_lrsched.range_test.criterion import CriterionChooser
+from lightning_lrsched.range_test.curve import DivergenceDetector
+from lightning_lrsched.range_test.report import ProgressDisplay
+from lightning_lrsched.range_test.result import Stage, Trial
+from lightning_lrsched.range_test.runner import Criterion, PointSpec, Runner, RunOutcome
+from lightning_lrsched.range_test.search import RoundPlan, Search, pays_for_two_rounds, short_round
+from lightning_lrsched.range_test.settings import MAX_TRIALS
+from lightning_lrsched.range_test.suggestion import SearchContext
+from lightning_lrsched.range_test.trial_round import DEFAULT_TRIAL_STEPS, TrialResult, last_quarter, trial_shape
+from lightning_lrsched.schedules.base import FALLS
+from lightning_lrsched.schedules.clocks import BatchSizes
+
+_MAX_POINTS = 100  # in a trial: each point waits for the device
+_SHAPE_POINTS = 4000
+_USUAL_WARMUP = 0.05
+_SAMPLED_WEIGHTS = 50_000
+
+_Updates = Sequence[tuple[float, float | None]]  # the rate and the momentum of each update
+
+
+class TrialSchedule(NamedTuple):
+    """The schedule of a budget's trials, with its name for the console."""
+
+    name: str
+    shape: ScheduleShape
+
+    def updates(self, peak: float, count: int) -> _Updates:
+        shares, momenta = self.shape
+        places = [update * len(shares) // count for update in range(count)]
+        return [(peak * shares[place], momenta[place] if momenta else None) for place in places]
+
+
+def choose_trial_schedule(
+    trainer: Trainer, optimizer: Optimizer, per_batch: BatchSizes, trains_on: bool
+) -> TrialSchedule:
+    """Return the run's own schedule. A usual one stands in if that cannot be known, or the rate is for a later run."""
+    is_scheduled = lr_schedules(trainer, get_optimizers(trainer).index(optimizer)) or find_schedulers(
+        trainer, optimizer
+    )
+    if trains_on and not is_scheduled:
+        return TrialSchedule("a constant rate, as the run has no schedule", ScheduleShape([1.0]))
+    with suppress(Exception):  # a scheduler may need arguments or groups that only the real run has
+        if (shape := upcoming_shape(trainer, optimizer, _SHAPE_POINTS, per_batch)) and max(shape.lr_shares) > 0:
+            return TrialSchedule("the run's schedule", shape)
+    rise = round(_USUAL_WARMUP * _SHAPE_POINTS)
+    fall = [FALLS["cosine"](index / (_SHAPE_POINTS - rise)) for index in range(_SHAPE_POINTS - rise)]
+    return TrialSchedule("a 5% warmup and a cosine", ScheduleShape([index / rise for index in range(rise)] + fall))
+
+
+def has_no_decay(trainer: Trainer, optimizer: Optimizer, per_batch: BatchSizes) -> bool:
+    """Return whether the run will end near its peak rate. Another library's scheduler is taken to lower the rate."""
+    if find_schedulers(trainer, optimizer):
+        return False
+    return choose_trial_schedule(trainer, optimizer, per_batch, trains_on=True).shape.lr_shares[-1] > 0.5
+
+
+class TrialRunner:
+    """Runs trials from the snapshot. Construct it before the weights have changed.
+
+    Attributes:
+        done: Each finished trial, with the value that was judged as it was measured.
+        stages: The length and the judged value of each round.
+    """
+
+    def __init__(self, runner: Runner, criteria: CriterionChooser, display: ProgressDisplay) -> None:
+        self._runner, self._settings, self._criteria, self._display = runner, runner.settings, criteria, display
+        self._movement = WeightMovement(runner.tested_weights)
+        self.done: list[Trial] = []
+        self.stages: list[Stage] = []
+
+    def run(self, search: Search, context: SearchContext, schedule: TrialSchedule | None, extra_updates: int) -> None:
+        """Run the rounds.
+
+        Args:
+            schedule: The schedule of a budget's trials. None without a budget.
+            extra_updates: The updates with which the sweep went past its planned end. The trials pay for them.
+        """
+        settings, left = self._settings, self._runner.left()
+        if schedule is None or (settings.trials is None and settings.trial_steps is None and pays_for_two_rounds(left)):
+            if settings.trial_steps is None:
+                left = min(left, settings.max_trials * DEFAULT_TRIAL_STEPS - extra_updates)
+            if context.run_length and search.suggestion:  # without one, a short run needs trials as much as a long run
+                left = min(left, context.run_length / 2)
+            plan = short_round(settings.max_trials, settings.trial_steps, left)
+            self._run_round(search, plan, self._criteria.quick, _short_trial_updates)
+        if schedule is not None:
+            self._run_long_round(search, context, schedule)
+
+    def _run_long_round(self, search: Search, context: SearchContext, schedule: TrialSchedule) -> None:
+        runner, settings, criterion = self._runner, self._settings, self._criteria.for_long_trials()
+        untrained, overhead = context.sweep.start, 0.0
+        if criterion.val_batches:
+            before = runner.budget.used
+            outcome = self._run(iter([PointSpec((), validates=True)]), criterion, "Validating")
+            if outcome.is_cut_short:
+                return
+            overhead = max(runner.ranks.all_gather((runner.budget.used - before) / runner.budget.pace))
+            if outcome.diverged:  # the untrained model has no finite value
+                criterion, overhead = self._criteria.quick, overhead * settings.validates
+            else:
+                untrained = outcome.losses[0]
+        length = settings.trial_steps or search.long_trial_length(settings.trials, runner.left(), overhead)
+        search.start_round(untrained, follows_the_schedule=True)
+        self._run_round(search, RoundPlan(settings.trials or MAX_TRIALS, length), criterion, schedule.updates, overhead)
+
+    def _run_round(
+        self,
+        search: Search,
+        plan: RoundPlan,
+        criterion: Criterion,
+        shape: Callable[[float, int], _Updates],
+        overhead: float = 0.0,
+    ) -> None:
+        count, cost = 0, plan.length + overhead - 1e-6  # rounding must not cost the last trial
+        while count < plan.trials and cost <= self._runner.left() and (lr := search.ask()):
+            if (trial := self._run_trial(lr, shape(lr, plan.length), criterion)) is None:
+                break
+            search.tell(trial)
+            count += 1
+        if count:
+            mode = "min" if criterion.sign > 0 else "max"
+            self.stages.append(Stage(count, plan.length, self._criteria.name(criterion), mode))
+
+    def _run_trial(self, lr: float, updates: _Updates, criterion: Criterion) -> TrialResult | None:
+        """Return None if the budget has ended the trial."""
+        outcome = self._run(self._points(updates, criterion), criterion, f"Trial at {lr:.2g}")
+        if outcome.is_cut_short:
+            return None
+        self._runner.feedback.end_trial()
+        losses = outcome.losses
+        loss = math.inf if outcome.diverged else losses[-1] if criterion.val_batches else fmean(last_quarter(losses))
+        if criterion.val_batches and not outcome.diverged:
+            losses = losses[-1:] if self._settings.validates else losses[:-1]
+        norms = self._runner.ranks.all_gather(self._movement.norms())
+        self.done.append(Trial(lr, criterion.sign * loss, outcome.updates))
+        return TrialResult(
+            lr, len(updates), loss, losses, *relative_distances(norms, [rate / lr for rate, _ in updates])
+        )
+
+    def _points(self, updates: _Updates, criterion: Criterion) -> Iterator[PointSpec]:
+        """Go by the count of updates, because one batch may make several."""
+        size, is_past_the_middle = math.ceil(len(updates) / _MAX_POINTS), False
+        while (done := self._runner.counter.count) < len(updates):
+            if done >= len(updates) // 2 and not is_past_the_middle:
+                is_past_the_middle = True
+                self._movement.mark_the_middle()
+            yield PointSpec(updates[done : done + size])
+        if criterion.val_batches:
+            yield PointSpec((), validates=True)
+
+    def _run(self, points: Iterator[PointSpec], criterion: Criterion, title: str) -> RunOutcome:
+        runner, settings = self._runner, self._settings
+        divergence = DivergenceDetector(None, settings.min_points, settings.smoother(), runner.has_other_optimizers)
+        sign = 1 if criterion.val_batches else criterion.sign  # the points before a validation are training losses
+        return runner.run(points, criterion, divergence, self._display.start(title, sign))
+
+
+def _short_trial_updates(peak: float, updates: int) -> _Updates:
+    return [(peak * share, None) for share in trial_shape(updates)]
+
+
+class WeightMovement:
+    """Measures how far a trial moves a sample of this rank's weights. Construct it before they have changed."""
+
+    def __init__(self, weights: Callable[[], Iterable[torch.Tensor]]) -> None:
+        self._weights = weights
+        self._start = self._middle = self._sample()
+
+    def _sample(self) -> list[torch.Tensor]:
+        """Sample each trainable tensor with the same odd stride, so that the sample does not keep to one column."""
+        weights = [each for each in self._weights() if each.requires_grad]
+        shards = [local_shard(each).detach() for each in weights if not torch.nn.parameter.is_lazy(each)]
+        shards = [each for each in shards if each.is_floating_point() and each.layout == torch.strided]
+        stride = sum(each.numel() for each in shards) // _SAMPLED_WEIGHTS | 1
+        return [each.reshape(-1)[::stride].to("cpu", torch.float32, copy=True) for each in shards]
+
+    def mark_the_middle(self) -> None:
+        """Call this when half of a trial's updates are made."""
+        self._middle = self._sample()
+
+    def norms(self) -> tuple[float, float, float]:
+        """Return the norm of the weights at the start, and their distance from the start and from the middle."""
+        now = self._sample()
+        return _norm(self._start), _distance(self._start, now), _distance(self._middle, now)
+
+
+def _norm(tensors: Iterable[torch.Tensor]) -> float:
+    return math.hypot(*(float(each.norm()) for each in tensors))
+
+
+def _distance(before: list[torch.Tensor], after: list[torch.Tensor]) -> float:
+    """Weights that have been made or replaced in between give 0."""
+    is_alike = [each.shape for each in before] == [each.shape for each in after]
+    return _norm(new - old for old, new in zip(before, after, strict=True)) if is_alike else 0.0
+
+
+def relative_distances(ranks: list[tuple[float, float, float]], shares: list[float]) -> tuple[float, float]:
+    """Return the `distance` and the `late_distance` of a trial.
+
+    Args:
+        ranks: Each rank's `norms`.
+        shares: The rate of each of the trial's updates, as a share of its peak.
+    """
+    size, whole, late = (math.hypot(*norms) for norms in zip(*ranks, strict=True))
+    if not (size > 0 and math.isfinite(whole + late)):
+        return 0.0, 0.0
+    second_half = shares[len(shares) // 2 :]
+    return whole / size, late / size * len(second_half) / (sum(second_half) or math.inf)

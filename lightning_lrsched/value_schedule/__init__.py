@@ -1,0 +1,1 @@
+"""`ValueScheduleCallback`, which builds on the curves and clocks of `lr_schedule`."""
