@@ -157,12 +157,13 @@ class ScheduleRun(ABC):
 
     def on_before_optimizer_step(self, announced: Optimizer) -> None:
         optimizer = self._adapter.stepping_optimizer(announced)
+        if optimizer is None:
+            return
         if optimizer not in self.optimizers.values():
             self._follow_new_optimizers()  # it may have been put in after our hook at the batch's start
-        if optimizer is not None and optimizer in self.optimizers.values():
-            self.progress.updates.on_before_optimizer_step(optimizer)
-            if self.trainer.loggers and self._is_logging_batch():
-                self._to_log |= self._values_to_log(optimizer)
+        self.progress.updates.on_before_optimizer_step(optimizer)
+        if self.trainer.loggers and optimizer in self.optimizers.values() and self._is_logging_batch():
+            self._to_log |= self._values_to_log(optimizer)
 
     def on_batch_end(self, batch: Any) -> None:
         progress = self.progress

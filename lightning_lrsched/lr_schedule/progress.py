@@ -237,6 +237,7 @@ class RunSizeTracker:
 
 
 def has_other_size(plan: Plan, run: RunSize) -> bool:
+    """Return whether `run` differs from the expected run in a way that can change the plan."""
 
     def size(of: RunSize) -> tuple[object, ...]:
         by_epochs = of if of.accumulation else replace(of.as_automatic(), max_steps=None)

@@ -85,7 +85,7 @@ class Cosine(_Between):
     """
 
     def value(self, tick: float, span: Span) -> float:
-        left = (1 + math.cos(math.pi * span.progress(tick))) / 2  # written out, as most runs come here at each update
+        left = (1 + math.cos(math.pi * span.progress(tick))) / 2
         return self.start if left == 1 else self.end + (self.start - self.end) * left
 
 
