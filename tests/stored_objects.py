@@ -9,9 +9,11 @@ import shutil
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch.optim.lr_scheduler import StepLR
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback
 from lightning_lrsched import schedules as curves
@@ -49,6 +51,31 @@ def all_callbacks():
     }
 
 
+class Tagged(LRScheduleCallback):
+    def __init__(self, tag):
+        super().__init__("linear", warmup=2)
+        self.tag = tag
+
+
+def rows_of(batch):
+    return len(batch[0])
+
+
+def callbacks_with_rare_options():
+    return {
+        "groups": LRScheduleCallback("linear", groups=[0], lr=0.01, warmup="10%", warmup_shape="cosine"),
+        "scheduler": LRScheduleCallback(lr_scheduler=partial(StepLR, step_size=7), warmup=3, warmup_start=0.5),
+        "cooldown": LRScheduleCallback("constant", total=40, stop_at_total=True, cool_down_for=5),
+        "momentum pair": LRScheduleCallback("one_cycle", momentum=(0.95, 0.85), frequency=2),
+        "momentum curve": LRScheduleCallback(momentum=curves.Linear(0.9, 0.5), momentum_total=20),
+        "tokens": LRScheduleCallback(total="1k tokens", count_tokens=rows_of),
+        "subclass": Tagged("mine"),
+        "value": ValueScheduleCallback("optimizer.eps", curves.Linear(1e-6, 1e-8), total="50%", interval="batch"),
+        "test": LRRangeTestCallback(1e-4, 1, 20, method="valley", apply=True),
+        "guard": LRGuardCallback(optimizer_idx=0, factor=0.1),
+    }
+
+
 def train(callbacks, *others):
     """60 updates, with NaN weights after the 25th."""
     model = Learner()
@@ -60,6 +87,7 @@ def write_pickles(folder):
     def write(name, objects):
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(objects))
 
+    write("rare_options", callbacks_with_rare_options())
     callbacks = all_callbacks()
     write("unused_callbacks", callbacks)
     train(callbacks, At(50, lambda _: write("running_callbacks", callbacks)))

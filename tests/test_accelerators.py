@@ -68,7 +68,8 @@ def digits():
 def test_the_range_check_of_bce_ends_a_sweep_as_divergence(seed):
     test = LRRangeTestCallback(1e-4, 1e4, num_steps=30, trial_steps=15, early_stop_threshold=None, stop_after=True)
     fit(Vae(seed), test, digits(), max_epochs=20)
-    assert test.result.suggestion and test.result.stop_reason in ("error", "non_finite")
+    assert test.result.stop_reason in ("error", "non_finite")
+    assert 1e-4 < test.result.suggestion < 0.1  # in a plain loop, 0.1 ends in NaN or no better than the mean image
 
 
 def test_the_guard_survives_the_range_check_of_bce():
@@ -244,7 +245,10 @@ class CompiledStep(Model):
         return loss
 
 
-GUARDS_EVERY_KEY = torch.__version__ < "2.7"  # of a group, and so compiles again for the value that we note there
+def check_compilations(model, most):
+    if torch.__version__ < "2.7":
+        pytest.skip("This torch guards every key of a param group, and so recompiles for each rate that we record.")
+    assert model.compiler.frame_count <= most
 
 
 def train_compiled(optimizer, *callbacks, **options):
@@ -257,11 +261,11 @@ def train_compiled(optimizer, *callbacks, **options):
 def test_a_compiled_step_takes_each_rate_without_a_recompilation():
     model = train_compiled(torch.optim.SGD, LRScheduleCallback(total=12))
     assert [lr for lr, _ in model.steps] == pytest.approx([0.01 * cosine(tick, 12) for tick in range(12)], rel=1e-12)
-    assert model.compiler.frame_count <= 3 or GUARDS_EVERY_KEY
 
     torch.manual_seed(0)
     fit(eager := Model(lr=0.01), LRScheduleCallback(), loader(12, 32))
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    check_compilations(model, 3)
 
 
 def test_lightnings_rate_monitor_keeps_each_of_those_rates():
@@ -280,8 +284,8 @@ def test_and_each_beta(options):
     torch.manual_seed(0)
     fit(eager := Model(torch.optim.AdamW, 0.01), LRScheduleCallback(**options), loader(12, 32))
     assert [beta for _, beta in model.steps] == pytest.approx([betas[0] for betas in eager.values("betas")])
-    assert model.compiler.frame_count <= 4 or GUARDS_EVERY_KEY
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    check_compilations(model, 4)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot be told to leave one function eager")
@@ -329,9 +333,11 @@ ROWS = list(zip(X.double().numpy(), X[:, 0].tolist(), strict=True))
 @pytest.mark.parametrize("rows", [ROWS, [{"input": x, "y": np.float64(y)} for x, y in ROWS]], ids=["tuples", "dicts"])
 def test_find_lr_makes_float64_only_for_a_model_that_has_it(rows):
     find = partial(find_lr, data=rows, device="cpu", **SHORT, trainer_kwargs={"enable_progress_bar": False})
+    model = nn.Linear(8, 1)
     with Operations(makes_float64) as doubles:
-        assert len(find(nn.Linear(8, 1)).lrs) > 10
-    assert doubles.found == [] and len(find(nn.Linear(8, 1).double()).lrs) > 10
+        single = find(model)
+    assert doubles.found == []
+    assert find(model.double()).losses[:10] == pytest.approx(single.losses[:10], rel=1e-4)
 
 
 def test_the_callbacks_make_no_float64():

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import weakref
 
@@ -11,8 +12,10 @@ from torch.optim.lr_scheduler import StepLR
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
 from tests.helpers import Model, cosine, fit, loader, rates, untold
+from tests.measured import At
 from tests.package import Callback
 from tests.scheduling.test_plateau import Stuck
+from tests.stored_objects import all_callbacks, train
 
 COPIES = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))]
 SCHEDULES = {
@@ -34,6 +37,27 @@ class Large(Stuck):
         super().__init__()
         self.net[0].ballast = torch.nn.Parameter(torch.zeros(100_000))
         self.unpicklable = lambda: None
+
+
+class RecordsNames(pickle.Unpickler):
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.ours = set()
+
+    def find_class(self, module, name):
+        if module.startswith("lightning_lrsched"):
+            self.ours.add(name)
+        return super().find_class(module, name)
+
+
+def test_a_pickle_names_only_public_classes():
+    callbacks, pickles = all_callbacks(), []
+    pickles.append(pickle.dumps(callbacks))
+    train(callbacks, At(50, lambda _: pickles.append(pickle.dumps(callbacks))))
+    pickles.append(pickle.dumps(callbacks))
+    for unpickler in map(RecordsNames, pickles):
+        unpickler.load()
+        assert unpickler.ours == {type(each).__name__ for each in callbacks.values()} | {"Linear", "Plateau"}
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

@@ -57,6 +57,7 @@ def test_guard(example):
 
 
 @pytest.mark.slow
+@pytest.mark.smoke
 def test_early_stopping(example):
     output = example("early_stopping.py", "--seeds=2")
     assert figure("with a cooldown:", output) < figure("with a plain stop:", output)
@@ -68,6 +69,7 @@ def test_gan(example):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="it came with torch 2.9")
+@pytest.mark.smoke
 def test_language_model(example):
     output = example("language_model.py", "--tokens=60000")
     losses = [figure(f"{name}: validation loss", output) for name in ("first_half", "trunk", "long_cooldown")]
@@ -75,12 +77,14 @@ def test_language_model(example):
 
 
 @pytest.mark.slow
+@pytest.mark.smoke
 def test_vae(example):
     without, annealed = map(float, re.findall(r"of which KL ([\d.]+)", example("vae.py", "--epochs=4")))
     assert annealed > without
 
 
 @pytest.mark.slow
+@pytest.mark.smoke
 def test_finetune_on_a_tiny_local_bert(example):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "string", "class", "command", "statement", "if"]
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1}

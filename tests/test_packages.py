@@ -1,5 +1,6 @@
 """Both of Lightning's packages in one process. `pytest --lightning=` runs every other test under either."""
 
+import math
 import pickle
 import sys
 from importlib import import_module
@@ -67,7 +68,7 @@ def test_a_checkpoint_of_one_package_resumes_under_the_other(order):
 def test_find_lr_gives_one_result_under_both():
     options = SHORT | {"device": "cpu", "trainer_kwargs": {"enable_progress_bar": False}}
     first, second = (find_lr(module_class(import_module(name))(), **options) for name in PACKAGES)
-    assert first == second and first.suggestion
+    assert first == second and len(first.lrs) == SHORT["num_steps"]
 
 
 @pytest.mark.parametrize("given", ["data", "callback"])
@@ -81,7 +82,8 @@ def test_find_lr_runs_a_plain_module_in_the_package_of_what_comes_with_it(pl, gi
 
     looks = pl.callbacks.LambdaCallback(on_fit_start=lambda trainer, _: trainers.append(trainer))
     data, extra = (Data(), {}) if given == "data" else (TensorDataset(X, Y), {"callbacks": [looks]})
-    assert find_lr(nn.Linear(8, 2), data, **SHORT, device="cpu", trainer_kwargs=extra).suggestion
+    result = find_lr(nn.Linear(8, 2), data, **SHORT, device="cpu", trainer_kwargs=extra)
+    assert min(result.losses) < math.log(2) / 2  # half the loss of chance
     assert [type(trainer) for trainer in trainers] == [pl.Trainer]
 
 

@@ -23,7 +23,7 @@ from lightning_lrsched.schedules import Cosine, OneCycle
 from tests.guard.runs import guarded, held_out_loss
 from tests.helpers import FIXTURES, Model, cosine, fit, loader, our_warnings, rates
 from tests.scheduling.test_plateau import Stuck
-from tests.stored_objects import all_callbacks, all_curves, train
+from tests.stored_objects import all_callbacks, all_curves, callbacks_with_rare_options, train
 from tests.stored_runs import RUNS, SAVED_AT, UPDATES
 
 V1, V3 = FIXTURES / "v1", FIXTURES / "v3"
@@ -239,6 +239,16 @@ def test_pickled_callbacks_of_release_0_2_train_like_new_ones(name):
     with our_warnings():
         assert train(old).used == train(new).used
     assert old["guard"].rollbacks == new["guard"].rollbacks and old["guard"].rollbacks[0].factor == 0.25
+
+
+@pytest.mark.parametrize("name", callbacks_with_rare_options())
+def test_pickled_callbacks_of_release_0_2_keep_their_rare_options(name):
+    old, new = unpickled("rare_options")[name], callbacks_with_rare_options()[name]
+    models = [Model(torch.optim.Adam, 0.02), Model(torch.optim.Adam, 0.02)]
+    models[1].load_state_dict(models[0].state_dict())
+    for model, callback in zip(models, (old, new), strict=True):
+        fit(model, callback, loader(60))
+    assert models[0].used == models[1].used and getattr(old, "tag", None) == getattr(new, "tag", None)
 
 
 def test_a_checkpoint_of_release_0_2_from_a_blow_up_goes_back_to_the_good_file_beside_it():

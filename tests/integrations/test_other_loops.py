@@ -88,7 +88,8 @@ def test_a_used_schedule_free_optimizer_comes_back_in_its_mode_with_its_weights(
         optimizer.step()
     optimizer.eval()
     before = digest([net.state_dict(), optimizer.state_dict()])
-    assert find_lr(net, loader(16, 32), optimizer=optimizer, device="cpu").suggestion
+    result = find_lr(net, loader(16, 32), optimizer=optimizer, device="cpu")
+    assert min(result.losses) < result.losses[0] / 2  # the test has really trained
     assert digest([net.state_dict(), optimizer.state_dict()]) == before
 
 

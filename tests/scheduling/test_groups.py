@@ -281,7 +281,8 @@ def test_a_budget_and_a_sweep_in_samples_or_tokens(budget, size):
     test = LRRangeTestCallback(budget=budget, num_steps=f"{40 * size} {budget.split()[1]}", stop_after=True)
     fit(Model(), test, loader(10, 32), max_steps=5000)
     limit = int(budget.split("k")[0]) * 1000
-    assert limit / 2 < test.result.updates * size <= limit and test.result.suggestion
+    assert limit / 2 < test.result.updates * size <= limit
+    assert 0.1 <= test.result.suggestion <= 10  # in a plain loop, SGD fits these rows at each of these rates
     assert test.result.lrs[1] / test.result.lrs[0] == pytest.approx(1e8 ** (1 / 39))
 
 

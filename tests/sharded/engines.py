@@ -71,13 +71,14 @@ def strategy_of(engine, **options):
     return CpuFsdp(**options, **({"state_dict_type": "sharded"} if "sharded files" in engine else {}))
 
 
-def cases(*engines):
-    """Those of DeepSpeed need the extra."""
+def cases(*engines, smoke=()):
+    """Parametrize a test by engine. `.ci/run` includes the quick engines, and those in `smoke`."""
 
     def marks(engine):
-        return (
-            [pytest.mark.integrations] if engine.startswith("ZeRO") else [] if engine in QUICK else [pytest.mark.slow]
-        )
+        if engine in QUICK:
+            return []
+        kind = pytest.mark.integrations if engine.startswith("ZeRO") else pytest.mark.slow
+        return [kind, pytest.mark.smoke] if engine in smoke else [kind]
 
     return pytest.mark.parametrize("engine", [pytest.param(engine, marks=marks(engine)) for engine in engines])
 

@@ -75,13 +75,22 @@ def _faults(engine):
     ]
 
 
-@cases("DDP", *FIVE, "FSDP2", "FSDP1, flat", "ZeRO 2, bf16", "ZeRO 3, bf16", "ZeRO 2, offload")
+def loss_bound(engine):
+    """Chance is at ln 4 = 1.39. With a frozen first layer the net learns less: 0.89 under torch 2.16."""
+    if "frozen" not in engine:
+        return 0.4
+    return 0.8 if torch.__version__ < "2.16" else 1.0
+
+
+@cases(
+    "DDP", *FIVE, "FSDP2", "FSDP1, flat", "ZeRO 2, bf16", "ZeRO 3, bf16", "ZeRO 2, offload", smoke=["FSDP2", "ZeRO 2"]
+)
 def test_a_rollback_is_exact_and_leaves_the_ranks_in_agreement(engine):
     first, second = on_two(_faults, engine)
     for found, other in zip(first, second, strict=True):
         assert other == found | {"told": []}
         assert len(found["rollbacks"]) == 1 and found["is_exact"] and found["rate"] == PEAK / 2, found
-        assert found["loss"] < (1.0 if "frozen" in engine else 0.4)  # chance is at ln 4 = 1.39
+        assert found["loss"] < loss_bound(engine)
 
 
 def _in_a_window(engine):
@@ -130,7 +139,7 @@ def bad_batches(engine, options=dict):
 def test_one_ranks_bad_batches_are_spikes_on_all_ranks_also_after_a_resume(engine):
     first, second = on_two(bad_batches, engine)
     assert first == second and first[0][:4] == first[1][:4] == (3, [], PEAK, []), first
-    assert max(run[4] for run in first) < (1.0 if "frozen" in engine else 0.4)
+    assert max(run[4] for run in first) < loss_bound(engine)
 
 
 def _overflow(engine):

@@ -38,7 +38,7 @@ def _no_trace(engine):
     ]
 
 
-@cases(*FIVE)
+@cases(*FIVE, smoke=["ZeRO 3"])
 def test_no_trace_with_accumulation_a_folder_or_a_budget(engine):
     first, second = on_two(_no_trace, engine)
     assert first == second

@@ -43,7 +43,7 @@ def _clocks(engine):
     }
 
 
-@cases(*FIVE, "FSDP1, flat", "ZeRO 0", "ZeRO 2, bf16")
+@cases(*FIVE, "FSDP1, flat", "FSDP2", "ZeRO 0", "ZeRO 2, bf16", smoke=["FSDP2", "ZeRO 1"])
 def test_each_clock(engine):
     by_epoch = [rate for rate in curve(3) for _ in range(2)]
     expected = [curve(24, 4), curve(12, 2), curve(12), curve(6), by_epoch]
