@@ -66,9 +66,6 @@ class WarnOnce:
                 warnings.warn(f"{self._prefix}{text}", stacklevel=2)
 
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
-
-
 def new_axes(height: float = 4.0) -> "Axes":
     """Return axes on a new figure. The margins are fixed, because an automatic layout draws everything twice."""
     from matplotlib.figure import Figure

@@ -1,4 +1,4 @@
-"""Every use of torch's private API that several modules need."""
+"""Wrap the parts of torch's private API that several modules need."""
 
 import math
 import threading

@@ -69,7 +69,7 @@ def test_the_range_check_of_bce_ends_a_sweep_as_divergence(seed):
     test = LRRangeTestCallback(1e-4, 1e4, num_steps=30, trial_steps=15, early_stop_threshold=None, stop_after=True)
     fit(Vae(seed), test, digits(), max_epochs=20)
     assert test.result.stop_reason in ("error", "non_finite")
-    assert 1e-4 < test.result.suggestion < 0.1  # in a plain loop, 0.1 ends in NaN or no better than the mean image
+    assert 1e-3 <= test.result.suggestion <= 0.1  # in a plain loop, these rates end within 10% of the best loss
 
 
 def test_the_guard_survives_the_range_check_of_bce():

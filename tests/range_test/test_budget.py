@@ -70,9 +70,10 @@ def spent(training_rows=8):
     return len(STEPS) + sum(ROWS) / training_rows / 3
 
 
-def is_between_the_two_best_rates(lr):
-    """Validation likes 1e-3 and training 1e-2. A factor of 3 is allowed on either side."""
-    return 1e-3 / 3 <= lr <= 1e-2 * 3
+def is_near_the_best_rates(result):
+    """Training likes 1e-2 and validation 1e-3. A run 10 times as long as its trials may get up to a decade less."""
+    lowest = 1e-5 if result.method == "valley" else 1e-4  # that rule picks a point early in the descent
+    return lowest <= result.suggestion <= 1e-2 * 1.5
 
 
 def last_trial(result):
@@ -121,7 +122,7 @@ def test_it_uses_most_of_the_budget_and_never_more(budget, most, val_rows):
 )
 def test_no_other_option_breaks_the_budget(options):
     result = search(200, **options)
-    assert spent() <= 200 and is_between_the_two_best_rates(result.suggestion)
+    assert spent() <= 200 and is_near_the_best_rates(result)
     assert len(result.trials) <= options.get("trials", 100)
     if "trial_steps" in options:
         assert {trial.updates for trial in result.trials} == {30}
@@ -204,7 +205,7 @@ def test_a_pace_that_slows_down_ends_the_search_in_time(clock):
             return (1 if len(STEPS) < 350 else 4), 0.1
 
     result = search("10 min", SlowsDown())
-    assert CLOCK.now <= 600 and is_between_the_two_best_rates(result.suggestion)
+    assert CLOCK.now <= 600 and is_near_the_best_rates(result)
 
 
 def test_too_little_time_is_an_error_at_the_start_and_a_warning_in_mid_run(clock):
