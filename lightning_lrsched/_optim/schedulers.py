@@ -15,22 +15,9 @@ from lightning_lrsched._optim.groups import LR, RAW, SCHEDULER_KEYS, Group, get_
 
 _LR_NAME = re.compile(r"(.*_)?(lrs?|learning_rates?)|eta_min|lr_(min|max|start|end)|base_values|warmup_lr_init")
 # Words that make a name a count or a factor, as in `steps_per_lr` and `scale_lr`.
-_NOT_AN_LR = {
-    "per",
-    "n",
-    "num",
-    "count",
-    "step",
-    "steps",
-    "epoch",
-    "epochs",
-    "iters",
-    "every",
-    "factor",
-    "ratio",
-    "mult",
-}
-_NOT_AN_LR |= {"multiplier", "scale", "gamma", "decay", "power", "patience", "relative", "rel"}
+_COUNT_WORDS = {"per", "n", "num", "count", "step", "steps", "epoch", "epochs", "iters", "every", "patience"}
+_FACTOR_WORDS = {"factor", "ratio", "mult", "multiplier", "scale", "gamma", "decay", "power", "relative", "rel"}
+_NOT_AN_LR = _COUNT_WORDS | _FACTOR_WORDS
 
 
 class OwnScheduler(LRScheduler):
