@@ -15,16 +15,15 @@ from lightning_lrsched._lightning.distributed import destroy_gloo_group, new_glo
 from lightning_lrsched._lightning.imports import LightningModule, Trainer
 from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._lightning.trainer import adapter_for, is_fast_dev_run, logging_step
-from lightning_lrsched._lightning.usage import BatchCounter
 from lightning_lrsched._optim.groups import GroupWatcher
 from lightning_lrsched._optim.selector import GroupSelector, OptimizerIndex, optimizer_at
 from lightning_lrsched._patches import Patches
 from lightning_lrsched._reporting import WarnOnce, log_scalars
-from lightning_lrsched.lr_schedule.diagnostics import describe_resize, describe_resume
-from lightning_lrsched.lr_schedule.plan import Plan
+from lightning_lrsched.lr_schedule.checks import ranks_may_drift, require_same_position
+from lightning_lrsched.lr_schedule.diagnostics import describe_resize
+from lightning_lrsched.lr_schedule.plan import Plan, describe_resume
 from lightning_lrsched.lr_schedule.preview import DEFAULT_POINTS, Simulation, simulate_preview
 from lightning_lrsched.lr_schedule.progress import Progress, RunSizeTracker, epoch_has_finished, has_other_size
-from lightning_lrsched.lr_schedule.ranks import ranks_may_drift, require_same_position
 from lightning_lrsched.lr_schedule.settings import Settings
 from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH, TIMER, BatchSizes, RunSize
 
@@ -49,26 +48,20 @@ class ScheduleRun(ABC):
     _restart_hint = ""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        settings: Settings,
-        selector: GroupSelector,
-        count_tokens: BatchCounter | None,
-        saved: Mapping[str, Any] | None,
-        warning_prefix: str = "",
+        self, trainer: Trainer, settings: Settings, saved: Mapping[str, Any] | None, warning_prefix: str = ""
     ) -> None:
-        self.trainer, self.settings, self.selector, self.patches = trainer, settings, selector, Patches()
+        self.trainer, self.settings, self.selector, self.patches = trainer, settings, settings.selector, Patches()
         self.warn = WarnOnce(warning_prefix, is_silent=is_fast_dev_run(trainer))
         self._adapter, self._loop, self._strategy = adapter_for(trainer), trainer.fit_loop.epoch_loop, trainer.strategy
         present = self._adapter.optimizers
-        self.optimizers = {index: present[index] for index in selector.resolve(present)}
+        self.optimizers = {index: present[index] for index in self.selector.resolve(present)}
         self._watch_optimizers()
         self.first_batch, self.has_trained = batches_done(trainer), False
         self._max_steps, self._is_epoch_start, self._is_stale = self._loop.max_steps, True, False
         self._resume_changes: dict[str, str] = {}
         self._to_log: dict[str, float] = {}
         self._size = RunSizeTracker(trainer, *(saved["epoch_length"] if saved else ()))
-        self.progress = Progress(trainer, list(self.optimizers.values()), count_tokens, saved)
+        self.progress = Progress(trainer, list(self.optimizers.values()), settings.count_tokens, saved)
         try:
             self._start(self._size.at_start(self.progress.with_open_window()), saved)
         except BaseException:
@@ -243,7 +236,10 @@ class ScheduleRun(ABC):
         self._is_stale = self._is_stale or is_refitted
         if not self._follows_plan():
             return
-        text = describe_resume(self.trainer, changes, is_refitted) + self._restart_hint if changes else ""
+        if is_refitted and "total" in changes:  # the two totals assume the first run's epochs, and would mislead
+            changes["total"] = "the run has another length"
+        source = "the checkpoint's" if self.trainer.ckpt_path else "the last fit's"
+        text = describe_resume(source, changes) + self._restart_hint if changes else ""
         effect = describe_resize(plan, old, old_total, is_refitted, self._changes_after_warmup(), changes)
         if effect and (is_resized or changes):
             self.warn("refit", f"{text} {effect} The cause: {self._size.explain(old, run)}.".lstrip())
@@ -273,7 +269,6 @@ class ScheduleCallback(BaseCallback[_RunT], Generic[_RunT, _PreviewT]):
 
     optimizer_idx: OptimizerIndex
     _settings: Settings
-    _selector: GroupSelector
     _state: dict[str, Any]  # what the next fit goes on from
     _last_values: dict[str, Any]
     _early_ticks: int  # calls of `step()` before training has started
@@ -294,6 +289,10 @@ class ScheduleCallback(BaseCallback[_RunT], Generic[_RunT, _PreviewT]):
     def interval(self) -> str:
         """What a tick is: "step", "batch", "epoch" or "manual"."""
         return self._settings.timing.interval
+
+    @property
+    def _selector(self) -> GroupSelector:
+        return self._settings.selector
 
     def _latest_run(self) -> _RunT | None:
         return self._run or (self._finished_run() if self._finished_run else None)

@@ -16,7 +16,7 @@ from lightning_lrsched._lightning.trainer import find_callbacks, get_optimizers,
 from lightning_lrsched._optim.base_lr import original_base_lrs
 from lightning_lrsched._optim.carryover import restore_filled_tensors
 from lightning_lrsched._optim.groups import has_lr, select_groups
-from lightning_lrsched._optim.selector import GroupSelector, OptimizerIndexLike, as_groups, as_optimizer_idx
+from lightning_lrsched._optim.selector import OptimizerIndexLike, as_groups, as_optimizer_idx
 from lightning_lrsched._reporting import WarnOnce
 from lightning_lrsched.lr_schedule.base import Interval, ScheduleCallback
 from lightning_lrsched.lr_schedule.checks import check_curve
@@ -27,11 +27,11 @@ from lightning_lrsched.lr_schedule.cooldown import (
     is_stopping,
     save_periodic_checkpoints,
 )
-from lightning_lrsched.lr_schedule.factories import read_factories, scheduler_entries
+from lightning_lrsched.lr_schedule.factories import scheduler_entries
 from lightning_lrsched.lr_schedule.preview import Preview, Simulation
 from lightning_lrsched.lr_schedule.report import remaining_shape
 from lightning_lrsched.lr_schedule.run import LRScheduleRun
-from lightning_lrsched.lr_schedule.settings import DEFAULT_MONITOR, as_token_counter, read_settings
+from lightning_lrsched.lr_schedule.settings import DEFAULT_MONITOR, read_settings
 from lightning_lrsched.lr_schedule.state import check_state
 from lightning_lrsched.schedules.base import Schedule
 from lightning_lrsched.schedules.clocks import MANUAL, BatchSizes
@@ -130,9 +130,8 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
         lr_scheduler, groups = scheduler_entries(lr_scheduler), optional(as_groups)("groups", groups)
         self.optimizer_idx = optimizer_idx = as_optimizer_idx("optimizer_idx", optimizer_idx)
         self._set_arguments(locals())
-        self._settings = read_settings(self._arguments, read_factories(lr_scheduler, lr_scheduler_kwargs))
-        self._selector = GroupSelector(self.optimizer_idx, self._arguments["groups"])
-        self._count_tokens = as_token_counter("count_tokens", count_tokens)
+        self._settings = read_settings(self._arguments)
+        self._count_tokens = self._settings.count_tokens
         self._configured_lrs = {}
         self._reset()
 
@@ -268,8 +267,7 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
                         f"Two schedule callbacks would write the rate of group {shared[0]} of optimizer {index}."
                         " Keep one, or give each its own `optimizer_idx` or its own `groups`."
                     )
-        saved = self._saved_state()
-        return LRScheduleRun(trainer, self._settings, self._selector, self._count_tokens, saved, self._configured_lrs)
+        return LRScheduleRun(trainer, self._settings, self._saved_state(), self._configured_lrs)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -10,12 +10,12 @@ from lightning_lrsched._lightning.distributed import default_store
 from lightning_lrsched._lightning.imports import EarlyStopping, ModelCheckpoint, Trainer
 from lightning_lrsched._lightning.run_length import batches_done, has_reached_limit, position_in_run
 from lightning_lrsched._lightning.trainer import find_callbacks
+from lightning_lrsched._optim.base_lr import our_base_lrs
 from lightning_lrsched._patches import Patches
 from lightning_lrsched._reporting import print_info
 from lightning_lrsched.lr_schedule.base import ScheduleRun
 from lightning_lrsched.lr_schedule.controller import Cooldown, LRController
-from lightning_lrsched.lr_schedule.diagnostics import check_cooldown
-from lightning_lrsched.lr_schedule.report import LOG_STEM, describe_cooldown
+from lightning_lrsched.lr_schedule.diagnostics import warn_of_cut_cooldown
 from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, GLOBAL_STEP, STEP, TIME, Clock, UnknownLengthError
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration
 
@@ -43,9 +43,10 @@ class CooldownManager:
         unconfirmed_call: The store's key and the `global_step` of a call of `cool_down` that all ranks must have made.
     """
 
-    def __init__(self, run: ScheduleRun, controllers: Mapping[int, LRController], saved_request: Any) -> None:
-        self._run, self._controllers, self._trainer = run, controllers, run.trainer
-        self._prefix = run.selector.log_prefix(LOG_STEM, min(controllers))
+    def __init__(
+        self, run: ScheduleRun, controllers: Mapping[int, LRController], prefix: str, saved_request: Any
+    ) -> None:
+        self._run, self._controllers, self._trainer, self._prefix = run, controllers, run.trainer, prefix
         self.request = CooldownRequest(*saved_request) if saved_request else None
         self.may_stop = run.settings.stop_at_total or self.cooldown is not None
         self.unconfirmed_call: tuple[str, int] | None = None
@@ -164,10 +165,26 @@ class CooldownManager:
             ticks = min(ticks, own[1] - own[0])
         for controller in self._controllers.values():
             controller.start_cooldown(Cooldown(*request, clock.name, counts[clock.name], ticks, deadlines=deadlines))
+        self._report_start(max(self._controllers.values(), key=lambda each: each.base_lr))
+
+    def _report_start(self, controller: LRController) -> None:
+        """Print the new cooldown. Warn if it starts at rate 0, or if the run is too short for it."""
+        cooldown, base, warn = controller.cooldown, controller.base_lr, self._run.warn
+        assert cooldown is not None
+        clock, length = CLOCKS[cooldown.clock], CLOCKS[cooldown.clock].length(controller.plan.expected)
+        top, bottom = (share * (base or 1) for share in cooldown.falls[our_base_lrs(controller.optimizer).index(base)])
+        then = ", and then the run stops" if cooldown.stop else ""
         print_info(
-            f"{self._prefix}: {describe_cooldown(max(self._controllers.values(), key=lambda each: each.base_lr))}"
+            f"{self._prefix}: cooling down from {top:.3g} to {bottom:.3g} over {clock.format(cooldown.ticks)}{then}"
         )
-        check_cooldown(run.warn, self._controller)
+        if not any(start for start, _ in cooldown.falls):
+            warn(
+                "zero",
+                "`cool_down` has begun at rate 0, so nothing will be learnt. Call it after the warmup has begun and"
+                " before the curve ends. To branch from a checkpoint, pass `ckpt_path` to `fit`.",
+            )
+        elif length is not None and cooldown.start + cooldown.ticks > length:
+            warn_of_cut_cooldown(warn, f"will end {clock.format(max(length - cooldown.start, 0))} into", cooldown)
 
     def _run_ends(self) -> dict[str, int]:
         """Return the count at which the run ends, for each clock on which that is known."""

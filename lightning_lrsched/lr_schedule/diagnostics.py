@@ -8,7 +8,7 @@ from lightning_lrsched._lightning.imports import StochasticWeightAveraging, Trai
 from lightning_lrsched._lightning.run_length import has_reached_limit, ran_out_of_time
 from lightning_lrsched._lightning.trainer import adapter_for, find_callbacks
 from lightning_lrsched._optim.base_lr import our_base_lrs
-from lightning_lrsched._optim.groups import Overwrite, original_weight_decays
+from lightning_lrsched._optim.groups import original_weight_decays
 from lightning_lrsched._reporting import WarnOnce
 from lightning_lrsched.lr_schedule.checks import (
     check_external_schedulers,
@@ -33,10 +33,6 @@ def warn_of_overwrite(warn: WarnOnce, what: str, cure: str) -> None:
     warn("overwrite", text, on_any_rank=True)  # only one rank may have been written to
 
 
-def warn_of_lr_overwrite(warn: WarnOnce, found: Overwrite) -> None:
-    warn_of_overwrite(warn, str(found), "give its rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`")
-
-
 def check_new_groups(warn: WarnOnce, controller: LRController, count_before: int) -> None:
     """Warn of a group whose base rate cannot be what was meant."""
     bases = [base for base in our_base_lrs(controller.optimizer)[:count_before] if base is not None]
@@ -52,35 +48,11 @@ def check_new_groups(warn: WarnOnce, controller: LRController, count_before: int
             )
 
 
-def check_cooldown(warn: WarnOnce, controller: LRController) -> None:
-    """Warn of a cooldown that has nothing to cool, or that the run is too short for."""
-    cooldown = controller.cooldown
-    assert cooldown is not None
-    clock = CLOCKS[cooldown.clock]
-    if not any(top for top, _ in cooldown.falls):
-        warn(
-            "zero",
-            "`cool_down` has begun at rate 0, so nothing will be learnt. Call it after the warmup has begun and"
-            " before the curve ends. To branch from a checkpoint, pass `ckpt_path` to `fit`.",
-        )
-    elif (length := clock.length(controller.plan.expected)) is not None and cooldown.start + cooldown.ticks > length:
-        _warn_of_cut_cooldown(warn, f"will end {clock.format(max(length - cooldown.start, 0))} into", cooldown)
-
-
-def _warn_of_cut_cooldown(warn: WarnOnce, what: str, cooldown: Cooldown) -> None:
+def warn_of_cut_cooldown(warn: WarnOnce, when: str, cooldown: Cooldown) -> None:
     warn(
         "cooldown",
-        f"The run {what} its cooldown of {CLOCKS[cooldown.clock].format(cooldown.ticks)}, before the rate is"
+        f"The run {when} its cooldown of {CLOCKS[cooldown.clock].format(cooldown.ticks)}, before the rate is"
         " down. Raise the Trainer's limit, or ask for a shorter cooldown. A resume goes on with it.",
-    )
-
-
-def describe_resume(trainer: Trainer, changes: Mapping[str, str], is_refitted: bool) -> str:
-    if is_refitted and "total" in changes:  # both figures are in epochs of the first run's size
-        changes = {**changes, "total": "the run has another length"}
-    return (
-        f"The schedule differs from the {'checkpoint' if trainer.ckpt_path else 'last fit'}'s:"
-        f" {'; '.join(changes.values())}. It keeps its position and follows the new curve."
     )
 
 
@@ -173,12 +145,12 @@ class LRDiagnostics:
 
     def _check_length(self, controller: LRController, main: Timeline) -> None:
         interval = main.timing.clock if main.clock.is_measured else main.clock
-        check_frequency(self._warn, controller, _length_on(interval, controller))
+        check_frequency(self._warn, controller, _ticks_to_run_end(interval, controller))
         may_skip = main.clock is STEP and is_overridden("optimizer_step", self._trainer.lightning_module)
         is_foreseeable = not (
             controller.external or may_skip or find_callbacks(self._trainer, StochasticWeightAveraging)
         )
-        length = None if controller.settings.stop_at_total else _length_on(main.clock, controller)
+        length = None if controller.settings.stop_at_total else _ticks_to_run_end(main.clock, controller)
         if length is not None and main.timing.total is not None and main.real_total is not None and is_foreseeable:
             idle = length - main.real_total
             if idle >= _MUCH * length and (idle > 1 or main.clock is EPOCH) and main.final_factor() == 0:
@@ -229,7 +201,7 @@ class LRDiagnostics:
         if (cooldown := controller.cooldown) is not None:
             is_limit = has_reached_limit(trainer) or not trainer.should_stop
             if is_limit and cooldown.progress < _NEARLY_DONE:
-                _warn_of_cut_cooldown(self._warn, "has ended inside", cooldown)
+                warn_of_cut_cooldown(self._warn, "has ended inside", cooldown)
             return
         if ran_out_of_time(trainer):
             self._check_time_limit(controller, main)
@@ -287,7 +259,7 @@ class LRDiagnostics:
             warn_of_time_limit(self._warn, f"a rate of {controller.highest_lr:.3g}")
 
 
-def _length_on(clock: Clock, controller: LRController) -> int | None:
-    """Return the run's ticks from the curve's start."""
+def _ticks_to_run_end(clock: Clock, controller: LRController) -> int | None:
+    """Return the ticks from the start of the plan to the end of the run, if that end is known."""
     length = clock.length(controller.plan.expected)
     return None if length is None else length - controller.plan.origin[clock.name]

@@ -181,9 +181,6 @@ def _lrs_and_momentum(group: Group) -> Group:
     return {key: float(value) for key, value in values.items() if value is not None}
 
 
-# Their `step(epoch)` gives the rate at any position.
-
-
 @contextmanager
 def _with_original_step(optimizer: Optimizer) -> Iterator[None]:
     """torch's schedulers cannot be built after `optimizer.step = torch.compile(optimizer.step)`."""

@@ -49,7 +49,7 @@ def read_factories(entries: Sequence[Any], kwargs: Mapping[str, Any] | None) -> 
 
 
 def _with_arguments(factory: Factory, label: str, arguments: Mapping[str, Any]) -> Factory:
-    bound = partial(factory, **{name: _numeric(_builtin(value)) for name, value in arguments.items()})
+    bound = partial(factory, **{name: _parse_numbers(_to_plain_containers(value)) for name, value in arguments.items()})
     accepted = inspect.signature(bound.func).parameters
     if bound.func is lr_scheduler.ReduceLROnPlateau and "monitor" in arguments:
         return partial(_reduce_lr_on_plateau, **bound.keywords)
@@ -114,18 +114,18 @@ def _import(path: str) -> Any:
     return getattr(holder, name)
 
 
-def _builtin(value: Any) -> Any:
+def _to_plain_containers(value: Any) -> Any:
     """Convert a configuration library's containers, since schedulers test for `list` and `dict`."""
     if isinstance(value, Mapping) and not isinstance(value, dict):
-        return {key: _builtin(item) for key, item in value.items()}
+        return {key: _to_plain_containers(item) for key, item in value.items()}
     is_foreign = isinstance(value, Sequence) and not isinstance(value, (str, bytes, list, tuple))
-    return [_builtin(item) for item in value] if is_foreign else value
+    return [_to_plain_containers(item) for item in value] if is_foreign else value
 
 
-def _numeric(value: Any) -> Any:
+def _parse_numbers(value: Any) -> Any:
     """Convert numbers in text. PyYAML reads `1e-3` as text, and a scheduler would only fail in mid-run."""
     if isinstance(value, list):
-        return [_numeric(item) for item in value]
+        return [_parse_numbers(item) for item in value]
     for kind in (int, float) if isinstance(value, str) else ():
         with suppress(ValueError):
             return kind(value)

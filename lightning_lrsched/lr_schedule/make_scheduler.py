@@ -35,7 +35,7 @@ from lightning_lrsched.lr_schedule.checks import (
     check_shares,
 )
 from lightning_lrsched.lr_schedule.controller import LRController
-from lightning_lrsched.lr_schedule.plan import Plan, describe_changes
+from lightning_lrsched.lr_schedule.plan import Plan, describe_changes, describe_resume
 from lightning_lrsched.lr_schedule.settings import Settings, read_settings
 from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.clocks import Clock, RunSize, UnknownLengthError
@@ -217,11 +217,7 @@ class _Scheduler(OwnScheduler):
         check_version(what, state_dict, _STATE_VERSION)
         check_fields(what, state_dict, {"last_epoch": int, "base_lrs": list, "plan": dict})
         if changes := describe_changes(state_dict["plan"], self.state_dict()["plan"]):
-            warnings.warn(
-                f"The schedule differs from the saved one: {'; '.join(changes.values())}. It keeps its position and"
-                " follows the new curve.",
-                stacklevel=1,
-            )
+            warnings.warn(describe_resume("the saved one", changes), stacklevel=1)
         if "lr" not in changes or self._settings.lr is None:
             self.base_lrs = state_dict["base_lrs"][: len(self.optimizer.param_groups)]
         self.last_epoch = state_dict["last_epoch"]

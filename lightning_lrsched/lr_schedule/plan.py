@@ -195,6 +195,11 @@ def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str
     return {name: f"{name} was {format_data(old.get(name))}, is {format_data(new.get(name))}" for name in names}
 
 
+def describe_resume(source: str, changes: Mapping[str, str]) -> str:
+    listed = "; ".join(changes.values())
+    return f"The schedule differs from {source}: {listed}. It keeps its position and follows the new curve."
+
+
 def _saved_run(saved: Mapping[str, Any], run: RunSize, counts: Counts) -> RunSize | None:
     """Return the saved plan's run with the present limits, or None if the present run is of another kind."""
     planned, expected = RunSize(**saved["layout"]), RunSize(**saved["expected"])

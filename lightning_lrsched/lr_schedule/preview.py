@@ -1,7 +1,7 @@
 """Compute a schedule's values without a Trainer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from lightning_lrsched.schedules.clocks import (
     TOKEN,
     BatchSizes,
     Clock,
+    Counts,
     RunSize,
     UnknownLengthError,
 )
@@ -124,6 +125,11 @@ def _spread(count: int, most: int) -> list[int]:
     return [index * (count - 1) // max(most - 1, 1) for index in range(most)]
 
 
+def usage_at(counts: Counts, clocks: Iterable[Clock]) -> dict[str, float]:
+    """Return the counts of these measured clocks as `samples`, `tokens` and `seconds`."""
+    return {_COLUMNS[clock]: counts[clock.name] / SECOND if clock is TIME else counts[clock.name] for clock in clocks}
+
+
 class Simulation:
     """Runs a copy of a plan through an imagined run, in which all batches have the same size.
 
@@ -138,11 +144,10 @@ class Simulation:
         self._steps = [plan.origin["step"] + index for index in _spread(updates, points)]
 
     def _usage_columns(self) -> dict[str, Any]:
-        counts = [self._plan.counts_after(step, self._per_batch) for step in self._steps] if self._per_batch else []
-        return {
-            _COLUMNS[clock]: [each[clock.name] / SECOND if clock is TIME else each[clock.name] for each in counts]
-            for clock in self._per_batch
-        }
+        if not self._per_batch:
+            return {}
+        rows = [usage_at(self._plan.counts_after(step, self._per_batch), self._per_batch) for step in self._steps]
+        return {name: [row[name] for row in rows] for name in rows[0]}
 
     def lrs(self, base: float) -> Preview:
         plan, steps, rows = self._plan, self._steps, []

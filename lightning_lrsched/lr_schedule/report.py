@@ -9,7 +9,7 @@ from lightning_lrsched._lightning.callback import ScheduleShape, unscheduled_gro
 from lightning_lrsched._lightning.imports import Trainer
 from lightning_lrsched._lightning.schedulers import find_schedulers
 from lightning_lrsched._lightning.trainer import get_optimizers
-from lightning_lrsched._optim.base_lr import base_lrs, bases_include_lr_scales, our_base_lrs
+from lightning_lrsched._optim.base_lr import base_lrs, bases_include_lr_scales
 from lightning_lrsched._optim.groups import (
     LR,
     MOMENTUM,
@@ -23,10 +23,8 @@ from lightning_lrsched.lr_schedule.controller import LRController
 from lightning_lrsched.lr_schedule.plan import Plan
 from lightning_lrsched.lr_schedule.preview import Preview, Simulation, ValuePreview, planned_updates
 from lightning_lrsched.lr_schedule.timeline import Timeline
-from lightning_lrsched.schedules.clocks import CLOCKS, SAMPLE, SECOND, TIME, TOKEN, BatchSizes, Counts
+from lightning_lrsched.schedules.clocks import SAMPLE, TIME, TOKEN, BatchSizes
 from lightning_lrsched.schedules.description import format_data
-
-LOG_STEM = "lr_schedule"
 
 _UNPRINTED = ("lr", "scheduler settings", "curve values")
 _MAX_NAMED_GROUPS = 8
@@ -62,14 +60,6 @@ def report_value_plan(trainer: Trainer, name: str, plan: Plan, per_batch: BatchS
     line = _join(plan, _describe_entries(plan, plan.data), f"values {_describe_range(plan.main)}", per_batch)
     print_info(f"{name}: {line}{note}")
     _plot(trainer, plan, per_batch, f"{name}_plan", Simulation.values)
-
-
-def describe_cooldown(controller: LRController) -> str:
-    cooldown, base = controller.cooldown, controller.base_lr
-    assert cooldown is not None
-    top, bottom = (share * (base or 1) for share in cooldown.falls[our_base_lrs(controller.optimizer).index(base)])
-    then = ", and then the run stops" if cooldown.stop else ""
-    return f"cooling down from {top:.3g} to {bottom:.3g} over {CLOCKS[cooldown.clock].format(cooldown.ticks)}{then}"
 
 
 def _describe_entries(plan: Plan, data: Mapping[str, Any]) -> dict[str, str]:
@@ -172,9 +162,3 @@ def lr_scalars(controller: LRController, prefix: str) -> dict[str, float]:
     if controller.settings.weight_decay is not None:
         values[f"{prefix}/weight_decay"] = max(WEIGHT_DECAY.read(optimizer), default=0.0)
     return values
-
-
-def usage_scalars(plan: Plan, counts: Counts, prefix: str) -> dict[str, float]:
-    """Return the samples, tokens and seconds before that update, where the plan counts them."""
-    units = {SAMPLE: ("samples", 1), TOKEN: ("tokens", 1), TIME: ("seconds", SECOND)}
-    return {f"{prefix}/{units[clock][0]}": counts[clock.name] / units[clock][1] for clock in plan.measured_clocks}

@@ -11,7 +11,6 @@ from typing_extensions import override
 from lightning_lrsched._lightning.imports import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging, Trainer
 from lightning_lrsched._lightning.run_length import batches_done, get_run_size
 from lightning_lrsched._lightning.trainer import find_callbacks, get_optimizers
-from lightning_lrsched._lightning.usage import BatchCounter
 from lightning_lrsched._optim.base_lr import (
     original_base_lrs,
     our_base_lrs,
@@ -21,21 +20,29 @@ from lightning_lrsched._optim.base_lr import (
 )
 from lightning_lrsched._optim.carryover import clear_copied_keys, restore_originals
 from lightning_lrsched._optim.groups import LR, MOMENTUM, find_overwrite, select_groups
-from lightning_lrsched._optim.selector import GroupSelector, require_lr
+from lightning_lrsched._optim.selector import require_lr
 from lightning_lrsched.lr_schedule.base import ScheduleRun
-from lightning_lrsched.lr_schedule.checks import check_absolute_lrs, check_configured_lr, check_optimizer
+from lightning_lrsched.lr_schedule.checks import (
+    check_absolute_lrs,
+    check_configured_lr,
+    check_optimizer,
+    require_same_plan,
+)
 from lightning_lrsched.lr_schedule.controller import LRController, resume_controller
 from lightning_lrsched.lr_schedule.cooldown import SWA_HAS_TAKEN_OVER, CooldownManager, CooldownRequest
-from lightning_lrsched.lr_schedule.diagnostics import LRDiagnostics, check_new_groups, warn_of_lr_overwrite
+from lightning_lrsched.lr_schedule.diagnostics import LRDiagnostics, check_new_groups, warn_of_overwrite
 from lightning_lrsched.lr_schedule.plan import ZERO_COUNTS, Plan
 from lightning_lrsched.lr_schedule.plateau import BestWeights, MetricReader
+from lightning_lrsched.lr_schedule.preview import usage_at
 from lightning_lrsched.lr_schedule.progress import epoch_has_finished
-from lightning_lrsched.lr_schedule.ranks import require_same_plan
 from lightning_lrsched.lr_schedule.replace_scheduler import replace_schedulers
-from lightning_lrsched.lr_schedule.report import LOG_STEM, lr_scalars, report_lr_plan, usage_scalars
+from lightning_lrsched.lr_schedule.report import lr_scalars, report_lr_plan
 from lightning_lrsched.lr_schedule.settings import Settings
 from lightning_lrsched.lr_schedule.state import STATE_VERSION, upgrade_version_1
 from lightning_lrsched.schedules.clocks import MANUAL, BatchSizes, RunSize
+
+_LOG_STEM = "lr_schedule"
+_OVERWRITE_ADVICE = "give its rule to `LRScheduleCallback` as `schedule=` or `lr_scheduler=`"
 
 
 class LRScheduleRun(ScheduleRun):
@@ -48,13 +55,7 @@ class LRScheduleRun(ScheduleRun):
     _restart_hint = " Pass `restart=True` to start the new curve from its beginning."
 
     def __init__(
-        self,
-        trainer: Trainer,
-        settings: Settings,
-        selector: GroupSelector,
-        count_tokens: BatchCounter | None,
-        saved: Mapping[str, Any] | None,
-        configured_lrs: Mapping[int, float],
+        self, trainer: Trainer, settings: Settings, saved: Mapping[str, Any] | None, configured_lrs: Mapping[int, float]
     ) -> None:
         self._configured_lrs, self._optimizer_count = configured_lrs, len(trainer.optimizers)
         self._swa_start = min(
@@ -63,9 +64,11 @@ class LRScheduleRun(ScheduleRun):
         self.controllers: dict[int, LRController] = {}
         self.metric: MetricReader | None = None
         self._best: BestWeights | None = None
+        first_index = min(settings.selector.resolve(get_optimizers(trainer)))
+        self._prefix = settings.selector.log_prefix(_LOG_STEM, first_index)
         if saved and saved["version"] == 1:
-            saved = upgrade_version_1(saved, get_run_size(trainer), min(selector.resolve(get_optimizers(trainer))))
-        super().__init__(trainer, settings, selector, count_tokens, saved)
+            saved = upgrade_version_1(saved, get_run_size(trainer), first_index)
+        super().__init__(trainer, settings, saved)
 
     @property
     def controller(self) -> LRController:
@@ -83,7 +86,7 @@ class LRScheduleRun(ScheduleRun):
         self._start_controllers(run, saved)
         self.plans = [controller.plan for controller in self.controllers.values()]
         self.progress.measure_for(self.plan, self._restart_hint)
-        self.cooldowns = CooldownManager(self, self.controllers, saved["request"] if saved else None)
+        self.cooldowns = CooldownManager(self, self.controllers, self._prefix, saved["request"] if saved else None)
         if self.controller.cooldown is not None and "curve" in self._resume_changes:
             self.warn(
                 "resume",
@@ -127,7 +130,7 @@ class LRScheduleRun(ScheduleRun):
             settings = replace(self.settings, lr=self.settings.lr and self.settings.lr * share, optimizer_share=share)
             if state and is_restored:
                 if self.is_active and (found := find_overwrite(optimizer)):
-                    warn_of_lr_overwrite(self.warn, found)
+                    warn_of_overwrite(self.warn, str(found), _OVERWRITE_ADVICE)
                 if index in self._configured_lrs:
                     check_configured_lr(
                         self.trainer, self.warn, settings, optimizer, self._configured_lrs[index], state
@@ -180,7 +183,7 @@ class LRScheduleRun(ScheduleRun):
         if has_new_groups := len(optimizer.param_groups) != known:
             clear_copied_keys(optimizer, known)
         if found := find_overwrite(optimizer):
-            warn_of_lr_overwrite(self.warn, found)
+            warn_of_overwrite(self.warn, str(found), _OVERWRITE_ADVICE)
         if has_new_groups:
             module: Any = self.trainer.lightning_module
             backbone = module.backbone.parameters() if find_callbacks(self.trainer, BackboneFinetuning) else []
@@ -287,17 +290,16 @@ class LRScheduleRun(ScheduleRun):
     @override
     def _print_plan(self, per_batch: BatchSizes) -> None:
         check_absolute_lrs(self.warn, self.controller)  # only now, since a range test may have changed the peak
-        prefix = self.selector.log_prefix(LOG_STEM, min(self.controllers))
-        report_lr_plan(self.trainer, prefix, list(self.controllers.values()), per_batch)
+        report_lr_plan(self.trainer, self._prefix, list(self.controllers.values()), per_batch)
 
     @override
     def _values_to_log(self, optimizer: Optimizer | None) -> dict[str, float]:
         values: dict[str, float] = {}
         for index, controller in self.controllers.items():
             if optimizer is None or self.optimizers[index] is optimizer:
-                values |= lr_scalars(controller, self.selector.log_prefix(LOG_STEM, index))
-        prefix = self.selector.log_prefix(LOG_STEM, min(self.controllers))
-        return values | usage_scalars(self.plan, self.progress.counts, prefix)
+                values |= lr_scalars(controller, self.selector.log_prefix(_LOG_STEM, index))
+        usage = usage_at(self.progress.counts, self.plan.measured_clocks)
+        return values | {f"{self._prefix}/{name}": float(amount) for name, amount in usage.items()}
 
     @override
     def _main_value(self) -> float:

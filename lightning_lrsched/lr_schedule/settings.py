@@ -19,6 +19,8 @@ from lightning_lrsched._arguments import (
     optional,
     to_builtin,
 )
+from lightning_lrsched._optim.selector import GroupSelector
+from lightning_lrsched.lr_schedule.factories import Factory, read_factories
 from lightning_lrsched.schedules.base import Schedule, easing_choice
 from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, STEP, Clock
 from lightning_lrsched.schedules.description import describe
@@ -60,6 +62,8 @@ class Settings:
 
     schedule: Schedule
     timing: Timing
+    selector: GroupSelector
+    count_tokens: Callable[[Any], int] | None = None
     lr: float | None = None
     end_lr: float | None = None
     warmup_start_lr: float | None = None
@@ -68,7 +72,7 @@ class Settings:
     weight_decay: Schedule | None = None
     plateau: Plateau | None = None
     monitor: str = DEFAULT_MONITOR
-    factories: Sequence[Callable[..., Any]] = ()
+    factories: Sequence[Factory] = ()
     restart: bool = False
     replace_scheduler: bool = False
     stop_at_total: bool = False
@@ -88,18 +92,20 @@ class Settings:
         return {name: (curve, timing) for name, (curve, timing) in curves.items() if isinstance(curve, Schedule)}
 
 
-def read_settings(given: Mapping[str, Any], factories: Sequence[Callable[..., Any]] = ()) -> Settings:
+def read_settings(given: Mapping[str, Any]) -> Settings:
     """Check the arguments of `LRScheduleCallback`, or the subset that `make_scheduler` takes."""
 
     def read(name: str, convert: Callable[[str, Any], Any]) -> Any:
         return optional(convert)(name, given.get(name))
 
-    _check_conflicts(given, timing := read_timing(given))
+    factories = read_factories(given.get("lr_scheduler", ()), given.get("lr_scheduler_kwargs"))
+    timing = read_timing(given)
+    _check_conflicts(given, timing)
     end, end_lr, warmup_start_lr = given["end"], read("end_lr", as_float), read("warmup_start_lr", as_float)
     cooldowns = {name: read(name, as_positive_duration) for name in ("cool_down_for", "cool_down_before_stop")}
     flags = {name: as_bool(name, given.get(name, False)) for name in ("restart", "replace_scheduler", "stop_at_total")}
-    name = "cosine" if given["schedule"] is None else given["schedule"]
-    curve = Constant() if factories else as_schedule(name, end, end_lr=end_lr)
+    schedule = "cosine" if given["schedule"] is None else given["schedule"]
+    curve = Constant() if factories else as_schedule(schedule, end, end_lr=end_lr)
     if isinstance(curve, ExponentialGrowth):  # it has taken either one as its own `end_lr`
         end = end_lr = None
     for name, value in {"end": optional(as_multiplier)("end", end), "end_lr": end_lr}.items():
@@ -113,6 +119,8 @@ def read_settings(given: Mapping[str, Any], factories: Sequence[Callable[..., An
     return Settings(
         schedule=curve,
         timing=timing,
+        selector=GroupSelector(given.get("optimizer_idx", 0), given.get("groups")),
+        count_tokens=read("count_tokens", as_token_counter),
         lr=read("lr", as_positive),
         end_lr=end_lr,
         warmup_start_lr=warmup_start_lr,

@@ -120,12 +120,13 @@ class Schedule(ABC):
     def _check_fits(self, span: Span) -> None:  # noqa: B027
         """Raise if the curve's own durations do not fit into `span`."""
 
-    def _convert_fields(self, **readers: Callable[[str, Any], Any]) -> None:
-        """Pass each named field through its converter. Frozen dataclasses call this from `__post_init__`."""
-        for name, read in readers.items():
-            label, value = f"{type(self).__name__}.{name}", getattr(self, name)
-            check_sizes({label: value})
-            object.__setattr__(self, name, read(label, value))
+
+def convert_fields(owner: Any, **converters: Callable[[str, Any], Any]) -> None:
+    """Pass each named field of a frozen dataclass through its converter. Call this from `__post_init__`."""
+    for name, convert in converters.items():
+        label, value = f"{type(owner).__name__}.{name}", getattr(owner, name)
+        check_sizes({label: value})
+        object.__setattr__(owner, name, convert(label, value))
 
 
 # The share of a fall that is left at progress q.

@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any
 
-from lightning_lrsched._arguments import MAX_DEPTH, Count, as_fraction, as_int, as_tuple
-from lightning_lrsched.schedules.base import Schedule, Span
+from lightning_lrsched._arguments import MAX_DEPTH, Count, as_fraction, as_int, as_tuple, optional
+from lightning_lrsched.schedules.base import Schedule, Span, convert_fields
 from lightning_lrsched.schedules.durations import DurationLike, as_duration, as_positive_duration, parse_duration
 from lightning_lrsched.schedules.names import as_schedule
 
@@ -78,7 +78,8 @@ class Chain(_Composed):
     lengths: Sequence[DurationLike]
 
     def __post_init__(self) -> None:
-        self._convert_fields(
+        convert_fields(
+            self,
             phases=lambda name, phases: tuple(as_schedule(phase, name=name) for phase in as_tuple(phases)),
             lengths=lambda name, lengths: tuple(as_duration(name, length) for length in as_tuple(lengths)),
         )
@@ -144,8 +145,8 @@ class Repeat(_Composed):
     def __post_init__(self) -> None:
         if (self.times is None) == (self.every is None):
             raise ValueError("`Repeat` takes one of `times` and `every`, such as `times=3` or `every='2 epochs'`.")
-        self._convert_fields(schedule=lambda name, schedule: as_schedule(schedule, name=name), decay=as_fraction)
-        self._convert_fields(**({"times": as_int} if self.every is None else {"every": as_positive_duration}))
+        convert_fields(self, schedule=lambda name, schedule: as_schedule(schedule, name=name), decay=as_fraction)
+        convert_fields(self, times=optional(as_int), every=optional(as_positive_duration))
         self._check_size()
 
     @cached_property

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
+from typing import Any
 
 from lightning_lrsched._arguments import (
     Count,
@@ -15,9 +16,9 @@ from lightning_lrsched._arguments import (
     as_int,
     as_multiplier,
     as_positive,
-    check_sizes,
+    optional,
 )
-from lightning_lrsched.schedules.base import FALLS, Schedule, Span, easing_choice, lerp
+from lightning_lrsched.schedules.base import FALLS, Schedule, Span, convert_fields, easing_choice, lerp
 from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH, MAX_DURATION, UnknownLengthError
 
 MAX_CYCLES = 10_000
@@ -29,7 +30,7 @@ class _RiseAndFall(Schedule):
     peak: float = 1.0
 
     def __post_init__(self) -> None:
-        self._convert_fields(end=as_multiplier, peak=as_multiplier)
+        convert_fields(self, end=as_multiplier, peak=as_multiplier)
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.end, self.peak), max(self.end, self.peak)
@@ -70,8 +71,8 @@ class Trapezoid(_RiseAndFall):
     hold_until: float | str = 0.6
 
     def __post_init__(self) -> None:
-        self._convert_fields(end=as_multiplier, peak=as_multiplier, rise_until=as_fraction, hold_until=as_fraction)
-        self._convert_fields(hold_until=partial(as_float, low=float(self.rise_until), high=1))
+        convert_fields(self, end=as_multiplier, peak=as_multiplier, rise_until=as_fraction, hold_until=as_fraction)
+        convert_fields(self, hold_until=partial(as_float, low=float(self.rise_until), high=1))
 
     def value(self, tick: float, span: Span) -> float:
         progress, risen, held = span.progress(tick), float(self.rise_until), float(self.hold_until)
@@ -113,19 +114,10 @@ class OneCycle(Schedule):
     three_phase: bool | None = None
 
     def __post_init__(self) -> None:
-        self._convert_fields(
-            start=as_multiplier,
-            end=as_multiplier,
-            peak=as_multiplier,
-            peak_at=as_fraction,
-            rise_exponent=as_positive,
-            fall_exponent=as_positive,
-        )
-        self._convert_fields(
-            rise=easing_choice("linear", "cosine"), fall=easing_choice("linear", "cosine", "half_cosine")
-        )
-        if self.three_phase is not None:
-            self._convert_fields(three_phase=as_bool)
+        convert_fields(self, start=as_multiplier, end=as_multiplier, peak=as_multiplier, peak_at=as_fraction)
+        convert_fields(self, rise=easing_choice("linear", "cosine"), rise_exponent=as_positive)
+        convert_fields(self, fall=easing_choice("linear", "cosine", "half_cosine"), fall_exponent=as_positive)
+        convert_fields(self, three_phase=optional(as_bool))
         if self._has_three_phases and float(self.peak_at) > 0.5:
             raise ValueError(
                 f"With three phases the fall is as long as the rise, so `peak_at={self.peak_at}` does not fit."
@@ -191,12 +183,8 @@ class CosineRestarts(Schedule):
     decay: float = 1.0
 
     def __post_init__(self) -> None:
-        check_sizes({"CosineRestarts.cycles": self.cycles})
-        self._convert_fields(
-            start=as_multiplier, end=as_multiplier, growth=partial(as_float, low=1, high=100), decay=as_fraction
-        )
-        named = str(self.cycles).strip().isalpha()
-        self._convert_fields(cycles=partial(as_choice, choices=["auto"]) if named else partial(as_int, high=MAX_CYCLES))
+        convert_fields(self, cycles=_as_cycles, start=as_multiplier, end=as_multiplier)
+        convert_fields(self, growth=partial(as_float, low=1, high=100), decay=as_fraction)
 
     def value(self, tick: float, span: Span) -> float:
         total, cycles = span.ticks, self._count(span)
@@ -217,9 +205,7 @@ class CosineRestarts(Schedule):
         return lerp(self.end, self.start, FALLS["cosine"](progress) * self.decay**cycle)
 
     def _count(self, span: Span) -> int:
-        if self.cycles != "auto":
-            return int(self.cycles)
-        return _automatic_cycles(span)
+        return _automatic_cycles(span) if self.cycles == "auto" else int(self.cycles)
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.start, self.end), max(self.start, self.end)
@@ -227,6 +213,10 @@ class CosineRestarts(Schedule):
     def _check_fits(self, span: Span) -> None:
         if self._count(span) * math.log10(self.growth) > 100:
             raise ValueError(f"`growth={self.growth}` leaves the first cycles no length. Write fewer `cycles`.")
+
+
+def _as_cycles(name: str, value: Any) -> int | str:
+    return as_choice(name, value, ["auto"]) if str(value).strip().isalpha() else as_int(name, value, high=MAX_CYCLES)
 
 
 class _UnknownCyclesError(UnknownLengthError):

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lightning_lrsched._arguments import Count, as_bool, as_choice, as_float, as_int, as_str, check_sizes
+from lightning_lrsched._arguments import Count, as_bool, as_choice, as_float, as_int, as_str
+from lightning_lrsched.schedules.base import convert_fields
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,10 @@ class Plateau:
     restore_best: bool = False
 
     def __post_init__(self) -> None:
-        check_sizes({f"Plateau.{name}": value for name, value in vars(self).items()})
-        count, modes = partial(as_int, low=0), partial(as_choice, choices=["min", "max"])
-        readers = {"mode": modes, "patience": count, "factor": as_float, "threshold": as_float, "cooldown": count}
-        readers |= {"threshold_mode": partial(as_choice, choices=["rel", "abs"]), "min_lr": as_float, "monitor": as_str}
-        readers |= {"restore_best": as_bool}
-        for name, read in readers.items():
-            object.__setattr__(self, name, read(f"Plateau.{name}", getattr(self, name)))  # type: ignore[operator]
+        count = partial(as_int, low=0)
+        convert_fields(self, monitor=as_str, mode=partial(as_choice, choices=["min", "max"]), restore_best=as_bool)
+        convert_fields(self, threshold=as_float, threshold_mode=partial(as_choice, choices=["rel", "abs"]))
+        convert_fields(self, patience=count, cooldown=count, factor=as_float, min_lr=as_float)
         if not 0 < self.factor < 1:
             raise ValueError(f"`Plateau.factor` must lie between 0 and 1, such as 0.5, got {self.factor}.")
 

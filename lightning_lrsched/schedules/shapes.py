@@ -16,8 +16,9 @@ from lightning_lrsched._arguments import (
     as_positive,
     as_tuple,
     check_sizes,
+    optional,
 )
-from lightning_lrsched.schedules.base import FALLS, Schedule, Span, easing_choice, lerp
+from lightning_lrsched.schedules.base import FALLS, Schedule, Span, convert_fields, easing_choice, lerp
 from lightning_lrsched.schedules.description import describe
 from lightning_lrsched.schedules.durations import DurationLike, as_duration, as_positive_duration, parse_duration
 
@@ -38,7 +39,7 @@ class Constant(Schedule):
     level: float = 1.0
 
     def __post_init__(self) -> None:
-        self._convert_fields(level=as_multiplier)
+        convert_fields(self, level=as_multiplier)
 
     def value(self, tick: float, span: Span) -> float:
         return self.level
@@ -53,7 +54,7 @@ class _Between(Schedule):
     end: float = 0.0
 
     def __post_init__(self) -> None:
-        self._convert_fields(start=as_multiplier, end=as_multiplier)
+        convert_fields(self, start=as_multiplier, end=as_multiplier)
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,8 @@ class Polynomial(_Between):
     power: float = 1.0
 
     def __post_init__(self) -> None:
-        self._convert_fields(start=as_multiplier, end=as_multiplier, power=as_positive)
+        super().__post_init__()
+        convert_fields(self, power=as_positive)
 
     def value(self, tick: float, span: Span) -> float:
         return lerp(self.end, self.start, (1 - span.progress(tick)) ** self.power)
@@ -147,7 +149,7 @@ class Exponential(Schedule):
     end: float | None = None
 
     def __post_init__(self) -> None:
-        self._convert_fields(start=_above_zero, end=lambda name, end: None if end is None else _above_zero(name, end))
+        convert_fields(self, start=_above_zero, end=optional(_above_zero))
 
     def value(self, tick: float, span: Span) -> float:
         if self.end is None:
@@ -171,7 +173,7 @@ class ExponentialGrowth(Schedule):
     _depends_on_base = True
 
     def __post_init__(self) -> None:
-        self._convert_fields(end_lr=as_positive)
+        convert_fields(self, end_lr=as_positive)
 
     def value(self, tick: float, span: Span) -> float:
         raise ValueError(
@@ -204,9 +206,8 @@ class WarmupStableDecay(_Between):
     fall: str = "linear"
 
     def __post_init__(self) -> None:
-        self._convert_fields(
-            start=as_multiplier, end=as_multiplier, cooldown=as_duration, fall=easing_choice("linear", "cosine", "sqrt")
-        )
+        super().__post_init__()
+        convert_fields(self, cooldown=as_duration, fall=easing_choice("linear", "cosine", "sqrt"))
 
     def value(self, tick: float, span: Span) -> float:
         cooldown = min(span.place(self.cooldown) + span.lead, span.ticks)
@@ -234,8 +235,7 @@ class InverseSqrt(Schedule):
     timescale: DurationLike | None = None
 
     def __post_init__(self) -> None:
-        if self.timescale is not None:
-            self._convert_fields(timescale=as_positive_duration)
+        convert_fields(self, timescale=optional(as_positive_duration))
 
     def value(self, tick: float, span: Span) -> float:
         timescale = (span.lead or span.count(10_000)) if self.timescale is None else max(span.count(self.timescale), 1)
@@ -258,7 +258,7 @@ class StepDecay(Schedule):
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        self._convert_fields(every=as_positive_duration, factor=as_fraction)
+        convert_fields(self, every=as_positive_duration, factor=as_fraction)
 
     def value(self, tick: float, span: Span) -> float:
         tick = tick if span.length is None else min(tick, span.length)
@@ -285,7 +285,7 @@ class Milestones(Schedule):
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        self._convert_fields(at=_each(as_duration), factor=as_multiplier)
+        convert_fields(self, at=_each(as_duration), factor=as_multiplier)
 
     def value(self, tick: float, span: Span) -> float:
         return self.factor ** sum(bisect_right(places, tick, key=span.place) for places in self._by_unit)
@@ -319,7 +319,7 @@ class Piecewise(Schedule):
     linear: bool = False
 
     def __post_init__(self) -> None:
-        self._convert_fields(at=_each(as_duration), levels=_each(as_multiplier), linear=as_bool)
+        convert_fields(self, at=_each(as_duration), levels=_each(as_multiplier), linear=as_bool)
         if not 0 < len(self.at) == len(self.levels):
             raise ValueError(f"`Piecewise` needs one level for each place, got at={self.at}, levels={self.levels}.")
 

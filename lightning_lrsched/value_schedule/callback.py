@@ -16,11 +16,10 @@ from lightning_lrsched._lightning.callback import scheduled_stop
 from lightning_lrsched._lightning.imports import LightningModule, Trainer
 from lightning_lrsched._lightning.run_length import ran_out_of_time
 from lightning_lrsched._lightning.trainer import find_callbacks, get_optimizers
-from lightning_lrsched._lightning.usage import BatchCounter
 from lightning_lrsched._optim.selector import GroupSelector, OptimizerIndexLike, as_optimizer_idx
 from lightning_lrsched._reporting import WarnOnce
 from lightning_lrsched.lr_schedule.base import Interval, ScheduleCallback, ScheduleRun
-from lightning_lrsched.lr_schedule.checks import check_curve, check_plan
+from lightning_lrsched.lr_schedule.checks import check_curve, check_plan, require_same_plan
 from lightning_lrsched.lr_schedule.diagnostics import (
     check_warmup_ended,
     is_far_from_end,
@@ -30,7 +29,6 @@ from lightning_lrsched.lr_schedule.diagnostics import (
 )
 from lightning_lrsched.lr_schedule.plan import Plan, describe_changes
 from lightning_lrsched.lr_schedule.preview import Simulation, ValuePreview
-from lightning_lrsched.lr_schedule.ranks import require_same_plan
 from lightning_lrsched.lr_schedule.report import report_value_plan
 from lightning_lrsched.lr_schedule.settings import Settings, as_token_counter, read_timing
 from lightning_lrsched.lr_schedule.state import VALUE_STATE_VERSION, check_value_state
@@ -49,19 +47,11 @@ _SCHEDULE_ARGUMENTS = {"momentum": "momentum", "betas.0": "momentum", "weight_de
 class ValueScheduleRun(ScheduleRun):
     """Writes the value after each tick, and so before the batch that uses it."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        settings: Settings,
-        selector: GroupSelector,
-        count_tokens: BatchCounter | None,
-        saved: Mapping[str, Any] | None,
-        path: str,
-    ) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, saved: Mapping[str, Any] | None, path: str) -> None:
         self._path = path
-        super().__init__(trainer, settings, selector, count_tokens, saved, warning_prefix=f"`{path}`: ")
+        super().__init__(trainer, settings, saved, warning_prefix=f"`{path}`: ")
         index = min(self.optimizers) if self._target.is_in_groups else 0
-        self._log_name = f"{selector.log_prefix('value_schedule', index)}/{path}"
+        self._log_name = f"{self.selector.log_prefix('value_schedule', index)}/{path}"
 
     @override
     def _start(self, run: RunSize, saved: Mapping[str, Any] | None) -> None:
@@ -180,9 +170,10 @@ class ValueScheduleCallback(ScheduleCallback[ValueScheduleRun, ValuePreview]):
         check_sizes(locals())
         self.optimizer_idx = optimizer_idx = as_optimizer_idx("optimizer_idx", optimizer_idx)
         self._set_arguments(locals())
-        self.target, self._selector = read_target(target), GroupSelector(self.optimizer_idx)
-        self._settings = Settings(_read_curve(schedule), read_timing(self._arguments))
+        self.target = read_target(target)
         self._count_tokens = as_token_counter("count_tokens", count_tokens)
+        curve, timing = _read_curve(schedule), read_timing(self._arguments)
+        self._settings = Settings(curve, timing, GroupSelector(optimizer_idx), self._count_tokens)
         self._reset()
 
     @property
@@ -208,8 +199,7 @@ class ValueScheduleCallback(ScheduleCallback[ValueScheduleRun, ValuePreview]):
     @override
     def _start_run(self, trainer: Trainer) -> ValueScheduleRun:
         self._require_no_other_writer(trainer)
-        settings, saved = self._settings_under(trainer), self._saved_state()
-        return ValueScheduleRun(trainer, settings, self._selector, self._count_tokens, saved, self.target)
+        return ValueScheduleRun(trainer, self._settings_under(trainer), self._saved_state(), self.target)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

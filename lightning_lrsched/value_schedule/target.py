@@ -108,15 +108,11 @@ class Target:
     def _unknown_name(self, depth: int, names: Collection[str]) -> ValueError:
         if self.is_in_groups and self._names[0] == MOMENTUM.key and "betas" in names:
             return ValueError(f"The target {self.path!r} does not exist. The nearest one is 'optimizer.betas.0'.")
-        start, others = self.path.removesuffix(".".join(self._names[depth:])), self._all_number_paths()
-        # The rest of the path is kept only where the mistake is a typo in one name.
-        typos = difflib.get_close_matches(self._names[depth], set(names), 1, cutoff=0.75)
-        near = [".".join([f"{start}{name}", *self._names[depth + 1 :]]) for name in typos]
-        near += [f"{start}{name}" for name in names]
-        nearest = difflib.get_close_matches(self.path, near + others, 1, cutoff=0)
-        exact = [path for path in others if path.endswith(f".{self._names[-1]}")]
-        exact = exact or [f"{start}{name}" for name in self._names[depth + 1 :] if name in names]
-        hint = f" The nearest one is {(near[:1] if typos else exact or nearest)[0]!r}." if nearest else ""
+        parent, paths = self.path.removesuffix(".".join(self._names[depth:])), self._all_number_paths()
+        with_same_name = [path for path in paths if path.endswith(f".{self._names[-1]}")]
+        candidates = with_same_name or [*paths, *(f"{parent}{name}" for name in names)]
+        nearest = difflib.get_close_matches(self.path, candidates, n=1, cutoff=0)
+        hint = f" The nearest one is {nearest[0]!r}." if nearest else ""
         return ValueError(f"The target {self.path!r} does not exist.{hint}")
 
     def _all_number_paths(self) -> list[str]:
