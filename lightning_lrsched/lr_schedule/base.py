@@ -1,4 +1,4 @@
-"""What `LRScheduleCallback` and `ValueScheduleCallback` share: following the run's clocks through Lightning's hooks."""
+"""The base classes of both schedule callbacks and of their runs, which count ticks in Lightning's hooks."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ from lightning_lrsched.lr_schedule.checks import ranks_may_drift, require_same_p
 from lightning_lrsched.lr_schedule.diagnostics import describe_resize
 from lightning_lrsched.lr_schedule.plan import Plan, describe_resume
 from lightning_lrsched.lr_schedule.preview import DEFAULT_POINTS, Simulation, simulate_preview
-from lightning_lrsched.lr_schedule.progress import Progress, RunSizeTracker, epoch_has_finished, has_other_size
+from lightning_lrsched.lr_schedule.progress import Progress, RunSizeTracker, epoch_has_finished, size_has_changed
 from lightning_lrsched.lr_schedule.settings import Settings
 from lightning_lrsched.schedules.clocks import CLOCKS, EPOCH, TIMER, BatchSizes, RunSize
 
@@ -35,13 +35,13 @@ class ScheduleRun(ABC):
     """Follows one fit, and calls `_update` whenever the scheduled values may have to change.
 
     Args:
-        saved: The state to go on from: a checkpoint's, or that of this Trainer's last fit.
+        saved: The state to continue from, which comes from a checkpoint or from this Trainer's last fit.
 
     Attributes:
         plans: The plan of each scheduled optimizer. They differ only in their share of `lr=`.
         first_batch: The number of batches that were done before this fit.
         has_trained: Whether a batch of this fit has ended.
-        patches: Undone when the fit ends.
+        patches: Temporary changes to the Trainer, which are undone when the fit ends.
     """
 
     plans: list[Plan]
@@ -57,13 +57,13 @@ class ScheduleRun(ABC):
         self.optimizers = {index: present[index] for index in self.selector.resolve(present)}
         self._watch_optimizers()
         self.first_batch, self.has_trained = batches_done(trainer), False
-        self._max_steps, self._is_epoch_start, self._is_stale = self._loop.max_steps, True, False
+        self._max_steps, self._is_epoch_start, self._needs_update = self._loop.max_steps, True, False
         self._resume_changes: dict[str, str] = {}
         self._to_log: dict[str, float] = {}
         self._size = RunSizeTracker(trainer, *(saved["epoch_length"] if saved else ()))
         self.progress = Progress(trainer, list(self.optimizers.values()), settings.count_tokens, saved)
         try:
-            self._start(self._size.at_start(self.progress.with_open_window()), saved)
+            self._start(self._size.at_start(self.progress.counts_with_open_window()), saved)
         except BaseException:
             self.close(has_failed=True)
             raise
@@ -77,7 +77,7 @@ class ScheduleRun(ABC):
 
     @property
     def is_active(self) -> bool:
-        """False once another callback has rightly taken over."""
+        """Whether the schedule still writes values. It stops when `StochasticWeightAveraging` takes over."""
         return True
 
     @abstractmethod
@@ -86,11 +86,11 @@ class ScheduleRun(ABC):
 
     @abstractmethod
     def _update(self) -> None:
-        """Follow the counts, and write the values for the next update."""
+        """Move the plans to the present counts, and write the values for the next update."""
 
     @abstractmethod
     def _switch_optimizer(self, index: int) -> None:
-        """Go on with the optimizer that has replaced the one at this index."""
+        """Continue with the new optimizer at this index."""
 
     @abstractmethod
     def _print_plan(self, per_batch: BatchSizes) -> None: ...
@@ -101,7 +101,7 @@ class ScheduleRun(ABC):
 
     @abstractmethod
     def _main_value(self) -> float:
-        """Return the learning rate or the scheduled value, which all ranks must have alike."""
+        """Return the learning rate or the scheduled value, which must be equal on all ranks."""
 
     @abstractmethod
     def last_values(self) -> dict[str, Any]:
@@ -113,17 +113,17 @@ class ScheduleRun(ABC):
     @abstractmethod
     def on_train_end(self) -> None: ...
 
-    def _advance(self) -> None:
+    def _request_update(self) -> None:
         """Update the values now, or as soon as the accumulation window has closed."""
-        self._is_stale = self.progress.window_is_open
-        if not self._is_stale:
+        self._needs_update = self.progress.window_is_open
+        if not self._needs_update:
             self._update()
 
     def on_epoch_start(self) -> None:
         self._is_epoch_start = True
         if self.trainer.current_epoch > self.progress.counts["epoch"]:  # a resume has skipped `on_epoch_end`
             self.progress.reach_epoch(self.trainer.current_epoch)
-            self._advance()
+            self._request_update()
 
     def on_batch_start(self, batch: Any) -> None:
         progress = self.progress
@@ -132,28 +132,28 @@ class ScheduleRun(ABC):
         if progress.usage is not None:
             progress.usage.on_batch_start(batch)
         if self._is_epoch_start or self._loop.max_steps != self._max_steps:
-            self._measure_run()
+            self._check_run_size()
         if self._follows_epochs and self._size.epoch_is_overdue(self.plan.expected, progress.counts):
             progress.counts["epoch"] += 1
-            self._is_stale = True
+            self._needs_update = True
         for watcher in self._group_watchers:
             if watcher.has_changed():
                 self._on_new_groups()
-        if self._is_stale:
-            self._advance()
+        if self._needs_update:
+            self._request_update()
         if self._drift_group is not None:
             require_same_position(self.trainer, self.plan, self._main_value(), self._drift_group)
 
     def on_before_backward(self) -> None:
         if self.progress.updates.on_before_backward():
-            self._advance()
+            self._request_update()
 
     def on_before_optimizer_step(self, announced: Optimizer) -> None:
         optimizer = self._adapter.stepping_optimizer(announced)
         if optimizer is None:
             return
         if optimizer not in self.optimizers.values():
-            self._follow_new_optimizers()  # it may have been put in after our hook at the batch's start
+            self._follow_new_optimizers()  # an optimizer may have been replaced since `on_batch_start`
         self.progress.updates.on_before_optimizer_step(optimizer)
         if self.trainer.loggers and optimizer in self.optimizers.values() and self._is_logging_batch():
             self._to_log |= self._values_to_log(optimizer)
@@ -168,7 +168,7 @@ class ScheduleRun(ABC):
         if self.trainer.loggers:
             self._log_values()
         progress.on_batch_end()
-        self._advance()
+        self._request_update()
 
     def _is_logging_batch(self) -> bool:
         return self.trainer._logger_connector.should_update_logs or is_fast_dev_run(self.trainer)
@@ -183,25 +183,26 @@ class ScheduleRun(ABC):
     def on_epoch_end(self) -> None:
         self._is_epoch_start = True
         if epoch_has_finished(self.trainer):
-            self.progress.on_batch_end()  # a batch that the module refused has no hook at its end
+            self.progress.on_batch_end()  # Lightning skips that hook for a batch that the module has refused
             self.progress.reach_epoch(self.trainer.current_epoch + 1)
-            self._advance()
-            if self.is_active and (run := self._size.at_epoch_end(self.progress.with_open_window())):
+            self._request_update()
+            if self.is_active and (run := self._size.at_epoch_end(self.progress.counts_with_open_window())):
                 self._refit(run)
-                self._advance()
+                self._request_update()
 
     def step(self) -> None:
         self.progress.manual_ticks += 1
-        self._advance()
+        self._request_update()
 
     def _watch_optimizers(self) -> None:
         self._known_optimizers = list(self._strategy.optimizers)
         self._group_watchers = list(map(GroupWatcher, self.optimizers.values()))
 
     def _on_new_groups(self) -> None:
-        self._is_stale = True
+        self._needs_update = True
 
     def _follow_new_optimizers(self) -> None:
+        """Switch to each optimizer that has replaced a scheduled optimizer in `trainer.optimizers`."""
         present, stepped = self._adapter.optimizers, [each.optimizer for each in self._strategy._lightning_optimizers]
         for index, old in self.optimizers.items():
             if not self.is_active or present[index : index + 1] == [old]:
@@ -219,22 +220,25 @@ class ScheduleRun(ABC):
             self._switch_optimizer(index)
             self._watch_optimizers()
 
-    def _measure_run(self) -> None:
+    def _check_run_size(self) -> None:
+        """Refit the plans if the run has another size than expected, or if a resume has changed the settings."""
         is_epoch_start, self._max_steps = self._is_epoch_start, self._loop.max_steps
         if is_epoch_start:
             self.on_epoch_start()  # a resume may have skipped that hook
         self._is_epoch_start = False
-        run = self._size.at_batch(self.progress.with_open_window(), is_epoch_start)
-        if (self._resume_changes or has_other_size(self.plan, run)) and self.is_active:
+        run = self._size.at_batch(self.progress.counts_with_open_window(), is_epoch_start)
+        if (self._resume_changes or size_has_changed(self.plan, run)) and self.is_active:
             self._refit(run)
 
     def _refit(self, run: RunSize) -> None:
-        """Stretch the rest of the plan to fit `run`, and warn of that together with what a resume has changed."""
+        """Stretch the rest of the plan to fit `run`, and give one warning for this and for a resume's changes."""
         plan, changes, self._resume_changes = self.plan, self._resume_changes, {}
-        old, old_total, is_resized = plan.expected, plan.main.real_total, has_other_size(plan, run)
-        is_refitted, *_ = [each.refit(run) for each in self.plans]
-        self._is_stale = self._is_stale or is_refitted
-        if not self._follows_plan():
+        old, old_total, is_resized = plan.expected, plan.main.real_total, size_has_changed(plan, run)
+        is_refitted = plan.refit(run)
+        for other in self.plans[1:]:
+            other.refit(run)
+        self._needs_update = self._needs_update or is_refitted
+        if not self._plan_is_in_force():
             return
         if is_refitted and "total" in changes:  # the two totals assume the first run's epochs, and would mislead
             changes["total"] = "the run has another length"
@@ -246,7 +250,7 @@ class ScheduleRun(ABC):
         elif text:
             self.warn("resume", text)
 
-    def _follows_plan(self) -> bool:
+    def _plan_is_in_force(self) -> bool:
         return True
 
     def _changes_after_warmup(self) -> bool:
@@ -269,10 +273,10 @@ class ScheduleCallback(BaseCallback[_RunT], Generic[_RunT, _PreviewT]):
 
     optimizer_idx: OptimizerIndex
     _settings: Settings
-    _state: dict[str, Any]  # what the next fit goes on from
+    _state: dict[str, Any]  # the next fit continues from this state
     _last_values: dict[str, Any]
     _early_ticks: int  # calls of `step()` before training has started
-    _trainer: "weakref.ref[Trainer] | None" = None  # of the last fit
+    _trainer: "weakref.ref[Trainer] | None" = None  # the Trainer of the last fit
     _finished_run: "weakref.ref[_RunT] | None"  # the Trainer's context keeps the run alive
 
     @abstractmethod
@@ -310,7 +314,7 @@ class ScheduleCallback(BaseCallback[_RunT], Generic[_RunT, _PreviewT]):
                 " `interval='manual'`, once `fit` has been called."
             )
         if "manual" not in (self.interval, (self._settings.momentum_timing or self._settings.timing).interval):
-            raise RuntimeError(f"This callback ticks by itself, once a {self.interval}. Pass `interval='manual'`.")
+            raise RuntimeError(f"This callback ticks by itself, once per {self.interval}. Pass `interval='manual'`.")
         if run is None:
             self._early_ticks += 1
             return
@@ -368,7 +372,7 @@ class ScheduleCallback(BaseCallback[_RunT], Generic[_RunT, _PreviewT]):
         if self._stage is None:  # the user has loaded it, for whichever Trainer comes next
             self._reset()
             self._trainer_id = None
-        if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too, but nothing goes on from it
+        if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too, but do not train from it
             self._state = state_dict
 
     def __getstate__(self) -> dict[str, Any]:
@@ -395,7 +399,7 @@ class ScheduleCallback(BaseCallback[_RunT], Generic[_RunT, _PreviewT]):
             self.step()
 
     def _saved_state(self) -> dict[str, Any] | None:
-        """Return the state to go on from. There is none when Lightning's Tuner starts the same fit over."""
+        """Return the state to continue from. There is none when Lightning's Tuner starts the same fit over."""
         return None if self._finished_run else self._state or None
 
     @override

@@ -1,4 +1,7 @@
-"""`LRScheduleCallback`: its arguments, its public methods, and its part in checkpoints and stops."""
+"""`LRScheduleCallback` takes the arguments, and starts an `LRScheduleRun` for each fit.
+
+Its base class, in `base.py`, passes the hooks of each batch on to that run.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -38,15 +41,16 @@ from lightning_lrsched.schedules.clocks import MANUAL, BatchSizes
 from lightning_lrsched.schedules.durations import DurationLike, as_positive_duration, parse_duration
 from lightning_lrsched.schedules.plateau import Plateau
 
-# For jsonargparse: `list` and `tuple` let it save a list, and `Any` lets a config leave out `T_max` and the like.
+# jsonargparse needs `list` and `tuple` to save a list, and `Any` to accept a config without `T_max` and the like.
 Schedulers = list[str] | tuple[dict[str, Any], ...] | str | Callable[[Optimizer], LRScheduler] | Any
 
 
 class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
     """Move an optimizer's rate, momentum and weight decay, with no code in the module.
 
-    A group's rate is its base rate, times the curve, times the plateau scale. A duration is a whole number of ticks,
-    or has a unit: "500 steps", "80 batches", "0.5 epochs", "10%", "50k samples", "2B tokens", "90 min".
+    A group's rate is its base rate, times the curve, times the plateau scale. The schedule advances in ticks, and by
+    default a tick is one optimizer update. A duration is a whole number of ticks, or has a unit: "500 steps",
+    "80 batches", "0.5 epochs", "10%", "50k samples", "2B tokens", "90 min".
 
     >>> from lightning.pytorch import Trainer
     >>> callback = LRScheduleCallback("linear", lr=0.1, warmup="50%")
@@ -69,15 +73,17 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
         weight_decay: A curve that multiplies each group's weight decay.
         plateau: Drops of the rate when a metric stops improving.
         lr_scheduler: Another library's scheduler in place of `schedule`: an import path, a mapping with `class_path`
-            and `init_args`, a function of the optimizer, or a list of those.
-        lr_scheduler_kwargs: Its arguments. Lengths such as `T_max` can be left out.
-        optimizer_idx: The optimizer's index in `trainer.optimizers`, a list of several, or all. They keep their ratios.
+            and `init_args`, a function of the optimizer, or a list of several.
+        lr_scheduler_kwargs: The arguments of that scheduler. Lengths such as `T_max` can be left out.
+        optimizer_idx: The optimizer's index in `trainer.optimizers`, a list of indices, or all. Several optimizers
+            keep the ratios of their rates.
         warmup_start: Where the warmup starts, as a share of the peak.
         warmup_shape: How the warmup rises: linear or cosine.
         momentum_interval: The clock of a momentum curve. By default `interval`.
         momentum_total: The length of a momentum curve. By default `total` on the same clock, or else the whole run.
-        monitor: The metric for a wrapped `ReduceLROnPlateau` that names none. With `plateau`, its metric serves both.
-        restart: On resuming a checkpoint of another plan, start the new curve from its beginning.
+        monitor: The metric for a wrapped `ReduceLROnPlateau` without a `monitor` of its own. With `plateau`, both
+            watch the plateau's metric.
+        restart: When a checkpoint has another schedule than this callback, start the new curve at its beginning.
         replace_scheduler: Set aside the scheduler that `configure_optimizers` returns for this optimizer, and peak
             where that scheduler would have.
         groups: The groups to move, by index or by their `name` key. By default all.
@@ -86,7 +92,7 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
         stop_at_total: Stop the Trainer once `total` is used up.
         cool_down_for: A duration with which to call `cool_down` as training starts or resumes.
         cool_down_before_stop: When `EarlyStopping` or other code sets `trainer.should_stop`, first let the rate decay
-            for this long. A share, such as "10%", is one of the updates made so far.
+            for this long. "10%" means a tenth of the updates made so far.
         end_lr: The final rate of the largest group as an absolute value, in place of `end`.
         warmup_start_lr: The first rate of the largest group's warmup as an absolute value, in place of `warmup_start`.
     """
@@ -158,15 +164,15 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
     def cool_down(self, duration: DurationLike, stop: bool = True) -> None:
         """Fall in a straight line from the present rate to the curve's end, or to 0 if it has none.
 
-        Call it on all ranks. Outside a fit it waits for the next one, and so can branch from a checkpoint. Asking
-        again for the same duration, also after a resume, goes on with the cooldown that has begun.
+        Call this on all ranks. A call outside a fit takes effect in the next fit, so a cooldown can branch from a
+        checkpoint. A second call with the same duration, also after a resume, continues the cooldown that has begun.
 
         >>> callback = LRScheduleCallback("constant", warmup=100)
         >>> callback.cool_down("500 steps")  # and then `trainer.fit(model, ckpt_path=...)`
 
         Args:
-            duration: How long the fall takes. A share is one of `total`, or of the run.
-            stop: Whether the Trainer stops after it.
+            duration: How long the fall takes. A percentage refers to `total`, or else to the whole run.
+            stop: Whether the Trainer stops when the fall ends.
         """
         check_sizes(locals())
         request = CooldownRequest(as_positive_duration("duration", duration), as_bool("stop", stop))
@@ -213,6 +219,7 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Add the epoch's metric and a coming cooldown, which `state_dict` cannot know without the Trainer."""
         run, state = self._run, checkpoint.get("callbacks", {}).get(self.state_key)
         if not (run and state):
             return
@@ -227,17 +234,19 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
         states = checkpoint.get("callbacks", {})
-        if self._stage == "fit" and self._selector.groups is None and self.state_key not in states:
-            # `optimizer_idx` is part of the key, so a resume with more or fewer optimizers has to look for its state.
-            taken = {other.state_key for other in find_callbacks(trainer, LRScheduleCallback)}
-            stem = self._generate_state_key(optimizer_idx=0).removesuffix("0}")
-            left = [states[key] for key in states.keys() - taken if str(key).startswith(stem) and "groups" not in key]
-            if len(left := list(filter(self._shares_an_optimizer_with, left))) == 1:
-                self.load_state_dict(left[0])
+        if self._stage != "fit" or self._selector.groups is not None or self.state_key in states:
+            return
+        # `optimizer_idx` is part of the key, so a resume with more or fewer optimizers has to look for its state.
+        unclaimed = states.keys() - {other.state_key for other in find_callbacks(trainer, LRScheduleCallback)}
+        prefix = self._generate_state_key(optimizer_idx=0).removesuffix("0}")
+        candidates = [states[key] for key in unclaimed if str(key).startswith(prefix) and "groups" not in key]
+        matches = [state for state in candidates if self._shares_an_optimizer_with(state)]
+        if len(matches) == 1:
+            self.load_state_dict(matches[0])
 
     def _shares_an_optimizer_with(self, state: Mapping[str, Any]) -> bool:
-        theirs = {part["index"] for part in (state, *state.get("others", ())) if "index" in part}
-        return not theirs.isdisjoint(self._selector.indices(max(theirs, default=0) + 1))
+        saved = {part["index"] for part in (state, *state.get("others", ())) if "index" in part}
+        return not saved.isdisjoint(self._selector.indices(max(saved, default=0) + 1))
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -280,16 +289,16 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
             run.cool_down(CooldownRequest(self._settings.cool_down_for, stop=True))
         run.cooldowns.stop_if_finished()
         cooling = [each for each in find_callbacks(trainer, LRScheduleCallback) if each._settings.cool_down_before_stop]
-        if cooling[:1] == [self]:
+        if cooling and cooling[0] is self:  # the first callback postpones stops for all
             intercept_stops(run.patches, trainer, partial(self._postpone_stop, trainer, run))
 
     @staticmethod
     def _postpone_stop(trainer: Trainer, own: LRScheduleRun) -> None:
-        """Clear `should_stop` for as long as any of the Trainer's schedules has a cooldown to make before it."""
+        """Clear `should_stop` until each of the Trainer's schedules has finished its `cool_down_before_stop`."""
         runs = [each._run for each in find_callbacks(trainer, LRScheduleCallback) if each._run]
         requests = {run: request for run in runs if (request := run.cooldowns.request_before_stop())}
-        is_wanted = requests and not any(run.cooldowns.ends_the_run for run in runs)
-        if is_wanted and not on_any_rank(trainer, not can_postpone_stop(trainer)):  # their timers can differ
+        needs_cooldown = requests and not any(run.cooldowns.ends_the_run for run in runs)
+        if needs_cooldown and not on_any_rank(trainer, not can_postpone_stop(trainer)):  # ranks' timers can differ
             for run, request in requests.items():
                 run.cool_down(request)
             trainer.should_stop = False

@@ -34,15 +34,13 @@ from lightning_lrsched.schedules.shapes import Function
 
 _SMALLEST_USUAL_SHARE = 1e-3
 _LOWEST_USUAL_MULTIPLIER = 0.5
-_MANY_STEPS = 10  # in an epoch
-_NEGLIGIBLE = 1e-12  # of the base rate, half way through the run
-
-
-_NAMES_A_COUNT = re.compile(
+_MANY_STEPS_PER_EPOCH = 10
+_NEGLIGIBLE_SHARE = 1e-12  # nobody means the rate to fall this low by the middle of the run
+_COUNT_PARAMETER = re.compile(
     r"((cur|current|global|last|num|n)_)?(step|epoch|iter|iteration|it|batch|update)s?(_idx|_num)?"
 )
-_NAMES_A_PROGRESS = re.compile(r"p|pct|\w*(progress|frac|fraction|percent)\w*")
-_TINY = 0.05  # a curve that stays this low, or moves this little, is not what anyone writes for a whole run
+_PROGRESS_PARAMETER = re.compile(r"p|pct|\w*(progress|frac|fraction|percent)\w*")
+_TOO_SMALL = 0.05  # nobody means a whole curve to stay this low, or to move this little
 
 
 def check_plan(trainer: Trainer, warn: WarnOnce, plan: Plan, base: float | None = None) -> None:
@@ -60,7 +58,7 @@ def check_plan(trainer: Trainer, warn: WarnOnce, plan: Plan, base: float | None 
 
 
 def _max_epochs_is_default(trainer: Trainer) -> bool:
-    """Lightning keeps no record that it has chosen `max_epochs`, but its 1000 is another object than a user's."""
+    """Return whether `max_epochs` was left unset. Only its identity tells Lightning's default from a user's 1000."""
     if trainer.max_epochs != 1000:
         return False
     with ignore_warnings():
@@ -74,7 +72,7 @@ def check_curve(warn: WarnOnce, schedule: Schedule, base: float | None) -> None:
         _check_function(warn, schedule, base)
         return
     with suppress(ValueError):  # the values depend on the run
-        if base not in (None, 1) and 0 < (high := schedule._bounds(Span(1000))[1]) < _TINY:
+        if base not in (None, 1) and 0 < (high := schedule._bounds(Span(1000))[1]) < _TOO_SMALL:
             warn(
                 "function",
                 f"The values of {describe(schedule)} multiply the base rate of {base:.3g}, and are never more than"
@@ -87,10 +85,10 @@ def check_curve(warn: WarnOnce, schedule: Schedule, base: float | None) -> None:
 def _check_function(warn: WarnOnce, schedule: Function, base: float | None) -> None:
     values, name = schedule.values(8), first_parameter_name(schedule.function)
     low, high = min(values), max(values)
-    is_tiny = base is not None and high < _TINY
-    hardly_moves = _moves_later(schedule.function, high) if high == low else high - low < _TINY * high
-    is_suspect = base is not None and hardly_moves and not _NAMES_A_PROGRESS.fullmatch(name)
-    if _NAMES_A_COUNT.fullmatch(name) or (is_tiny and values[-1] > values[0]) or is_suspect:
+    is_tiny = base is not None and high < _TOO_SMALL
+    hardly_moves = _changes_beyond_one(schedule.function, high) if high == low else high - low < _TOO_SMALL * high
+    is_suspect = base is not None and hardly_moves and not _PROGRESS_PARAMETER.fullmatch(name)
+    if _COUNT_PARAMETER.fullmatch(name) or (is_tiny and values[-1] > values[0]) or is_suspect:
         warn(
             "function",
             f"The function `{describe(schedule.function)}` gets the run's progress, from 0 to 1, and not a count of"
@@ -105,9 +103,9 @@ def _check_function(warn: WarnOnce, schedule: Function, base: float | None) -> N
         )
 
 
-def _moves_later(function: Callable[[float], float], value: float) -> bool:
+def _changes_beyond_one(function: Callable[[float], float], value: float) -> bool:
     """Return whether a function that is flat from 0 to 1 has another value at a count of steps."""
-    with suppress(Exception):  # it was not written for such an argument, then
+    with suppress(Exception):  # a function of the progress may well fail here
         return bool(function(10_000) != value)
     return False
 
@@ -127,7 +125,7 @@ def check_optimizer(warn: WarnOnce, controller: LRController, real: Optimizer, a
             "The optimizer's rate is 0, and the schedule multiplies it, so nothing will be learnt."
             " Build the optimizer with the peak rate, or pass `lr=`.",
         )
-    if isinstance(real_optimizer(real), Rprop) and (controller.follows_a_clock or controller.needs_metric):
+    if isinstance(real_optimizer(real), Rprop) and (controller.moves_with_ticks or controller.needs_metric):
         warn(
             "rprop",
             "Rprop reads the rate at its first update only, so the schedule has no effect after it, and a warmup"
@@ -138,7 +136,7 @@ def check_optimizer(warn: WarnOnce, controller: LRController, real: Optimizer, a
 def check_shares(warn: WarnOnce, controller: LRController, real: Optimizer) -> None:
     """Warn of each multiplier that seems to have been written as an absolute value."""
     base, decay = controller.base_lr / controller.settings.optimizer_share, max(original_weight_decays(real))
-    for name, share in controller.settings.bare_shares:
+    for name, share in controller.settings.plain_shares:
         if 0 < share < min(base, _SMALLEST_USUAL_SHARE) and base != 1:
             warn(
                 name,
@@ -170,7 +168,7 @@ def check_absolute_lrs(warn: WarnOnce, controller: LRController) -> None:
 
 def check_frequency(warn: WarnOnce, controller: LRController, run_length: int | None) -> None:
     timing = controller.settings.timing
-    if controller.follows_a_clock and run_length is not None and timing.frequency > run_length:
+    if controller.moves_with_ticks and run_length is not None and timing.frequency > run_length:
         warn(
             "zero",
             f"`frequency={timing.frequency}` is more than the run's {timing.clock.format(run_length)},"
@@ -197,7 +195,7 @@ def check_external_schedulers(warn: WarnOnce, controller: LRController) -> None:
 def _argument_in_epochs(plan: Plan, schedulers: Sequence[Any]) -> str | None:
     """Return an argument that only makes sense in epochs, if the schedulers are stepped much more often."""
     timing, epochs, steps = plan.settings.timing, plan.run.max_epochs, plan.settings.timing.clock.length(plan.run)
-    if not epochs or not steps or timing.total or steps < _MANY_STEPS * epochs * timing.frequency:
+    if not epochs or not steps or timing.total or steps < _MANY_STEPS_PER_EPOCH * epochs * timing.frequency:
         return None
     for values in map(vars, flatten_schedulers(schedulers)):
         if name := next((name for name in LENGTH_ARGUMENTS if values.get(name) == epochs), None):
@@ -206,7 +204,8 @@ def _argument_in_epochs(plan: Plan, schedulers: Sequence[Any]) -> str | None:
             return f"last milestone, {max(drops)},"
         gamma, every = values.get("gamma", 1), values.get("step_size", 1)
         is_steady = drops is None and isinstance(gamma, float) and isinstance(every, int) and 0 < every <= epochs
-        if is_steady and 0 < gamma < 1 and gamma ** (steps // 2 // every) < _NEGLIGIBLE <= gamma ** (epochs // every):
+        decays = is_steady and 0 < gamma < 1
+        if decays and gamma ** (steps // 2 // every) < _NEGLIGIBLE_SHARE <= gamma ** (epochs // every):
             return f"`step_size={every}`" if "step_size" in values else f"`gamma={gamma:g}`"
     return None
 
@@ -233,7 +232,7 @@ def check_configured_lr(
 def require_same_plan(
     trainer: Trainer, plan: Plan, data: Mapping[str, Any], base: float = 0.0, watches_metric: bool = False
 ) -> None:
-    """Raise on every rank unless all have the same plan, and the same `data` beside it."""
+    """Raise on every rank unless all have the same plan, and the same extra `data`."""
     if trainer.world_size == 1:
         return
     # A float32 holds 24 bits exactly.
@@ -253,7 +252,7 @@ def require_same_plan(
             " `limit_train_batches`, or set `max_steps` and count the schedule in steps alone."
         )
     if len(set(bases)) > 1 or not is_planned_alike:
-        rates = f" or groups, with the largest base rates {_listed(bases)}" if any(bases) else ""
+        rates = f" or groups, with the largest base rates {_format_list(bases)}" if any(bases) else ""
         raise ValueError(
             f"The ranks have planned different schedules{rates}."
             " Build the optimizer and the callback with the same arguments on every rank."
@@ -273,10 +272,10 @@ def require_same_position(trainer: Trainer, plan: Plan, value: float, group: Any
     rates, *others = all_gather_floats(trainer, [value, *positions], group)
     if any(len(set(values)) > 1 for values in (rates, *others)):
         raise RuntimeError(
-            f"The ranks have come to different places in the schedule, with the values {_listed(rates)}, and their"
+            f"The ranks have come to different places in the schedule, with the values {_format_list(rates)}, and their"
             " replicas would drift apart. Call `step()` on every rank alike, and give their epochs equal lengths."
         )
 
 
-def _listed(rates: list[float]) -> str:
+def _format_list(rates: list[float]) -> str:
     return ", ".join(f"{rate:.3g}" for rate in rates)

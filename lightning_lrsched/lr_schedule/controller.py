@@ -56,7 +56,7 @@ from lightning_lrsched.schedules.plateau import PlateauState, step_plateau
 
 @dataclass
 class Cooldown:
-    """A linear fall from the present rates. It holds shares of the base rates, and so follows a change of those.
+    """Lowers the rates in a straight line. It stores shares of the base rates, so it follows a change of the bases.
 
     Attributes:
         clock: The name of the clock on which the fall takes `ticks`, from the count `start`.
@@ -93,7 +93,7 @@ class LRController:
     Args:
         optimizer: An optimizer, or a `GroupSubset` of one.
         external_state: The saved state of the external schedulers.
-        applies_lr: Whether `lr=` sets the base rates. It does not where the checkpoint's are to be kept.
+        applies_lr: Whether `lr=` sets the base rates. Pass False to keep the bases from a checkpoint.
 
     Attributes:
         highest_lr: The highest rate of the last write.
@@ -108,7 +108,7 @@ class LRController:
         self.default_lr = DefaultLR(optimizer, is_overridden=plan.settings.lr is not None)
         self._set_up_groups(external_state, self.settings.lr if applies_lr else None)
         self.group_count = len(optimizer.param_groups)
-        # The absolute rates are converted at each write. Until then, neither may count as the curve's peak.
+        # `write` converts `end_lr` and `warmup_start_lr` to shares. Until then, keep both low, so neither is the peak.
         end = sys.float_info.min if self.settings.end_lr else None  # an exponential cannot end at 0
         plan.main.set_shares(end, 0.0 if self.settings.warmup_start_lr else None)
         self._low, self._high = plan.main.bounds()
@@ -169,15 +169,15 @@ class LRController:
         return self.base_lr * self._high
 
     @property
-    def follows_a_clock(self) -> bool:
-        return self.plan.main.changes or (self.external is not None and self.external.follows_a_clock)
+    def moves_with_ticks(self) -> bool:
+        return self.plan.main.changes or (self.external is not None and self.external.moves_with_ticks)
 
     @property
     def needs_metric(self) -> bool:
         return self.settings.plateau is not None or (self.external is not None and self.external.needs_metric)
 
     def move_to(self, counts: Counts) -> None:
-        """Follow the run. The new values reach the optimizer in `write`."""
+        """Move the curves to these counts. The new values reach the optimizer in `write`."""
         for timeline in self.plan.timelines.values():
             timeline.move_to(counts)
         if self.cooldown is not None:
@@ -225,15 +225,15 @@ class LRController:
         self.highest_lr = highest
         if (momentum := self.settings.momentum) is not None:
             is_pair = isinstance(momentum, tuple)
-            value = self._mirrored(momentum, factor) if is_pair else self.plan.timelines["momentum"].value()
+            value = self._mirrored_momentum(momentum, factor) if is_pair else self.plan.timelines["momentum"].value()
             MOMENTUM.write(optimizer, repeat(value))
         if self.settings.weight_decay is not None:
             scale_weight_decays(optimizer, self.plan.timelines["weight decay"].value())
 
-    def _mirrored(self, pair: Any, factor: float) -> float:
+    def _mirrored_momentum(self, pair: Any, factor: float) -> float:
         """Return the momentum that goes from `pair[0]` at the lowest rate to `pair[1]` at the peak."""
         low, high = self._low, self._high
-        if self.external is not None:  # its lowest rate is unknown, and taken as 0
+        if self.external is not None:  # an external scheduler's lowest rate is unknown, so assume 0
             low, first = 0.0, self.optimizer.param_groups[0]
             factor *= 1 if self.cooldown else self.external.lr_of(first) / (base_lrs(self.optimizer)[0] or 1)
         return lerp(pair[0], pair[1], min(max((factor - low) / (high - low), 0.0), 1.0) if high > low else 1.0)
@@ -243,11 +243,11 @@ class LRController:
         return lr and min(lr * self.settings.optimizer_share / base, self._high)
 
     def _convert_absolute_lrs(self) -> None:
-        """Keep `end_lr` and `warmup_start_lr` where they are, though a suggestion or a cut has changed the bases."""
+        """Convert `end_lr` and `warmup_start_lr` to shares of the base, which a range test or the guard can change."""
         main, settings = self.plan.main, self.settings
         # The warmup multiplies an external scheduler's first rate.
         base = self.base_lr if self.external is None else max(filter(None, self.external.lrs()), default=0.0)
-        if base and base != self._converted_at_base and not (self.external and main.is_warm):
+        if base and base != self._converted_at_base and not (self.external and main.warmup_is_over):
             self._converted_at_base = base
             main.set_shares(self._as_share(settings.end_lr, base), self._as_share(settings.warmup_start_lr, base))
             self._low = main.bounds()[0]
@@ -268,7 +268,7 @@ class LRController:
         self.cooldown = cooldown
 
     def close(self) -> None:
-        """The groups keep their last values, for checkpoints and for anyone who looks."""
+        """Restore the optimizer's default rate. The groups keep their last values, which checkpoints need."""
         self.default_lr.restore()
         remember_filled_tensors(self.optimizer)
 
@@ -292,10 +292,11 @@ class LRController:
         }
 
     def for_new_optimizer(self, optimizer: Optimizer) -> "LRController":
-        """Close this controller, and return one that goes on with the optimizer that has replaced ours."""
+        """Close this controller, and return a controller that continues its plan on the new optimizer."""
         saved = self.state_dict()
         self.close()
-        successor = LRController(self.plan, optimizer, _inherit(optimizer, saved, False)[0], applies_lr=False)
+        external_state, _ = _restore_bases(optimizer, saved, is_restored=False)
+        successor = LRController(self.plan, optimizer, external_state, applies_lr=False)
         successor.plateau, successor.cooldown = self.plateau, self.cooldown
         return successor
 
@@ -303,17 +304,17 @@ class LRController:
 def resume_controller(
     settings: Settings, optimizer: Optimizer, run: RunSize, counts: Counts, saved: Mapping[str, Any], is_restored: bool
 ) -> tuple[LRController, dict[str, str]]:
-    """Return a controller that goes on from a saved state, and how its plan differs from the saved plan.
+    """Return a controller that continues from a saved state, and how its plan differs from the saved plan.
 
     Args:
         is_restored: Whether a checkpoint has been loaded into the optimizer.
     """
-    external_state, has_bases = _inherit(optimizer, saved, is_restored)
-    plan = Plan.like_saved(settings, run, counts, saved)
+    external_state, has_bases = _restore_bases(optimizer, saved, is_restored)
+    plan = Plan.for_resume(settings, run, counts, saved)
     controller = LRController(plan, optimizer, external_state, applies_lr=settings.lr != saved["lr"] or not has_bases)
     changes = describe_changes(saved_plan_data(saved, controller.plan_data()), controller.plan_data())
     if not has_bases:
-        changes.pop("scheduler settings", None)  # they include the base rates
+        changes.pop("scheduler settings", None)  # the fingerprint includes the base rates
     if settings.restart and changes:
         controller.default_lr.restore()
         return LRController(Plan(settings, run, dict(counts)), optimizer, applies_lr=False), {}
@@ -327,8 +328,8 @@ def resume_controller(
     return controller, changes
 
 
-def _inherit(optimizer: Optimizer, saved: Mapping[str, Any], is_restored: bool) -> tuple[Any, bool]:
-    """Return the state for the external schedulers, and whether the groups now have the saved base rates."""
+def _restore_bases(optimizer: Optimizer, saved: Mapping[str, Any], is_restored: bool) -> tuple[Any, bool]:
+    """Give the groups the saved base rates. Return the external schedulers' state, and whether the bases fitted."""
     if not is_restored:
         restore_originals(optimizer)
         if saved["optimizer"] != type(real_optimizer(optimizer)).__name__ and not saved["lr_is_in_force"]:

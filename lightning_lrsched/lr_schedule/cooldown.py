@@ -19,12 +19,12 @@ from lightning_lrsched.lr_schedule.diagnostics import warn_of_cut_cooldown
 from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, GLOBAL_STEP, STEP, TIME, Clock, UnknownLengthError
 from lightning_lrsched.schedules.durations import DurationLike, parse_duration
 
-SWA_HAS_TAKEN_OVER = (
+SWA_WARNING = (
     "`StochasticWeightAveraging` has taken over the rate, so `cool_down` and `stop_at_total` have no effect"
     " from here on. Start it later, or leave them out."
 )
-_WORTH_A_COOLDOWN = 0.2  # of the peak rate
-_CONFIRMATION_POLLS = 30  # a rank's host may run ahead of its device
+_HIGH_SHARE_AT_STOP = 0.2  # a stop this far above the end, as a share of the peak, gets a hint
+_CONFIRMATION_POLLS = 30  # of 0.1 s each, since another rank may reach its call later
 
 
 class CooldownRequest(NamedTuple):
@@ -68,7 +68,7 @@ class CooldownManager:
             return False
         if (cooldown := self.cooldown) is not None:
             return cooldown.stop and cooldown.progress == 1
-        return self._run.settings.stop_at_total and self._run.plan.main.is_used_up(self._run.progress.counts)
+        return self._run.settings.stop_at_total and self._run.plan.main.has_reached_total(self._run.progress.counts)
 
     def stop_if_finished(self) -> None:
         """Keep a resumed run from training on past the end of its schedule."""
@@ -82,17 +82,17 @@ class CooldownManager:
             )
 
     def add_request(self, request: CooldownRequest) -> bool:
-        """Return whether the request is for a new cooldown. A hook or a requeued job may ask for the same again."""
+        """Queue the request and return True, unless it repeats the running cooldown, as a requeued job does."""
         run, trainer = self._run, self._trainer
         if not run.is_active:
-            run.warn("cooldown", SWA_HAS_TAKEN_OVER)
+            run.warn("cooldown", SWA_WARNING)
             return False
         if self.cooldown and parse_duration(self.cooldown.duration) == parse_duration(request.duration):
             self.request = None
             for cooldown in filter(None, (each.cooldown for each in self._controllers.values())):
                 cooldown.stop = request.stop
             return False
-        clock, _ = self._count(request.duration)
+        clock, _ = self._count_ticks(request.duration)
         if trainer.world_size > 1:  # through the store, since a lone rank would wait for ever in a collective
             key = f"lightning_lrsched/cool_down/{trainer.global_step}/{request.duration}"
             default_store().add(key, 1)
@@ -117,7 +117,7 @@ class CooldownManager:
             " ranks, and log a metric that decides it with `sync_dist=True`."
         )
 
-    def _count(self, duration: DurationLike) -> tuple[Clock, int]:
+    def _count_ticks(self, duration: DurationLike) -> tuple[Clock, int]:
         """Return the clock and ticks of a cooldown. It moves on every update, even if the curve moves by epoch."""
         main, run = self._run.plan.main, self._run.plan.expected
         amount, unit = parse_duration(duration)
@@ -136,9 +136,9 @@ class CooldownManager:
             amount *= total
         if clock is not EPOCH:
             return clock, math.ceil(amount)
-        return BATCH, math.ceil(amount * (run.batches_per_epoch or self._estimate_epoch(duration)))
+        return BATCH, math.ceil(amount * (run.batches_per_epoch or self._estimate_epoch_length(duration)))
 
-    def _estimate_epoch(self, duration: DurationLike) -> int:
+    def _estimate_epoch_length(self, duration: DurationLike) -> int:
         """Return the batches in an epoch of a loader without a length."""
         epochs, batches, _ = position_in_run(self._trainer)
         batches = round((batches_done(self._trainer) - batches) / epochs) if epochs else batches
@@ -157,8 +157,9 @@ class CooldownManager:
         if request is None or run.progress.window_is_open or not run.progress.is_up_to_date:
             return
         self.request, self.may_stop = None, True
-        clock, ticks = self._count(request.duration)
+        clock, ticks = self._count_ticks(request.duration)
         run.progress.measure(clock)
+        # Under `cool_down_before_stop`, the fall speeds up to finish before the run's limits.
         ends = self._run_ends() if run.settings.cool_down_before_stop else {}
         deadlines = {name: [counts[name], end] for name, end in ends.items() if end > counts[name]}
         if (own := deadlines.pop(clock.name, None)) is not None:
@@ -171,7 +172,8 @@ class CooldownManager:
         """Print the new cooldown. Warn if it starts at rate 0, or if the run is too short for it."""
         cooldown, base, warn = controller.cooldown, controller.base_lr, self._run.warn
         assert cooldown is not None
-        clock, length = CLOCKS[cooldown.clock], CLOCKS[cooldown.clock].length(controller.plan.expected)
+        clock = CLOCKS[cooldown.clock]
+        length = clock.length(controller.plan.expected)
         top, bottom = (share * (base or 1) for share in cooldown.falls[our_base_lrs(controller.optimizer).index(base)])
         then = ", and then the run stops" if cooldown.stop else ""
         print_info(
@@ -229,7 +231,7 @@ class CooldownManager:
     def on_train_end(self) -> None:
         """Suggest `cool_down_before_stop` if a stop has cut the run off at a high rate."""
         is_plain_stop = self._trainer.should_stop and not (self.cooldown or self._run.settings.cool_down_before_stop)
-        is_high = is_plain_stop and not self.is_finished and self._is_above_end(_WORTH_A_COOLDOWN)
+        is_high = is_plain_stop and not self.is_finished and self._is_above_end(_HIGH_SHARE_AT_STOP)
         if is_high and can_postpone_stop(self._trainer):
             lr = max(controller.highest_lr for controller in self._controllers.values())
             print_info(
@@ -239,20 +241,21 @@ class CooldownManager:
 
 
 def intercept_stops(patches: Patches, trainer: Trainer, on_stop: Callable[[], None]) -> None:
-    """Call `on_stop` whenever Lightning is about to act on `should_stop`, so that it can clear the flag.
+    """Call `on_stop` whenever Lightning is about to act on `should_stop`, which `on_stop` may then clear.
 
-    No hook can do that: `EarlyStopping` and the module's own hooks run after all other callbacks.
+    A hook could not do this, because `EarlyStopping` and the module's own hooks run after all other callbacks.
     """
 
-    def then_check(method: Callable[..., None], *args: Any) -> None:
+    def call_and_check(method: Callable[..., None], *args: Any) -> None:
         method(*args)
         if is_stopping(trainer):
             on_stop()
 
-    fit_loop = trainer.fit_loop
-    places = [(fit_loop, "on_advance_start"), (fit_loop.epoch_loop, "advance")]
-    for loop, name in [*places, (fit_loop.epoch_loop, "on_advance_end"), (fit_loop, "on_advance_end")]:
-        patches.set(vars(loop), name, partial(then_check, getattr(loop, name)))
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    methods = {fit_loop: ("on_advance_start", "on_advance_end"), epoch_loop: ("advance", "on_advance_end")}
+    for loop, names in methods.items():
+        for name in names:
+            patches.set(vars(loop), name, partial(call_and_check, getattr(loop, name)))
 
 
 def is_stopping(trainer: Trainer) -> bool:
@@ -274,11 +277,11 @@ def _sees_divergence(stopping: EarlyStopping, trainer: Trainer) -> bool:
 
 
 def save_periodic_checkpoints(trainer: Trainer) -> None:
-    """Let each `ModelCheckpoint` save now that would wait for a later step, epoch or time."""
+    """Save the final weights with each `ModelCheckpoint` that would otherwise wait for a later step, epoch or time."""
     for each in find_callbacks(trainer, ModelCheckpoint):
         is_periodic = each._every_n_epochs > 1 or each._every_n_train_steps > 0 or each._train_time_interval
         if is_periodic and not each._should_skip_saving_checkpoint(trainer):
             candidates = each._monitor_candidates(trainer)
-            candidates["epoch"] = candidates["epoch"] - 1  # Lightning has counted the last one as finished by now
+            candidates["epoch"] = candidates["epoch"] - 1  # Lightning has counted the last epoch as finished by now
             each._save_topk_checkpoint(trainer, candidates)
             each._save_last_checkpoint(trainer, candidates)

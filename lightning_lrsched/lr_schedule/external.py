@@ -28,7 +28,7 @@ from lightning_lrsched._patches import ignore_warnings
 from lightning_lrsched.lr_schedule.factories import Factory, build_scheduler
 
 # For these schedulers, `step(epoch)` gives the rate at any position.
-_WITH_A_FORMULA = {
+_CLOSED_FORM_SCHEDULERS = {
     *(lr_scheduler.ConstantLR, lr_scheduler.CosineAnnealingLR, CyclicLR, lr_scheduler.ExponentialLR),
     *(lr_scheduler.LambdaLR, lr_scheduler.LinearLR, lr_scheduler.MultiStepLR, lr_scheduler.OneCycleLR),
     *(lr_scheduler.PolynomialLR, lr_scheduler.StepLR),
@@ -42,7 +42,7 @@ class ExternalSchedulers:
 
     Attributes:
         own_peak: The peak rate, if a `max_lr` of the user's has set it in place of the base rate.
-        fingerprint: A hash of the schedulers' arguments, by which a resume knows that they are the same.
+        fingerprint: A hash of the schedulers' arguments, by which a resume recognizes the same schedulers.
     """
 
     def __init__(
@@ -59,24 +59,26 @@ class ExternalSchedulers:
         # A run that release 0.1 started has left `lr_scale` to timm's schedulers, and goes on like that.
         self._owns_lr_scales = saved is None or saved.get("hides_scales", False)
         in_bases = bases_include_lr_scales(optimizer)
+        # The arguments of `scheduler_view`: the optimizer, its visible groups, and whether to hide `lr_scale`.
         self._view = optimizer, len(self._built_at), bool(in_bases or (self._owns_lr_scales and in_bases is not None))
         with scheduler_view(*self._view) as groups, _with_original_step(optimizer):
-            earlier = list(map(_lrs_and_momentum, groups))
+            old_groups = list(map(_lrs_and_momentum, groups))
             self._build(factories, default_lr, lengths)
-            for group, old in zip(groups, earlier, strict=True):
+            for group, old in zip(groups, old_groups, strict=True):
                 if MOMENTUM.get(group) != old.get("momentum"):
                     group.setdefault(MOMENTUM.original_key, old.get("momentum"))
                 group.setdefault(RAW, float(group["lr"]))
-        self._clocked = [(each, *_step_method(each)) for each in self.schedulers if not _needs_metric(each)]
-        self.follows_a_clock, self.needs_metric = bool(self._clocked), len(self._clocked) < len(self.schedulers)
+        self._stepped_by_ticks = [(each, *_step_method(each)) for each in self.schedulers if not _needs_metric(each)]
+        self.moves_with_ticks = bool(self._stepped_by_ticks)
+        self.needs_metric = any(map(_needs_metric, self.schedulers))
         self.cycles_momentum = any_cycles_momentum(self.schedulers)
         settings = list(map(_scheduler_settings, self.schedulers))
-        # Sorted, since their order differs between versions of torch. Release 0.1 took them as they came.
+        # The order of the settings differs between versions of torch. Release 0.1 hashed them unsorted.
         self.fingerprint = _digest(lengths, [sorted(each, key=lambda setting: setting[:2]) for each in settings])
         if saved is not None:
             if saved["fingerprint"] == _digest(lengths, settings):
                 self.fingerprint = saved["fingerprint"]
-            self._resume(saved, earlier)
+            self._resume(saved, old_groups)
 
     def _build(self, factories: Sequence[Factory], default_lr: DefaultLR, lengths: Mapping[str, int]) -> None:
         """Build the schedulers on groups that look as they did when the run began."""
@@ -94,25 +96,26 @@ class ExternalSchedulers:
         peak = float(max(peaks or base_lrs(optimizer)))
         self.own_peak = None if math.isclose(peak, max(bases), rel_tol=1e-6) else peak
 
-    def _resume(self, saved: Mapping[str, Any], earlier: list[Group]) -> None:
-        """Load the schedulers if they are the same ones. If not, they start afresh and catch up with the position."""
-        groups, has_output = self._optimizer.param_groups[: len(earlier)], RAW in earlier[0]
+    def _resume(self, saved: Mapping[str, Any], old_groups: list[Group]) -> None:
+        """Load the saved states if the schedulers are unchanged. Otherwise `step_to` replays their steps."""
+        groups, has_output = self._optimizer.param_groups[: len(old_groups)], RAW in old_groups[0]
         if has_output and saved["fingerprint"] == self.fingerprint and None not in saved["states"]:
             for scheduler, state in zip(self.schedulers, saved["states"], strict=True):
                 scheduler.load_state_dict(state)
-            for group, old in zip(groups, earlier, strict=True):
+            for group, old in zip(groups, old_groups, strict=True):
                 if "momentum" in old:
                     MOMENTUM.set(group, old.pop("momentum"))
                 group.update(old)
             self._steps, self._metrics_seen = saved["moves"], saved["checks"]
             return
         if groups[0][BASE]:
-            rescale_lrs(self._optimizer, self.schedulers, groups[0][BASE], earlier[0][BASE], groups)
-        if has_output and not self._clocked:  # drops on a metric cannot be replayed
-            for group, old in zip(groups, earlier, strict=True):
+            rescale_lrs(self._optimizer, self.schedulers, groups[0][BASE], old_groups[0][BASE], groups)
+        if has_output and not self._stepped_by_ticks:  # drops on a metric cannot be replayed
+            for group, old in zip(groups, old_groups, strict=True):
                 group[RAW] = old[RAW]
 
     def lr_of(self, group: Group) -> float:
+        """Return the schedulers' rate for a group, before our warmup and plateau scale."""
         first = self._optimizer.param_groups[0]
         lr: float = group[RAW] if RAW in group else group[BASE] * (first[RAW] / (first[BASE] or 1))
         return lr
@@ -140,21 +143,21 @@ class ExternalSchedulers:
         with quiet, stepping_schedulers(*self._view):
             while self._steps < steps:
                 self._steps += 1
-                for scheduler, method, takes_position in self._clocked:
+                for scheduler, method, takes_position in self._stepped_by_ticks:
                     getattr(scheduler, method)(*([self._steps] if takes_position else []))
 
     @property
     def can_jump(self) -> bool:
         """Whether there is only one scheduler, and it has a formula for its rate at any step."""
         first, *others = self.schedulers
-        if others or type(first) not in _WITH_A_FORMULA:
+        if others or type(first) not in _CLOSED_FORM_SCHEDULERS:
             return False
         # Single steps pass by a milestone that is no whole number, and the formula does not.
         places = [*getattr(first, "milestones", ()), getattr(first, "step_size", 0), getattr(first, "total_iters", 0)]
         return all(place % 1 == 0 for place in places) and "epoch" in inspect.signature(first.step).parameters
 
     def jump_to(self, steps: int) -> None:
-        """Skip the steps in between. Only a preview may, since the last digits differ from those of single steps."""
+        """Jump to a step. Only a preview does this, since single steps give slightly different rates."""
         if steps > self._steps:
             with ignore_warnings(), stepping_schedulers(*self._view):
                 self.schedulers[0].step(steps)
@@ -183,7 +186,7 @@ def _lrs_and_momentum(group: Group) -> Group:
 
 @contextmanager
 def _with_original_step(optimizer: Optimizer) -> Iterator[None]:
-    """torch's schedulers cannot be built after `optimizer.step = torch.compile(optimizer.step)`."""
+    """Hide a patched `optimizer.step`, such as a compiled step, on which torch's schedulers cannot be built."""
     own = vars(optimizer).pop("step", None)
     try:
         yield
@@ -199,7 +202,7 @@ def _needs_metric(scheduler: Any) -> bool:
 
 
 def _step_method(scheduler: Any) -> tuple[str, bool]:
-    """Return the method that steps it, and whether that takes the step's number. timm's schedulers keep no count."""
+    """Return the name of the scheduler's step method, and whether it takes the step's number, as timm's do."""
     if hasattr(scheduler, "step_update"):
         return "step" if getattr(scheduler, "t_in_epochs", True) else "step_update", True
     return "step", required_step_argument(scheduler) is not None
@@ -222,7 +225,7 @@ def _as_storable(value: Any) -> Any:
 
 
 def _storable_state(scheduler: Any) -> Any:
-    """Return None for a scheduler that has to be stepped to its position instead."""
+    """Return the scheduler's state, or None if it cannot be stored and a resume has to replay the steps."""
     if is_from_deepspeed(scheduler) or not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
         return None
     try:
@@ -236,7 +239,7 @@ def _digest(lengths: Mapping[str, int], settings: list[Any]) -> str:
 
 
 def _scheduler_settings(scheduler: Any) -> list[Any]:
-    """Return the attributes that tell a freshly built scheduler from one with other arguments."""
+    """Return the attributes of a freshly built scheduler that reflect its arguments."""
     described = []
     for inner in flatten_schedulers([scheduler]):
         # Without the bookkeeping, which differs between versions of torch.

@@ -17,7 +17,7 @@ from lightning_lrsched.schedules.description import describe
 Factory = Callable[..., Any]
 LENGTH_ARGUMENTS = ("total_steps", "T_max", "num_training_steps", "t_initial")
 WARMUP_ARGUMENT = "num_warmup_steps"
-_NAMES_A_COUNT = re.compile(r"steps|iters|epochs|_t$")
+_STEP_COUNT_ARGUMENT = re.compile(r"steps|iters|epochs|_t$")
 
 
 def scheduler_entries(given: Any) -> list[Any]:
@@ -28,8 +28,8 @@ def scheduler_entries(given: Any) -> list[Any]:
 
 
 def read_factories(entries: Sequence[Any], kwargs: Mapping[str, Any] | None) -> list[Factory]:
-    """Return a factory for each of the `entries`, with `lr_scheduler_kwargs` bound to it."""
-    factories = list(map(_factory, entries))
+    """Return a factory for each of the `entries`, with `lr_scheduler_kwargs` bound."""
+    factories = list(map(_as_factory, entries))
     for factory in factories:
         if not callable(factory):
             raise ValueError(
@@ -72,7 +72,7 @@ def _from_config(config: Mapping[str, Any]) -> Factory:
         if not isinstance(nested := arguments.pop(key, None) or {}, Mapping):
             raise ValueError(f"`{key}` of `lr_scheduler` takes a mapping, got {nested!r}.")
         arguments = {**nested, **arguments}
-    return _with_arguments(_import(path), "init_args", arguments)
+    return _with_arguments(_import_scheduler(path), "init_args", arguments)
 
 
 def _from_jsonargparse(given: Any) -> Any:
@@ -89,17 +89,17 @@ def _from_jsonargparse(given: Any) -> Any:
     return partial(kind, **{name: value for name, value in arguments.items() if value is not None})
 
 
-def _factory(given: Any) -> Any:
+def _as_factory(given: Any) -> Any:
     if isinstance(given, Mapping):
         return _from_config(given)
     if isinstance(given, partial) and any(map(is_from_hydra, given.keywords.values())):
         return partial(
             given, **{name: to_builtin(value) for name, value in given.keywords.items() if is_from_hydra(value)}
         )
-    return _import(given) if isinstance(given, str) else given
+    return _import_scheduler(given) if isinstance(given, str) else given
 
 
-def _import(path: str) -> Any:
+def _import_scheduler(path: str) -> Any:
     module, _, name = path.strip().rpartition(".")
     try:
         holder = pkgutil.resolve_name(module) if module else lr_scheduler
@@ -139,7 +139,7 @@ def _reduce_lr_on_plateau(optimizer: Optimizer, monitor: str, **arguments: Any) 
     return scheduler
 
 
-def open_arguments(factory: Factory) -> list[str]:
+def unset_arguments(factory: Factory) -> list[str]:
     """Return the arguments that the factory has left for the callback to fill in."""
     parameters = inspect.signature(factory).parameters
     empty = {
@@ -153,12 +153,14 @@ def open_arguments(factory: Factory) -> list[str]:
 
 
 def require_stretchable(factories: Sequence[Factory]) -> None:
-    """Schedulers that are stretched over a length in another unit must count nothing else in steps."""
+    """Raise unless each scheduler's only count of steps is its length, which we stretch over tokens or time."""
     for factory in factories:
         counted = [
-            name for name, value in getattr(factory, "keywords", {}).items() if value and _NAMES_A_COUNT.search(name)
+            name
+            for name, value in getattr(factory, "keywords", {}).items()
+            if value and _STEP_COUNT_ARGUMENT.search(name)
         ]
-        if counted or not set(open_arguments(factory)).intersection(LENGTH_ARGUMENTS):
+        if counted or not set(unset_arguments(factory)).intersection(LENGTH_ARGUMENTS):
             what = f"has `{counted[0]}` in" if counted else "counts its own"
             raise ValueError(
                 f"`lr_scheduler` is stretched to fit samples, tokens or time, but {describe(factory)} {what} steps."
@@ -167,8 +169,8 @@ def require_stretchable(factories: Sequence[Factory]) -> None:
 
 
 def build_scheduler(factory: Factory, optimizer: Optimizer, values: Mapping[str, Any]) -> Any:
-    """Build a scheduler, with its open arguments taken from `values`."""
-    filled = {name: values[name] for name in open_arguments(factory)}
+    """Build a scheduler, with its unset arguments taken from `values`."""
+    filled = {name: values[name] for name in unset_arguments(factory)}
     parameters = inspect.signature(factory).parameters
     given = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
     if "t_initial" in filled and given.get("warmup_prefix"):  # timm then starts to count after its own warmup

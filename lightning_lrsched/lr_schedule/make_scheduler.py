@@ -1,4 +1,4 @@
-"""The callback's curves as a torch scheduler, for loops without a Lightning Trainer."""
+"""Run the callback's curves as a torch scheduler, for loops without a Lightning Trainer."""
 
 import warnings
 from collections.abc import Callable
@@ -43,7 +43,8 @@ from lightning_lrsched.schedules.durations import DurationLike, as_positive_dura
 
 _STATE_VERSION = 1
 _WATCHED_UPDATES = 20
-_IN_A_ROW = 3  # one or two are normal: a gradient scaler skips updates, and a subclass may run the hooks twice
+# A shorter streak of wrong counts is normal: a gradient scaler skips updates, and a subclass may run the hooks twice.
+_STREAK = 3
 
 
 def make_scheduler(
@@ -81,7 +82,7 @@ def make_scheduler(
     [0.05]
 
     Args:
-        optimizer: Its rates are the bases, unless `lr` is given.
+        optimizer: The optimizer to schedule. Its rates are the bases, unless `lr` is given.
         total: The updates of warmup and curve together. None for a curve without an end, such as inverse_sqrt.
         steps_per_epoch: The updates in an epoch, for durations in epochs and for cosine_restarts.
     """
@@ -91,26 +92,26 @@ def make_scheduler(
     settings = read_settings(locals() | {"total": None})  # the total is the length of the run
     per_epoch = optional(as_int)("steps_per_epoch", steps_per_epoch)
     if total is not None and parse_duration(as_positive_duration("total", total)).unit == "share":
-        raise ValueError(f"`total={total!r}` is a share, but of nothing. Write the updates, such as `total=1000`.")
+        raise ValueError(f"`total={total!r}` is a share of an unknown run. Write the updates, such as `total=1000`.")
     if total is not None and (clock := parse_duration(total).measured_clock):
-        raise _cannot_count({clock})
+        raise _cannot_count_error({clock})
     try:
         run = RunSize(per_epoch, max_steps=None if total is None else Span(None, run=RunSize(per_epoch)).count(total))
         plan = Plan(settings, run)
         for timeline in plan.timelines.values():
             timeline.check()
-    except UnknownLengthError as error:  # whose text speaks of a Trainer
+    except UnknownLengthError as error:  # its own message speaks of a Trainer
         missing = [name for name, size in (("total", total), ("steps_per_epoch", per_epoch)) if size is None]
         other = f", or write {error.other_curve}" if error.other_curve else ""
         raise ValueError(
             f"This schedule depends on the length of the run or of an epoch. Pass `{'=` or `'.join(missing)}=`{other}."
         ) from error
     if plan.measured_clocks:
-        raise _cannot_count(plan.measured_clocks)
+        raise _cannot_count_error(plan.measured_clocks)
     return _Scheduler(optimizer, settings, run)
 
 
-def _cannot_count(clocks: set[Clock]) -> ValueError:
+def _cannot_count_error(clocks: set[Clock]) -> ValueError:
     return ValueError(
         f"A scheduler sees no batches, so it cannot count {' or '.join(sorted(clock.plural for clock in clocks))}."
         " Write the durations in steps, or use `LRScheduleCallback`."
@@ -118,7 +119,7 @@ def _cannot_count(clocks: set[Clock]) -> ValueError:
 
 
 class _Scheduler(OwnScheduler):
-    """Copies the values of a controller that runs on a dummy optimizer. So `base_lrs` are the bases, as in torch."""
+    """Runs a controller on a dummy optimizer and copies its values, so that `base_lrs` can work as in torch."""
 
     _controller: LRController | None = None
 
@@ -226,23 +227,23 @@ class _Scheduler(OwnScheduler):
 
 
 class _StepCheck:
-    """Counts a scheduler's steps between its optimizer's first updates, and warns once if they are not one each."""
+    """Counts a scheduler's steps between its optimizer's first updates, and warns unless each has one step."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._is_done = scheduler, False
-        self._steps: list[int] = []  # after each update
+        self._steps: list[int] = []  # the number of scheduler steps after each update
         optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)  # Accelerate and Fabric wrap it
         hooks = getattr(optimizer, "_optimizer_step_post_hooks", None)
         for hook in list((hooks or {}).values()):
             if isinstance(earlier := getattr(hook, "__self__", None), _StepCheck):
-                earlier.close()  # the new scheduler may take the place of that one
+                earlier.close()  # the new scheduler may replace the earlier scheduler
         self._hook = None if hooks is None else optimizer.register_step_post_hook(self._on_update)
 
     def on_scheduler_step(self) -> None:
         if self._steps:
             self._steps[-1] += 1
         if self._is_done:
-            self.close()  # not in the hook itself, while torch iterates over its hooks
+            self.close()  # the hook cannot remove itself while torch iterates over the hooks
 
     def close(self) -> None:
         if self._hook is not None:
@@ -257,15 +258,15 @@ class _StepCheck:
         if len(self._steps) == _WATCHED_UPDATES or LR.find_difference(optimizer, self._scheduler.get_last_lr()):
             self._is_done = True
             return
-        latest = self._steps[-_IN_A_ROW:]
+        latest = self._steps[-_STREAK:]
         self._steps.append(0)
-        if len(latest) == _IN_A_ROW and not any(self._steps):
+        if len(latest) == _STREAK and not any(self._steps):
             self._warn(
-                f"The optimizer has made {_IN_A_ROW + 1} updates without a step of the scheduler, whose `total` counts"
+                f"The optimizer has made {_STREAK + 1} updates without a step of the scheduler, whose `total` counts"
                 " updates. In `configure_optimizers`, return it as `{'scheduler': scheduler, 'interval': 'step'}`."
                 " Elsewhere, call its `step()` after each update."
             )
-        elif len(latest) == _IN_A_ROW and min(latest) > 1:
+        elif len(latest) == _STREAK and min(latest) > 1:
             self._warn(
                 f"The scheduler is stepped {min(latest)} times for each update, but its `total` counts updates, so the"
                 " curve will end early. Leave it out of `accelerator.prepare`, which steps it once for each process,"

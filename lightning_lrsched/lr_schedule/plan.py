@@ -9,8 +9,8 @@ from typing import Any
 from lightning_lrsched.lr_schedule.factories import (
     LENGTH_ARGUMENTS,
     WARMUP_ARGUMENT,
-    open_arguments,
     require_stretchable,
+    unset_arguments,
 )
 from lightning_lrsched.lr_schedule.measured import MeasuredTimeline, make_timeline, measured_end_clock
 from lightning_lrsched.lr_schedule.settings import Settings
@@ -32,19 +32,19 @@ from lightning_lrsched.schedules.durations import parse_duration
 from lightning_lrsched.schedules.shapes import Function
 
 ZERO_COUNTS = dict.fromkeys(CLOCKS, 0)
-_STRETCHED_STEPS = 10_000  # of an external scheduler whose length is in samples, tokens or time
+_STRETCHED_STEPS = 10_000  # the most steps for an external scheduler whose length is in samples, tokens or time
 
 
 class Plan:
     """Holds a timeline for each scheduled value. The constructor raises if the settings do not fit the run.
 
     Attributes:
-        run: The size of the run when the plan was made.
+        run: The size of the run when the plan was made. A checkpoint has it as "layout".
         expected: The size of the run as it is known now.
         origin: The counts at which the plan starts.
         main: The timeline of the learning rate, or of the value of `ValueScheduleCallback`.
         timelines: All timelines, under "rate", "momentum" and "weight decay".
-        lengths: The values for arguments such as `T_max`, which external schedulers have left open.
+        lengths: The values for arguments such as `T_max`, which the user has left out of `lr_scheduler=`.
         stretched_steps: If not 0, the external schedulers make this many steps, spread evenly over the curve.
         data: The plan as plain data, which a resume compares with the checkpoint's.
     """
@@ -61,7 +61,7 @@ class Plan:
         others = {name: make_timeline(*curve, run, origin) for name, curve in settings.other_curves().items()}
         self.timelines = {"rate": self.main, **others}
         for timeline in others.values():
-            timeline.value()  # refuses a curve that only a rate can follow
+            timeline.value()  # raises for `ExponentialGrowth`, which only a rate can follow
         if "momentum" in others and (highest := others["momentum"].bounds()[1]) > 1:
             raise ValueError(f"A momentum lies within 0 and 1, but its curve reaches {highest:g}. Lower its values.")
         self.data = self._as_data()
@@ -69,7 +69,7 @@ class Plan:
     def _plan_external_schedulers(self) -> None:
         """Make the main timeline, and work out the lengths that the schedulers ask for, in their own steps."""
         settings, timing = self.settings, self.settings.timing
-        wanted = {name for factory in settings.factories for name in open_arguments(factory)}
+        wanted = {name for factory in settings.factories for name in unset_arguments(factory)}
         wanted_lengths, end = wanted.intersection(LENGTH_ARGUMENTS), measured_end_clock(timing, self.run)
         if end and (wanted_lengths or timing.total is not None or parse_duration(timing.warmup).unit == "share"):
             clock = end if wanted_lengths else timing.clock
@@ -82,13 +82,14 @@ class Plan:
             require_stretchable(settings.factories)
             ticks = self.main.span.ticks
             self.stretched_steps = max(min(ticks, _STRETCHED_STEPS), 1) if end else _STRETCHED_STEPS
-        # A scheduler with a warmup of its own gets ours if it can, since its curve may depend on the warmup's length.
+        # Hand a plain warmup to a scheduler that takes one, since its curve may depend on the warmup's length.
         has_options = timing.warmup_start or settings.warmup_start_lr or timing.warmup_shape != "linear"
         is_plain = not (has_options or settings.plateau or self.main.measured_clocks)
         fits = self.main.warmup.clock is self.main.clock and self.main.span.length != 0
         if WARMUP_ARGUMENT in wanted and is_plain and fits:
             self.lengths[WARMUP_ARGUMENT] = math.ceil(self.main.span.lead / timing.frequency)
-            self.main = Timeline(settings.schedule, replace(timing, warmup=0), self.run, self.origin, False)
+            no_warmup = replace(timing, warmup=0)
+            self.main = Timeline(settings.schedule, no_warmup, self.run, self.origin, may_follow_progress=False)
         for name in wanted_lengths:
             self.lengths[name] = self.stretched_steps or max(math.ceil(self.main.span.ticks / timing.frequency), 1)
 
@@ -110,7 +111,8 @@ class Plan:
     def refit(self, run: RunSize) -> bool:
         """Stretch the rest of each curve to fit `run`. Return whether that changes any value to come."""
         self.expected = run
-        return sum(timeline.refit(run) for timeline in self.timelines.values()) > 0
+        changed = [timeline.refit(run) for timeline in self.timelines.values()]
+        return any(changed)
 
     @cached_property
     def _used_clocks(self) -> set[Clock]:
@@ -158,34 +160,39 @@ class Plan:
                 name: [line.clock.name, *(pace and list(pace) for pace in (line.pace, line.warmup_pace))]
                 for name, line in self.timelines.items()
             },
-            "held": {name: dict(line.last_move) for name, line in self.timelines.items() if line.last_move},
-            "curve_start": self.main.span.lead if self.main.is_warm and self.main.warmup.ticks else None,
+            "held": {
+                name: dict(line.counts_at_last_move)
+                for name, line in self.timelines.items()
+                if line.counts_at_last_move
+            },
+            "curve_start": self.main.span.lead if self.main.warmup_is_over and self.main.warmup.ticks else None,
         }
 
     @classmethod
-    def like_saved(cls, settings: Settings, run: RunSize, counts: Counts, saved: Mapping[str, Any]) -> "Plan":
+    def for_resume(cls, settings: Settings, run: RunSize, counts: Counts, saved: Mapping[str, Any]) -> "Plan":
         """Plan the present settings for the saved plan's run. Call `restore_position` on the result."""
         return cls(settings, _saved_run(saved, run, counts) or run, ZERO_COUNTS | saved["origin"])
 
     def restore_position(self, run: RunSize, counts: Counts, saved: Mapping[str, Any], is_changed: bool) -> None:
-        """Go to where the saved plan was. `is_changed` is whether the settings differ from the saved ones."""
+        """Move to the saved plan's position. `is_changed` is whether the settings differ from the saved ones."""
         if _saved_run(saved, run, counts) is not None and saved["expected"] != saved["layout"]:
             self.expected = RunSize(**saved["expected"])
             for name, timeline in self.timelines.items():
                 clock, *paces = saved["paces"].get(name, [None, None, None])
                 timeline.set_paces(*(Pace(*pace) if pace and clock == timeline.clock.name else None for pace in paces))
         for name, timeline in self.timelines.items():
-            timeline.last_move = dict(saved["held"].get(name, {}))
+            timeline.counts_at_last_move = dict(saved["held"].get(name, {}))
         main, start = self.main, saved["curve_start"]
         main.move_to(counts)
         if start is None or not main.warmup.ticks:
             return
+        # Convert the tick at which the warmup ended, if the curve now follows another unit.
         old_clock = CLOCKS[saved["paces"].get("rate", [main.clock.name])[0]]
         if old_clock is not main.clock and (old_clock.is_measured or main.clock.is_measured):
             start = start * int(main.position) // max(counts[old_clock.name] - self.origin[old_clock.name], 1)
         if not is_changed:
             main.end_warmup(start)
-        elif not main.is_warm or main.warmup.ends_at is None:  # a finished warmup stays finished
+        elif not main.warmup_is_over or main.warmup.ends_at is None:  # a finished warmup stays finished
             main.end_warmup(min(start, int(main.position)))
 
 

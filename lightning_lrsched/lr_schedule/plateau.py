@@ -23,6 +23,7 @@ class MetricReader:
     Its fields are stored in checkpoints. The batch counts keep a hook that a resume repeats from reading twice.
 
     Attributes:
+        key: The name of the metric.
         read_at: The batch count at the last reading.
         due_at: The batch count at the last epoch's end.
         carried: The epoch's value as a checkpoint holds it, because Lightning does not restore its metrics.
@@ -48,10 +49,10 @@ class MetricReader:
         return cls(**saved) if saved and saved["key"] in named else cls(named.pop())
 
     def after_validation(self, trainer: Trainer) -> float | None:
-        """Return the new value, if this validation has made one."""
+        """Return the metric if this validation has logged a new value."""
         is_first, self.has_validated = not self.has_validated, True
-        here = is_logged_in_validation(trainer, self.key) and self.key in trainer.callback_metrics
-        if not trainer.strategy.broadcast(here):
+        is_logged = is_logged_in_validation(trainer, self.key) and self.key in trainer.callback_metrics
+        if not trainer.strategy.broadcast(is_logged):
             # Without an epoch limit, the epoch's end that would report a missing metric may never come.
             may_be_endless = trainer.max_epochs == -1 and trainer.num_training_batches > trainer.max_steps
             if is_first and may_be_endless and not is_overridden("on_train_epoch_end", trainer.lightning_module):
@@ -64,7 +65,7 @@ class MetricReader:
         return self.read(trainer)
 
     def note_epoch_end(self, trainer: Trainer) -> None:
-        """Put the reading off, since the module's own `on_train_epoch_end` has not run yet."""
+        """Mark the metric as due. It is read later, since the module's `on_train_epoch_end` has not run yet."""
         if not self.from_validation:
             self.due_at = batches_done(trainer)
 
@@ -118,16 +119,19 @@ class BestWeights:
         self._state = TrainingState(trainer) if best_at == batches_done(trainer) else None
 
     def on_reading(self, state: PlateauState, readings: Sequence[float], lr: float) -> None:
-        """Act on the last of the readings, which `state` has yet to take in, before the weights change again."""
+        """Save the weights if the last reading is a new best, or restore them if it causes a drop.
+
+        `state` does not include the readings yet. This cannot wait for that, since the weights would change first.
+        """
         before = reduce(partial(step_plateau, self._plateau), readings[:-1], state)
         after = step_plateau(self._plateau, before, readings[-1])
         if after.best != before.best:
-            self._state = None  # first, so that there are never two
+            self._state = None  # frees the old copy before the new copy is made
             self._state, self.best_at = TrainingState(self._trainer), batches_done(self._trainer)
         elif after.scale != before.scale and after.best is not None and lr > self._plateau.min_lr:
-            self._go_back(after.best)
+            self._restore_best(after.best)
 
-    def _go_back(self, best: float) -> None:
+    def _restore_best(self, best: float) -> None:
         check = f"the best check, at which {self._plateau.monitor} was {best:.4g}"
         if self._state is None:
             self._warn(

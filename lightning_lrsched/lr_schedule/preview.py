@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 DEFAULT_POINTS = 100_000
 _MAX_SCHEDULER_STEPS = 100_000_000
-_PATIENCE = 1.5  # seconds, after which a progress bar shows
+_PROGRESS_BAR_DELAY = 1.5  # seconds
 
 _ARGUMENTS: dict[Clock, str] = {SAMPLE: "batch_size", TOKEN: "tokens_per_batch", TIME: "seconds_per_batch"}
 _COLUMNS: dict[Clock, str] = {TIME: "seconds", TOKEN: "tokens", SAMPLE: "samples"}
@@ -56,7 +56,7 @@ class _Table:
         """Return evenly spaced updates as aligned text."""
         columns = {name: values for name, values in vars(self).items() if values is not None}
         lines = [list(columns)]
-        for row in _spread(len(self.steps), rows):
+        for row in _evenly_spaced(len(self.steps), rows):
             lines.append([f"{values[row]:{'d' if type(values[row]) is int else '.6g'}}" for values in columns.values()])
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
@@ -119,7 +119,7 @@ class ValuePreview(_Table):
         return figure_of(ax)
 
 
-def _spread(count: int, most: int) -> list[int]:
+def _evenly_spaced(count: int, most: int) -> list[int]:
     """Return at most `most` of the indices below `count`, evenly spaced, with both ends."""
     most = min(count, most)
     return [index * (count - 1) // max(most - 1, 1) for index in range(most)]
@@ -141,7 +141,7 @@ class Simulation:
         self._plan = Plan(plan.settings, plan.run.as_automatic(), plan.origin)
         self._plan.main.check()
         self._per_batch = {clock: per_batch[clock] for clock in self._plan.measured_clocks}
-        self._steps = [plan.origin["step"] + index for index in _spread(updates, points)]
+        self._steps = [plan.origin["step"] + index for index in _evenly_spaced(updates, points)]
 
     def _usage_columns(self) -> dict[str, Any]:
         if not self._per_batch:
@@ -159,7 +159,7 @@ class Simulation:
                 f"This scheduler has to make every step of a preview, and so the limit is {_MAX_SCHEDULER_STEPS:,}"
                 " updates. Preview a shorter run."
             )
-        for step in tqdm(steps, "Previewing the schedule", leave=False, delay=_PATIENCE, unit=" points"):
+        for step in tqdm(steps, "Previewing the schedule", leave=False, delay=_PROGRESS_BAR_DELAY, unit=" points"):
             counts = plan.counts_after(step, self._per_batch)
             if external is not None and jumps:
                 plan.move_to(counts)

@@ -29,6 +29,8 @@ from lightning_lrsched.schedules.clocks import BATCH, EPOCH, SECOND, STEP, TIME,
 class Progress:
     """Holds the count of each clock. The counts stand still while an accumulation window is open.
 
+    That window is the batches whose gradients are accumulated for one update. It is open until the update is made.
+
     Attributes:
         usage: The Trainer's counter of samples, tokens and time, once one of those units is in use.
     """
@@ -47,11 +49,12 @@ class Progress:
         self.counts["epoch"] = max(self.counts["epoch"], trainer.current_epoch)
         self.manual_ticks: int = saved["manual_ticks"] if saved else 0
         self.usage: UsageCounter | None = None
-        self._usages: dict[str, tuple[Usage, int]] = {}  # each with our count at the time when its own was 0
-        self._since_update = dict(saved["unfinished"]) if saved else {}
+        self._usages: dict[str, tuple[Usage, int]] = {}  # each with the offset from its total to our count
+        # What the batches since the checkpoint's last update have used.
+        self._unfinished_usage = dict(saved["unfinished"]) if saved else {}
         self._measured_before = set(saved["counted"]) if saved else set()
         self._measured_from_start: set[str] = set()
-        timer = find_timer(trainer) if trainer.ckpt_path and TIME.name not in self._since_update else None
+        timer = find_timer(trainer) if trainer.ckpt_path and TIME.name not in self._unfinished_usage else None
         if timer and (elapsed := timer.time_elapsed()) > 0:
             self.counts[TIME.name] = self.counts[TIMER.name] = round(elapsed * SECOND)
             self._measured_before.add(TIME.name)
@@ -66,7 +69,7 @@ class Progress:
         has_stepped = global_step != counts["global_step"]
         if has_stepped or not self._is_automatic:
             counts["batch"], counts["global_step"] = batches, global_step
-            if (self.usage or self._since_update) and (has_stepped or updates != self._updates_before_batch):
+            if (self.usage or self._unfinished_usage) and (has_stepped or updates != self._updates_before_batch):
                 self._add_usage()
         self._updates_before_batch, self.window_is_open = updates, batches > counts["batch"]
 
@@ -76,17 +79,17 @@ class Progress:
             for name, (usage, offset) in self._usages.items():
                 self.counts[name] = offset + usage.total
         else:  # the checkpoint was saved between the update and our hook
-            for name, amount in self._since_update.items():
+            for name, amount in self._unfinished_usage.items():
                 self.counts[name] += amount
-            self._since_update = {}
+            self._unfinished_usage = {}
 
     @property
     def is_up_to_date(self) -> bool:
-        """False from an update until our hook at the end of its batch."""
+        """Whether the counts include the last update. They do not until `on_batch_end` of that update's batch."""
         return self._batches_seen == self._batches.processed and self.updates.count == self._updates_before_batch
 
     def reach_epoch(self, epoch: int) -> None:
-        """An epoch's end closes the window, also where Lightning has dropped the window without an update."""
+        """Count an epoch's end. This closes the window, even if Lightning has dropped it without an update."""
         self.counts["epoch"], self.window_is_open = max(self.counts["epoch"], epoch), False
         if not carries_windows(self._trainer):
             self.counts["batch"] = self._batches.processed
@@ -96,7 +99,7 @@ class Progress:
         self.counts["step"], self.counts["manual"] = self.updates.count, self.manual_ticks
         return self.counts
 
-    def with_open_window(self) -> dict[str, int]:
+    def counts_with_open_window(self) -> dict[str, int]:
         return self.counts | {"batch": self._batches.processed}
 
     def switch_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
@@ -125,7 +128,8 @@ class Progress:
             usage, self._usages[TIMER.name] = counter.time, (counter.timer, 0)
         else:
             usage = counter.usage_of(batch_counter(self._trainer, clock, self._count_tokens))
-        self._usages[clock.name] = usage, self.counts[clock.name] + self._since_update.get(clock.name, 0) - usage.total
+        count = self.counts[clock.name] + self._unfinished_usage.get(clock.name, 0)
+        self._usages[clock.name] = usage, count - usage.total
 
     def usage_so_far(self) -> dict[str, int]:
         """Return what this fit has used of each measured clock, with the batches of an open window."""
@@ -140,7 +144,7 @@ class Progress:
         used = {name: self._usages[name][1] + amount for name, amount in self.usage_so_far().items()}
         return {
             "counts": dict(self.counts),
-            "updates": self.updates.count,  # a checkpoint may be saved ahead of our hook at the batch's end
+            "updates": self.updates.count,  # a checkpoint may be saved before `on_batch_end` has counted it
             "manual_ticks": self.manual_ticks,
             "unfinished": {name: max(amount - self.counts[name], 0) for name, amount in used.items()},
             "counted": sorted(self._measured_from_start),
@@ -152,7 +156,7 @@ class RunSizeTracker:
 
     Attributes:
         reported: The batches in an epoch, by the loader's `len` and `limit_train_batches`.
-        observed: The batches that the last whole epoch trained on, where that was another number.
+        observed: The batches that the last whole epoch trained on, if that differs from `reported`.
     """
 
     def __init__(self, trainer: Trainer, reported: int | None = None, observed: int | None = None) -> None:
@@ -184,6 +188,7 @@ class RunSizeTracker:
     def _measure(
         self, counts: Counts, epoch: int, batch: int, extra_epochs: int = 0, batches_to_come: int = 0
     ) -> RunSize:
+        """Return the size. Its extra steps and batches are the counts that `epoch` and `batch` do not explain."""
         if (reported := batches_per_epoch(self._trainer)) != self.reported:
             self.reported, self.observed = reported, None
         run = get_run_size(self._trainer)
@@ -202,7 +207,10 @@ class RunSizeTracker:
         return replace(run, extra_steps=extra_steps, extra_batches=counts["batch"] - explained)
 
     def epoch_is_overdue(self, run: RunSize, counts: Counts) -> bool:
-        """A resume under `max_steps` may run an extra batch, after which Lightning's epochs end an update late."""
+        """Return whether the counts have passed an epoch's end that Lightning has not reported yet.
+
+        A resume under `max_steps` may run an extra batch, after which Lightning's epochs end one update late.
+        """
         if run.max_steps is None or self.observed is not None or run.carries_windows:
             return False
         clock, count = (STEP, counts["global_step"]) if run.accumulation else (BATCH, counts["batch"])
@@ -213,7 +221,7 @@ class RunSizeTracker:
         if self.observed is not None:
             return (
                 f"an epoch trained on {self.observed} batches, where the loader's `len` or `limit_train_batches` said"
-                f" {self.reported}. To plan it rightly from the start, correct that, or set `max_steps`"
+                f" {self.reported}. To get the plan right from the start, correct that number, or set `max_steps`"
             )
         if old.epoch_size != new.epoch_size:
             sizes = [f"{STEP.ticks(1, EPOCH, run.as_automatic())} updates" for run in (old, new)]
@@ -236,12 +244,12 @@ class RunSizeTracker:
         )
 
 
-def has_other_size(plan: Plan, run: RunSize) -> bool:
+def size_has_changed(plan: Plan, run: RunSize) -> bool:
     """Return whether `run` differs from the expected run in a way that can change the plan."""
 
-    def size(of: RunSize) -> tuple[object, ...]:
-        by_epochs = of if of.accumulation else replace(of.as_automatic(), max_steps=None)
-        return of.epoch_size, of.max_steps, STEP.length(by_epochs)
+    def size(each: RunSize) -> tuple[object, ...]:
+        by_epochs = each if each.accumulation else replace(each.as_automatic(), max_steps=None)
+        return each.epoch_size, each.max_steps, STEP.length(by_epochs)
 
     return size(run) != size(plan.expected)
 
@@ -249,7 +257,7 @@ def has_other_size(plan: Plan, run: RunSize) -> bool:
 def epoch_has_finished(trainer: Trainer) -> bool:
     """Return False if `max_steps` or a stop has cut the epoch short."""
     if not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step):
-        return True  # also where the module has ended it, by returning -1
+        return True  # also if the module has ended the epoch by returning -1
     # A loader may run dry without a batch being marked as its last.
     fetcher = trainer.fit_loop._data_fetcher
     has_run_dry = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", None)
@@ -258,7 +266,7 @@ def epoch_has_finished(trainer: Trainer) -> bool:
 
 
 def _batches_trained_in_epoch(trainer: Trainer) -> int:
-    """Leave out a last window that Lightning has dropped, because it did not know that the epoch would end."""
+    """Count the epoch's batches, without a last window that Lightning has dropped at an unexpected end."""
     progress, window = trainer.fit_loop.epoch_loop.batch_progress.current, trainer.accumulate_grad_batches
     was_announced = trainer.is_last_batch or progress.completed >= trainer.num_training_batches
     if (was_announced and progress.completed == progress.ready) or carries_windows(trainer):

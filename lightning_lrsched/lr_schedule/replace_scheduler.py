@@ -22,7 +22,7 @@ from lightning_lrsched.schedules.clocks import EPOCH
 
 
 def replace_schedulers(run: ScheduleRun, scheduled: Optimizer, is_restored: bool, has_saved_bases: bool) -> None:
-    """Raise if the optimizer has a scheduler and `replace_scheduler` is off."""
+    """Switch off the optimizer's own schedulers, or raise if it has any and `replace_scheduler` is False."""
     trainer, optimizer = run.trainer, real_optimizer(scheduled)
     if not (configs := scheduler_configs(trainer, optimizer)):
         return
@@ -73,12 +73,8 @@ def _find_peaks(run: ScheduleRun, optimizer: Optimizer, configs: Sequence[Any]) 
 def _switch_off(run: ScheduleRun, config: Any, interval: str) -> None:
     scheduler, attributes = config.scheduler, vars(run.trainer.lightning_module)
     replaced = ReplacedScheduler(scheduler)
-    for name, value in {
-        "scheduler": replaced,
-        "interval": interval,
-        "frequency": 1,
-        "reduce_on_plateau": False,
-    }.items():
+    new_config = {"scheduler": replaced, "interval": interval, "frequency": 1, "reduce_on_plateau": False}
+    for name, value in new_config.items():
         run.patches.set(vars(config), name, value)
     for name in [name for name, value in attributes.items() if value is scheduler]:
         run.patches.set(attributes, name, replaced)

@@ -35,15 +35,16 @@ _MAX_SIMULATED_UPDATES = 100_000
 def report_lr_plan(trainer: Trainer, prefix: str, controllers: Sequence[LRController], per_batch: BatchSizes) -> None:
     """Print the plan in one line, and plot it to the loggers that show figures."""
     plan = controllers[0].plan
-    words = _describe_entries(plan, controllers[0].plan_data())
+    entries = _describe_entries(plan, controllers[0].plan_data())
     if "momentum" in plan.timelines and plan.timelines["momentum"].changes_after_warmup:
-        words["momentum"] = f"{_describe_range(plan.timelines['momentum'])} ({words['momentum']})"
+        entries["momentum"] = f"{_describe_range(plan.timelines['momentum'])} ({entries['momentum']})"
     if (timeline := plan.timelines.get("weight decay")) is not None:
         decay = max(max(original_weight_decays(each.optimizer)) for each in controllers)
-        words["weight decay"] = f"{_describe_range(timeline, decay)} ({decay:.3g} times {words['weight decay']})"
+        entries["weight decay"] = f"{_describe_range(timeline, decay)} ({decay:.3g} times {entries['weight decay']})"
     bases = [f"{each.base_lr:.3g} for {type(real_optimizer(each.optimizer)).__name__}" for each in controllers]
     base = max(each.base_lr for each in controllers)
-    parts = [_join(plan, words, f"base lr {' and '.join(bases) if len(bases) > 1 else f'{base:.3g}'}", per_batch)]
+    level = " and ".join(bases) if len(bases) > 1 else f"{base:.3g}"
+    parts = [_format_plan_line(plan, entries, f"base lr {level}", per_batch)]
     scales = {bases_include_lr_scales(each.optimizer) for each in controllers}
     if True in scales:
         parts.append("`lr_scale` multiplies the groups' one rate")
@@ -57,20 +58,20 @@ def report_lr_plan(trainer: Trainer, prefix: str, controllers: Sequence[LRContro
 
 
 def report_value_plan(trainer: Trainer, name: str, plan: Plan, per_batch: BatchSizes, note: str) -> None:
-    line = _join(plan, _describe_entries(plan, plan.data), f"values {_describe_range(plan.main)}", per_batch)
-    print_info(f"{name}: {line}{note}")
+    entries, level = _describe_entries(plan, plan.data), f"values {_describe_range(plan.main)}"
+    print_info(f"{name}: {_format_plan_line(plan, entries, level, per_batch)}{note}")
     _plot(trainer, plan, per_batch, f"{name}_plan", Simulation.values)
 
 
 def _describe_entries(plan: Plan, data: Mapping[str, Any]) -> dict[str, str]:
-    words = {name: format_data(value) for name, value in data.items() if name not in _UNPRINTED}
-    if "total" in words and plan.main.pace:
-        words["total"] = f"{plan.main.real_total} {plan.main.clock.plural}"
-    return words
+    entries = {name: format_data(value) for name, value in data.items() if name not in _UNPRINTED}
+    if "total" in entries and plan.main.pace:
+        entries["total"] = f"{plan.main.real_total} {plan.main.clock.plural}"
+    return entries
 
 
-def _join(plan: Plan, words: dict[str, str], level: str, per_batch: BatchSizes) -> str:
-    parts = [words.pop("curve"), level, *(f"{name} {value}" for name, value in words.items())]
+def _format_plan_line(plan: Plan, entries: dict[str, str], level: str, per_batch: BatchSizes) -> str:
+    parts = [entries.pop("curve"), level, *(f"{name} {value}" for name, value in entries.items())]
     if any(timeline.follows_progress for timeline in plan.timelines.values()):
         parts.append("follows the run's progress, because optimization is manual")
     if counted := [clock.format(round(per_batch[clock])) for clock in (SAMPLE, TOKEN) if clock in plan.measured_clocks]:
@@ -104,8 +105,8 @@ def _plot(
         return
     if not all(per_batch.get(clock) for clock in plan.measured_clocks - {TIME}):
         return
-    if plan.measured_clocks == {TIME}:  # the first batch is no guide to the others
-        per_batch = _arbitrary_batch_size(plan) or per_batch
+    if plan.measured_clocks == {TIME}:  # the first batch takes much longer than later batches
+        per_batch = _assumed_batch_size(plan) or per_batch
     updates, factories = planned_updates(plan, per_batch) or 0, plan.settings.factories
     is_long = updates > _MAX_SIMULATED_UPDATES and not plan.main.clock.is_measured
     if updates < 1 or (factories and (is_long or not all(map(_is_from_a_library, factories)))):
@@ -115,20 +116,18 @@ def _plot(
         draw_and_log(trainer, name, "the plot of the schedule", preview.plot)
 
 
-def _arbitrary_batch_size(plan: Plan) -> BatchSizes:
-    """Any size gives the same curve, if the curve has only one unit and its total ends the run."""
+def _assumed_batch_size(plan: Plan) -> BatchSizes:
+    """Return a made-up batch size, if any size gives the same curve: the plan has one unit, and no other limit."""
     clock, total = plan.main.end
     clocks = {each for line in plan.timelines.values() for each in (line.clock, line.warmup.clock)}
     ends_the_run = plan.run.max_steps is None and plan.run.max_epochs is None
-    return (
-        {clock: total / _MAX_SIMULATED_UPDATES}
-        if clocks == {clock} and clock.is_measured and total and ends_the_run
-        else {}
-    )
+    if clocks == {clock} and clock.is_measured and total and ends_the_run:
+        return {clock: total / _MAX_SIMULATED_UPDATES}
+    return {}
 
 
 def _is_from_a_library(factory: Any) -> bool:
-    """A plot needs a second scheduler, and a user's own factory may not expect a second call."""
+    """Return whether the factory is safe to call again for a plot. A user's own factory may not expect that."""
     module = getattr(getattr(factory, "func", factory), "__module__", "")
     return module.partition(".")[0] in ("torch", "transformers", "diffusers", "timm")
 
@@ -137,8 +136,8 @@ def remaining_shape(controller: LRController, done: int, points: int, per_batch:
     """Return the schedule after `done` updates, or None if only the run itself can tell."""
     plan = controller.plan
     if not plan.measured_clocks <= per_batch.keys() and not done:
-        per_batch = _arbitrary_batch_size(plan)
-    updates = planned_updates(plan, per_batch) or (0 if controller.follows_a_clock else 1)
+        per_batch = _assumed_batch_size(plan)
+    updates = planned_updates(plan, per_batch) or (0 if controller.moves_with_ticks else 1)
     if controller.needs_metric or controller.cooldown or not updates or not plan.measured_clocks <= per_batch.keys():
         return None
     preview = Simulation(plan, per_batch, updates, points).lrs(controller.base_lr)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from itertools import chain
 from typing import Any
 
 from torch.optim import Optimizer
@@ -29,7 +28,7 @@ from lightning_lrsched.lr_schedule.checks import (
     require_same_plan,
 )
 from lightning_lrsched.lr_schedule.controller import LRController, resume_controller
-from lightning_lrsched.lr_schedule.cooldown import SWA_HAS_TAKEN_OVER, CooldownManager, CooldownRequest
+from lightning_lrsched.lr_schedule.cooldown import SWA_WARNING, CooldownManager, CooldownRequest
 from lightning_lrsched.lr_schedule.diagnostics import LRDiagnostics, check_new_groups, warn_of_overwrite
 from lightning_lrsched.lr_schedule.plan import ZERO_COUNTS, Plan
 from lightning_lrsched.lr_schedule.plateau import BestWeights, MetricReader
@@ -46,7 +45,7 @@ _OVERWRITE_ADVICE = "give its rule to `LRScheduleCallback` as `schedule=` or `lr
 
 
 class LRScheduleRun(ScheduleRun):
-    """All controllers follow the same counts, so the optimizers keep the ratio of their rates.
+    """Moves one `LRController` for each optimizer. All get the same counts, so their rates keep their ratio.
 
     Args:
         configured_lrs: The largest base rate of each optimizer as the module built it, before a checkpoint was loaded.
@@ -106,14 +105,15 @@ class LRScheduleRun(ScheduleRun):
             data = {"curve": each.plan_data()["curve"], "bases": our_base_lrs(each.optimizer)}
             require_same_plan(trainer, each.plan, data, each.base_lr, watches_metric=self.metric is not None)
         # A finetuning callback takes its rates from the optimizer's, and must not find the 0 of a warmup there.
-        self._is_stale = bool(find_callbacks(trainer, BaseFinetuning)) and self.first_batch == 0
-        if not self._is_stale and self.is_active:
+        self._needs_update = bool(find_callbacks(trainer, BaseFinetuning)) and self.first_batch == 0
+        if not self._needs_update and self.is_active:
             self._write()
 
     def _scheduled_groups(self, index: int) -> Optimizer:
         return select_groups(require_lr(self.optimizers[index]), self.selector.groups)
 
     def _start_controllers(self, run: RunSize, saved: Mapping[str, Any] | None) -> None:
+        """Build a controller for each optimizer, from the saved state if there is one."""
         counts, is_restored = self.progress.counts, self.trainer.ckpt_path is not None
         states = {state["index"]: state for state in (saved, *saved["others"])} if saved else {}
         optimizers = {index: self._scheduled_groups(index) for index in self.optimizers}
@@ -121,11 +121,11 @@ class LRScheduleRun(ScheduleRun):
             replace_schedulers(self, optimizer, is_restored, has_saved_bases=index in states)
             if index not in states and not is_restored:
                 restore_originals(optimizer)
-                # A rate of 0 is what a scheduler has left, if the group knows of another rate.
+                # An earlier scheduler may have left the rate at 0. The base is then its `initial_lr`.
                 set_base_lrs(
                     optimizer, [float(each["lr"] or each.get("initial_lr", 0)) for each in optimizer.param_groups]
                 )
-        for index, share in self._shares(optimizers, states).items():
+        for index, share in self._optimizer_shares(optimizers, states).items():
             optimizer, state = optimizers[index], states.get(index)
             settings = replace(self.settings, lr=self.settings.lr and self.settings.lr * share, optimizer_share=share)
             if state and is_restored:
@@ -145,8 +145,8 @@ class LRScheduleRun(ScheduleRun):
                 plan = Plan(settings, run, dict(counts) if settings.restart else ZERO_COUNTS)
                 self.controllers[index] = LRController(plan, optimizer)
 
-    def _shares(self, optimizers: Mapping[int, Optimizer], states: Mapping[int, Any]) -> dict[int, float]:
-        """Return each optimizer's largest base rate over the largest of all. `lr=` keeps these ratios."""
+    def _optimizer_shares(self, optimizers: Mapping[int, Optimizer], states: Mapping[int, Any]) -> dict[int, float]:
+        """Return each optimizer's largest base rate, divided by the largest of all. `lr=` keeps these ratios."""
         is_overridden = any(state["lr_is_in_force"] for state in states.values())
         if states.keys() == optimizers.keys() and (self.trainer.ckpt_path or not is_overridden):
             return {index: states[index]["share"] for index in optimizers}
@@ -179,16 +179,16 @@ class LRScheduleRun(ScheduleRun):
 
     def _check_groups(self, controller: LRController) -> None:
         """Warn if other code has changed one of our values, and give each new group a base rate."""
-        optimizer, known = controller.optimizer, controller.group_count
-        if has_new_groups := len(optimizer.param_groups) != known:
-            clear_copied_keys(optimizer, known)
+        optimizer, old_count = controller.optimizer, controller.group_count
+        if has_new_groups := len(optimizer.param_groups) != old_count:
+            clear_copied_keys(optimizer, old_count)
         if found := find_overwrite(optimizer):
             warn_of_overwrite(self.warn, str(found), _OVERWRITE_ADVICE)
         if has_new_groups:
             module: Any = self.trainer.lightning_module
             backbone = module.backbone.parameters() if find_callbacks(self.trainer, BackboneFinetuning) else []
             schedule_new_groups(optimizer, set(map(id, backbone)))  # that callback raises the backbone's rate itself
-            check_new_groups(self.warn, controller, known)
+            check_new_groups(self.warn, controller, old_count)
             controller.group_count = len(optimizer.param_groups)
 
     @override
@@ -212,24 +212,24 @@ class LRScheduleRun(ScheduleRun):
 
     def cool_down(self, request: CooldownRequest) -> None:
         """Start the cooldown now, or as soon as the update that is under way has been counted."""
-        if self.cooldowns.add_request(request) and not self._is_stale and self.progress.is_up_to_date:
+        if self.cooldowns.add_request(request) and not self._needs_update and self.progress.is_up_to_date:
             self._update()
 
     @override
-    def _follows_plan(self) -> bool:
+    def _plan_is_in_force(self) -> bool:
         return self.controller.cooldown is None
 
     @override
     def _changes_after_warmup(self) -> bool:
         external = self.controller.external
-        return external.follows_a_clock if external else super()._changes_after_warmup()
+        return external.moves_with_ticks if external else super()._changes_after_warmup()
 
     @override
     def on_epoch_start(self) -> None:
         self._read_epoch_metric()
         super().on_epoch_start()
         if self.cooldowns.may_stop and not self.is_active:
-            self.warn("cooldown", SWA_HAS_TAKEN_OVER)
+            self.warn("cooldown", SWA_WARNING)
         if self.selector.optimizer_idx == "all" and len(self.trainer.optimizers) > self._optimizer_count:
             self.warn(
                 "late",
@@ -256,7 +256,7 @@ class LRScheduleRun(ScheduleRun):
         super().on_epoch_end()
 
     def _read_epoch_metric(self) -> None:
-        """Read the value of the epoch that has ended, now that the module has logged it."""
+        """Read the last epoch's metric, which the module logs only after our `on_train_epoch_end`."""
         if (metric := self.metric) is not None and metric.is_due:
             self._add_reading(metric, metric.after_epoch(self.trainer, was_replayed=metric.due_at <= self.first_batch))
 
@@ -266,11 +266,11 @@ class LRScheduleRun(ScheduleRun):
         return self.settings.timing.clock is MANUAL and self.settings.plateau is None
 
     def _add_reading(self, metric: MetricReader, value: float | None) -> None:
-        if value is not None and self.plan.main.is_warm and not self._reads_metric_in_step:
+        if value is not None and self.plan.main.warmup_is_over and not self._reads_metric_in_step:
             metric.readings.append(value)
             if self._best is not None and self.is_active and self.controller.cooldown is None:
                 self._best.on_reading(self.controller.plateau, metric.readings, self.controller.highest_lr)
-            self._advance()
+            self._request_update()
 
     @override
     def step(self) -> None:
@@ -308,7 +308,7 @@ class LRScheduleRun(ScheduleRun):
     @override
     def last_values(self) -> dict[str, Any]:
         optimizers = [controller.optimizer for controller in self.controllers.values()]
-        return {each.key: list(chain(*map(each.read, optimizers))) for each in (LR, MOMENTUM)}
+        return {kind.key: [value for each in optimizers for value in kind.read(each)] for kind in (LR, MOMENTUM)}
 
     @override
     def close(self, has_failed: bool) -> None:
@@ -320,6 +320,7 @@ class LRScheduleRun(ScheduleRun):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        """Return the state, with the first controller's fields at the top level and the rest under "others"."""
         first, *others = (
             controller.state_dict() | {"index": index, "configured_lr": self._configured_lrs.get(index)}
             for index, controller in self.controllers.items()

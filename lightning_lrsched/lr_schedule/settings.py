@@ -25,7 +25,7 @@ from lightning_lrsched.schedules.base import Schedule, easing_choice
 from lightning_lrsched.schedules.clocks import BATCH, CLOCKS, EPOCH, STEP, Clock
 from lightning_lrsched.schedules.description import describe
 from lightning_lrsched.schedules.durations import DurationLike, as_duration, as_positive_duration, parse_duration
-from lightning_lrsched.schedules.names import as_schedule, has_end
+from lightning_lrsched.schedules.names import as_schedule, has_end_option
 from lightning_lrsched.schedules.plateau import Plateau
 from lightning_lrsched.schedules.shapes import Constant, ExponentialGrowth
 
@@ -55,9 +55,9 @@ class Settings:
     Attributes:
         momentum_timing: The timing of a momentum curve, if it differs from the rate's.
         factories: The functions that build the schedulers of `lr_scheduler=`.
-        optimizer_share: This optimizer's largest base rate over the largest of all the scheduled optimizers.
+        optimizer_share: This optimizer's largest base rate, divided by the largest of all scheduled optimizers.
         cooldown_end: The argument `end`, for a curve that has no end of its own.
-        bare_shares: The name and value of `end` and `warmup_start`, where they were written without a percent sign.
+        plain_shares: The name and value of `end` and `warmup_start`, if written as a plain number and not as "1%".
     """
 
     schedule: Schedule
@@ -80,10 +80,10 @@ class Settings:
     cool_down_before_stop: DurationLike | None = None
     optimizer_share: float = 1.0
     cooldown_end: float = 0.0
-    bare_shares: Sequence[tuple[str, float]] = ()
+    plain_shares: Sequence[tuple[str, float]] = ()
 
     def other_curves(self) -> dict[str, tuple[Schedule, Timing]]:
-        """Return the curves of the momentum and of the weight decay, if they have any."""
+        """Return the curve and the timing of the momentum and of the weight decay, where these follow a curve."""
         timing = Timing(self.timing.interval, self.timing.frequency, self.timing.total)
         curves = {
             "momentum": (self.momentum, self.momentum_timing or timing),
@@ -106,10 +106,10 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
     flags = {name: as_bool(name, given.get(name, False)) for name in ("restart", "replace_scheduler", "stop_at_total")}
     schedule = "cosine" if given["schedule"] is None else given["schedule"]
     curve = Constant() if factories else as_schedule(schedule, end, end_lr=end_lr)
-    if isinstance(curve, ExponentialGrowth):  # it has taken either one as its own `end_lr`
+    if isinstance(curve, ExponentialGrowth):  # this curve has taken `end` or `end_lr` as its own `end_lr`
         end = end_lr = None
     for name, value in {"end": optional(as_multiplier)("end", end), "end_lr": end_lr}.items():
-        if not (value is None or has_end(curve) or any(cooldowns.values()) or curve == Constant(value)):
+        if not (value is None or has_end_option(curve) or any(cooldowns.values()) or curve == Constant(value)):
             text = f"{describe(curve)} has no end value, so `{name}={value:g}` has no effect outside a cooldown."
             warnings.warn(text, stacklevel=1)
     if warmup_start_lr is not None and not parse_duration(timing.warmup).amount:
@@ -130,8 +130,8 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         plateau=plateau,
         monitor=plateau.monitor if plateau else as_str("monitor", given.get("monitor", DEFAULT_MONITOR)),
         factories=factories,
-        cooldown_end=0.0 if has_end(curve) else as_multiplier("end", end or 0),
-        bare_shares=[(key, as_multiplier(key, each)) for key, each in shares.items() if each and "%" not in str(each)],
+        cooldown_end=0.0 if has_end_option(curve) else as_multiplier("end", end or 0),
+        plain_shares=[(key, as_multiplier(key, each)) for key, each in shares.items() if each and "%" not in str(each)],
         **cooldowns,
         **flags,
     )
@@ -166,6 +166,7 @@ def read_timing(given: Mapping[str, Any]) -> Timing:
 
 
 def _read_momentum_timing(given: Mapping[str, Any], momentum: Any, timing: Timing) -> Timing | None:
+    """Return the timing of a momentum curve, or None if it is the same as the rate's."""
     interval, total = given.get("momentum_interval"), given["momentum_total"]
     if not isinstance(momentum, Schedule) and (interval, total) != (None, None):
         raise ValueError(

@@ -10,6 +10,7 @@ from lightning_lrsched.schedules.clocks import CLOCKS, RunSize
 STATE_VERSION = 3  # no release wrote version 2
 VALUE_STATE_VERSION = 1
 
+# The types of the stored fields. A name that ends in `_1` describes version 1.
 _NUMBER, _NONE = (int, float), type(None)
 _COUNTS_1 = dict.fromkeys(("step", "batch", "epoch", "manual", "global_step"), int)
 _COUNTS = dict.fromkeys(CLOCKS, int)
@@ -30,14 +31,14 @@ _STATE = {**_PROGRESS, **_CONTROLLER, "request": (list, _NONE), "others": list, 
 _WATCH = {"key": str, "from_validation": bool, "has_validated": bool, "read_at": int, "due_at": int, "readings": list}
 _WRAPPED = {"built_at": list, "fingerprint": str, "states": list, "moves": int, "checks": int}
 _COOLDOWN = {"duration": (*_NUMBER, str), "stop": bool, "clock": str, "start": int, "ticks": int, "falls": list}
-# These records may be None.
+# The nested records that may also be None. "watch" is a `MetricReader`, and "wrapped" an `ExternalSchedulers`.
 _RECORDS_1: dict[str, dict[str, Any]] = {"watch": {**_WATCH, "carried": (*_NUMBER, _NONE)}, "wrapped": _WRAPPED}
 _RECORDS = {"watch": {**_RECORDS_1["watch"], "has_read": bool}, "wrapped": {**_WRAPPED, "hides_scales": bool}}
 _RECORDS |= {"cooldown": {**_COOLDOWN, "progress": _NUMBER}}
 
 
 def check_state(state: Mapping[str, Any]) -> None:
-    """Raise, naming the field, unless the state can be read whole."""
+    """Raise an error that names the first field that is missing or has the wrong type."""
     what = "The checkpoint's `LRScheduleCallback` state"
     check_version(what, state, STATE_VERSION)
     kinds, records = (_STATE_1, _RECORDS_1) if state["version"] == 1 else (_STATE, _RECORDS)
@@ -55,7 +56,7 @@ def check_value_state(state: Mapping[str, Any]) -> None:
 
 
 def upgrade_version_1(state: Mapping[str, Any], run: RunSize, index: int) -> dict[str, Any]:
-    """Add the present fields. Version 1 was for one optimizer, and stored no limits, so those of `run` stand in."""
+    """Add the fields that version 1 lacks. It stored no `max_epochs` or `max_steps`, so they are taken from `run`."""
     (batches, changes), (extra_steps, extra_batches) = state["epoch_size"], state["extra"]
     layout = asdict(
         RunSize(batches, run.max_epochs, run.max_steps, tuple(map(tuple, changes)), extra_steps, extra_batches)
@@ -68,13 +69,13 @@ def upgrade_version_1(state: Mapping[str, Any], run: RunSize, index: int) -> dic
 
 
 def saved_plan_data(state: Mapping[str, Any], present: Mapping[str, Any]) -> Any:
-    """Return the saved plan's data. Version 1 stored text, so there it is `present` wherever the texts agree."""
+    """Return the saved plan's data. Version 1 stored texts, and each text that matches `present` becomes its data."""
     if (texts := state.get("figures")) is None:
         return state["plan"]
     same = {name: data for name, data in present.items() if texts.get(name) == _version_1_text(data, is_inner=False)}
     # Version 1 left the total out where only a later phase of the curve needed it, and took no samples of a function.
     unknown = {name: present[name] for name in ("total", "curve values") if name in present}
-    if "total" not in present and "scheduler settings" in present:  # it had a total for a scheduler with only a warmup
+    if "total" not in present and "scheduler settings" in present:  # version 1 stored a total even if it was unused
         texts = {name: text for name, text in texts.items() if name != "total"}
     return {**unknown, **texts, **same}
 

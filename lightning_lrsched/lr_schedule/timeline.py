@@ -19,7 +19,7 @@ from lightning_lrsched.schedules.clocks import (
     UnknownLengthError,
 )
 from lightning_lrsched.schedules.durations import parse_duration
-from lightning_lrsched.schedules.names import has_end, with_end
+from lightning_lrsched.schedules.names import has_end_option, with_end
 from lightning_lrsched.schedules.shapes import Constant
 
 
@@ -27,6 +27,7 @@ class Pace(NamedTuple):
     """Maps real ticks to planned ticks, after a run has turned out longer or shorter than planned.
 
     At the real tick `start`, the plan stands at `planned_start`. Its next `planned_ticks` take `real_ticks`.
+    If a plan of 12 steps grows to 16 at step 6, the pace is `Pace(6, 6, 6, 10)`, and real step 11 is planned step 9.
     """
 
     start: float
@@ -50,7 +51,7 @@ class Warmup(NamedTuple):
     """A warmup has a clock of its own, because under `interval="epoch"` it still rises on every update.
 
     Attributes:
-        ends_at: The tick of the curve's clock at which it ends, if that is known beforehand.
+        ends_at: The tick of the curve's clock at which the warmup ends, if that is known beforehand.
     """
 
     clock: Clock
@@ -59,6 +60,7 @@ class Warmup(NamedTuple):
 
 
 def count_warmup(timing: Timing, span: Span, spans_the_run: bool) -> Warmup:
+    """Choose the warmup's clock, and count the warmup on that clock. `spans_the_run` says that `span` is the run."""
     clock, run = CLOCKS[span.clock], span.run
     amount, unit = parse_duration(timing.warmup)
     if amount == 0:
@@ -97,9 +99,8 @@ class Timeline:
         span: The ticks of the curve alone, which starts where the warmup ends.
         has_end: Whether the curve depends on its total, as a cosine does and an inverse square root does not.
         ticks: How far the run has come, in real ticks.
-        position: The same in planned ticks.
-        is_warm: Whether the warmup is over.
-        last_move: The counts at the curve's last move, where a resume could not work them out.
+        position: How far the run has come, in planned ticks.
+        counts_at_last_move: Kept only by a `MeasuredTimeline` that does not move at every update.
     """
 
     def __init__(
@@ -112,11 +113,11 @@ class Timeline:
         self.warmup_pace: Pace | None = None
         self._max_batches: int | None = None
         self._total_unit = "share" if timing.total is None else parse_duration(timing.total).unit
-        self.last_move: dict[str, int] = {}
+        self.counts_at_last_move: dict[str, int] = {}
         self.follows_progress = False
         self._choose_clock(may_follow_progress)
         self._first_total = self.total
-        self.has_end = timing.total is not None or self._fails_on(replace(self.span, length=None))
+        self.has_end = timing.total is not None or self._lacks_length(replace(self.span, length=None))
 
     def _choose_clock(self, may_follow_progress: bool) -> None:
         clock, run = self.timing.clock, self.run
@@ -129,9 +130,10 @@ class Timeline:
             self._follow_progress()
 
     def _follow_progress(self) -> None:
-        most = BATCH.ticks(self.run.max_epochs, EPOCH, self.run)
-        self._max_batches = most and most + self.run.extra_batches
-        if most is None and self.run.max_steps is not None and self._total_unit == "share":
+        """Follow batches or global steps, since under manual optimization the number of updates is unknown."""
+        batches = BATCH.ticks(self.run.max_epochs, EPOCH, self.run)
+        self._max_batches = batches and batches + self.run.extra_batches
+        if batches is None and self.run.max_steps is not None and self._total_unit == "share":
             self._set_clock(GLOBAL_STEP, self.run.max_steps)
         else:
             self._set_clock(BATCH, self._max_batches)
@@ -142,18 +144,18 @@ class Timeline:
         self.total = remaining.length if self.timing.total is None else remaining.count(self.timing.total)
         self.span = replace(remaining, length=self.total)
         self.warmup = count_warmup(self.timing, self.span, self.timing.total is None and not self.origin["epoch"])
-        self.is_warm = self.warmup.ticks == 0
+        self.warmup_is_over = self.warmup.ticks == 0
         self._start_curve_at(self.warmup.ends_at or 0)
         self.schedule._require_known_length(self.span)
 
     def _start_curve_at(self, tick: int) -> None:
         self.span = replace(self.span, lead=tick, length=None if self.total is None else max(self.total - tick, 0))
 
-    def _fails_on(self, span: Span) -> bool:
+    def _lacks_length(self, span: Span) -> bool:
         """Return whether the curve needs a length that `span` does not have."""
         try:
             self.schedule._require_known_length(span)
-            self.schedule._factor(1.0, self.span.length or 0, span)  # a user's curve may ask only late
+            self.schedule._factor(1.0, self.span.length or 0, span)  # a user's curve may need it only at its end
         except UnknownLengthError:
             return True
         return False
@@ -181,8 +183,8 @@ class Timeline:
     def is_over(self) -> bool:
         return self.has_end and self.total is not None and self.position >= self.total
 
-    def is_used_up(self, counts: Counts) -> bool:
-        """Like `is_over`, but by the counts, which may be ahead of a curve that moves seldom."""
+    def has_reached_total(self, counts: Counts) -> bool:
+        """Return whether the counts have reached the total. A curve that moves once an epoch may be behind them."""
         clock, total = self.end
         total = self.real_total if self.pace else total
         return self.is_over or (total is not None and counts[clock.name] - self.origin[clock.name] >= total)
@@ -201,28 +203,28 @@ class Timeline:
     @property
     def _curve_uses_epochs(self) -> bool:
         without = replace(self.run, batches_per_epoch=None, accumulation=self.run.accumulation[:1])
-        return self._fails_on(replace(self.span, run=without))
+        return self._lacks_length(replace(self.span, run=without))
 
     def set_shares(self, end: float | None = None, warmup_start: float | None = None) -> None:
         """Move the curve's end or the warmup's start, as an absolute rate needs when the base changes."""
-        if end is not None and has_end(self.schedule):
+        if end is not None and has_end_option(self.schedule):
             self.schedule = with_end(self.schedule, end)
         if warmup_start is not None:
             self.timing = replace(self.timing, warmup_start=warmup_start)
 
     def end_warmup(self, at: int) -> None:
         """Take the warmup as finished, with the curve starting at tick `at`."""
-        self.is_warm = True
+        self.warmup_is_over = True
         self._start_curve_at(at)
 
     def move_to(self, counts: Counts) -> None:
         ticks = counts[self.clock.name] - self.origin[self.clock.name]
         if self._max_batches and self.run.max_steps:
             batches = self.origin["batch"] + (self.pace.position(ticks) if self.pace else ticks)
-            self._expect_end(batches, counts["global_step"], self.run.max_steps, self._max_batches)
+            self._estimate_total(batches, counts["global_step"], self.run.max_steps, self._max_batches)
         self.ticks = ticks = ticks - ticks % self.timing.frequency
         self.position = ticks if self.pace is None else self.pace.position(ticks)
-        if not self.is_warm:
+        if not self.warmup_is_over:
             clock = self.warmup.clock
             self._move_warmup_to(ticks if clock is self.clock else counts[clock.name] - self.origin[clock.name])
 
@@ -232,11 +234,11 @@ class Timeline:
         if self.warmup_position >= length:
             self.end_warmup(self.span.lead if clock is self.clock else max(ends_at or 0, int(self.position)))
 
-    def _expect_end(self, batches: float, steps: int, max_steps: int, max_batches: int) -> None:
-        """Under manual optimization either limit may end the run. The steps per batch so far tell which."""
-        was_warm, lead = self.is_warm, self.span.lead
+    def _estimate_total(self, batches: float, steps: int, max_steps: int, max_batches: int) -> None:
+        """Estimate the run's batches under manual optimization, where `max_steps` or `max_epochs` may end it first."""
+        was_over, lead = self.warmup_is_over, self.span.lead
         self._set_clock(BATCH, min(max_batches, math.ceil(batches * max_steps / steps)) if steps else max_batches)
-        if was_warm:
+        if was_over:
             self.end_warmup(lead)
 
     @property
@@ -246,15 +248,18 @@ class Timeline:
 
     def refit(self, run: RunSize) -> bool:
         """Stretch the rest of the curve to fit `run`. Return whether that changes any value to come."""
-        fresh = Timeline(self.schedule, self.timing, run, self.origin, self.follows_progress)
-        if fresh.clock is not self.clock:
+        replanned = Timeline(self.schedule, self.timing, run, self.origin, self.follows_progress)
+        if replanned.clock is not self.clock:
             return False
         pace, warmup_pace = self.pace, self.warmup_pace
         start, reached = self.ticks, self.position
-        if not self.is_warm:
+        if not self.warmup_is_over:
             left = self.warmup.ticks - self.warmup_position
             rise = Pace(
-                self._warmup_ticks, self.warmup_position, left, math.ceil(left * fresh.warmup.ticks / self.warmup.ticks)
+                self._warmup_ticks,
+                self.warmup_position,
+                left,
+                math.ceil(left * replanned.warmup.ticks / self.warmup.ticks),
             )
             if rise.end != (warmup_pace.end if warmup_pace else self.warmup.ticks):
                 warmup_pace = rise
@@ -262,7 +267,7 @@ class Timeline:
                 start, reached = int(rise.end), self.span.lead
         is_changed = warmup_pace != self.warmup_pace
         if self.has_end:
-            end, left = self._end_in(run, fresh), (self._first_total or 0) - reached
+            end, left = self._end_in(run, replanned), (self._first_total or 0) - reached
             if end is not None and left > 0 and (is_changed or end != self.real_total):
                 pace = Pace(start, reached, left, max(end - start, 0))
         elif self._curve_uses_epochs and self.clock is not EPOCH:
@@ -275,13 +280,13 @@ class Timeline:
 
     def set_paces(self, pace: Pace | None, warmup_pace: Pace | None) -> None:
         self.pace, self.warmup_pace = pace, warmup_pace
-        if not self.has_end:  # it must not stop where the planned run did
+        if not self.has_end:  # such a curve must go on past the end of the planned run
             self.total, self.span = None, replace(self.span, length=None)
 
-    def _end_in(self, run: RunSize, fresh: "Timeline") -> int | None:
+    def _end_in(self, run: RunSize, replanned: "Timeline") -> int | None:
         """Return the real tick at which the total is used up."""
         if self.timing.total is None or self._total_unit == "share":
-            return fresh.total
+            return replanned.total
         amount, unit = parse_duration(self.timing.total)
         source = CLOCKS.get(unit, self.clock)
         end = self.clock.ticks(self.origin[source.name] + amount - source.extra_ticks(run), source, run)
@@ -291,26 +296,28 @@ class Timeline:
         """Return the pace at which each epoch of `run` passes as one epoch of the plan."""
         clock, origin = self.clock, self.origin[self.clock.name]
         epoch = EPOCH.count_at(origin + self.ticks - clock.extra_ticks(run), clock, run)
-        (start, end), (reached, aim) = (
-            [(clock.ticks(at, EPOCH, of) or 0) + clock.extra_ticks(of) - origin for at in (epoch, epoch + 1)]
-            for of in (run, self.run)
-        )
-        is_as_planned = (start, end) == (reached, aim)
-        return None if is_as_planned else Pace(start, reached, aim - reached, end - start)
+
+        def epoch_bounds(size: RunSize) -> list[int]:
+            return [(clock.ticks(at, EPOCH, size) or 0) + clock.extra_ticks(size) - origin for at in (epoch, epoch + 1)]
+
+        (start, end), (planned_start, planned_end) = epoch_bounds(run), epoch_bounds(self.run)
+        if (start, end) == (planned_start, planned_end):
+            return None
+        return Pace(start, planned_start, planned_end - planned_start, end - start)
 
     @property
     def curve_tick(self) -> float:
         """The ticks since the end of the warmup."""
-        return self.position - self.span.lead if self.is_warm and self.position > self.span.lead else 0
+        return self.position - self.span.lead if self.warmup_is_over and self.position > self.span.lead else 0
 
     def factor(self, base: float = 1.0) -> float:
         """Return the present factor for a group with this base rate."""
         span, schedule = self.span, self.schedule
-        if span.length == 0 and (not self.is_warm or self.position < span.lead):
+        if span.length == 0 and (not self.warmup_is_over or self.position < span.lead):
             span = replace(span, length=1)  # a warmup that fills the run still rises to the curve's first value
-        tick = self.position - span.lead if self.is_warm and self.position > span.lead else 0
+        tick = self.position - span.lead if self.warmup_is_over and self.position > span.lead else 0
         factor = schedule._factor(base, tick, span) if schedule._depends_on_base else schedule.value(tick, span)
-        if self.is_warm:
+        if self.warmup_is_over:
             return factor
         risen = self.warmup_position / self.warmup.ticks
         risen = risen if self.timing.warmup_shape == "linear" else 1 - FALLS["cosine"](risen)

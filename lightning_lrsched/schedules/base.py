@@ -129,7 +129,7 @@ def convert_fields(owner: Any, **converters: Callable[[str, Any], Any]) -> None:
         object.__setattr__(owner, name, convert(label, value))
 
 
-# The share of a fall that is left at progress q.
+# Each function falls from 1 to 0 as the progress q goes from 0 to 1.
 FALLS: dict[str, Callable[[float], float]] = {
     "linear": lambda q: 1 - q,
     "cosine": lambda q: (1 + math.cos(math.pi * q)) / 2,

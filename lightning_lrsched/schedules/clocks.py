@@ -23,7 +23,7 @@ class RunSize:
     Attributes:
         accumulation: A (first epoch, batches in an update) pair for each change. Empty under manual optimization.
         extra_steps: How many more updates the run has made than epochs of the present size would explain.
-        extra_batches: The same for batches.
+        extra_batches: How many more batches the run has made than such epochs would explain.
         max_time: The time limit in ticks of `TIME`, if it is the run's only limit.
         carries_windows: Whether an accumulation window goes on into the next epoch, as under DeepSpeed.
     """
@@ -48,7 +48,7 @@ class RunSize:
         return self.carries_windows and limits[0] == limits[1] and is_close
 
     def as_automatic(self) -> "RunSize":
-        """Assume one update for each batch if optimization is manual."""
+        """Return this size, with one update for each batch if optimization is manual."""
         return self if self.accumulation else replace(self, accumulation=((0, 1),))
 
 
@@ -129,15 +129,17 @@ class _LoaderClock(Clock):
             return None
         if run.batches_per_epoch is None:
             return self._within_epoch(amount, source, run.accumulation[0][1]) if len(run.accumulation) == 1 else None
+        # Convert whole epochs for each stretch with one accumulation, and then the rest within the last epoch.
         passed, changes = Fraction(0), run.as_automatic().accumulation
         for (first, window), (end, _) in pairwise([*changes, (MAX_DURATION, 0)]):
-            theirs, ours = (clock._per_epoch(run.batches_per_epoch, window, run) for clock in (source, self))
-            epochs = min(amount // theirs, end - first)
-            passed, amount = passed + epochs * ours, amount - epochs * theirs
+            source_per_epoch = source._per_epoch(run.batches_per_epoch, window, run)
+            own_per_epoch = self._per_epoch(run.batches_per_epoch, window, run)
+            epochs = min(amount // source_per_epoch, end - first)
+            passed, amount = passed + epochs * own_per_epoch, amount - epochs * source_per_epoch
             if epochs < end - first:
                 break
         rest = self._within_epoch(amount, source, window)
-        return passed + (amount * ours / theirs if rest is None else rest)
+        return passed + (amount * own_per_epoch / source_per_epoch if rest is None else rest)
 
     def _per_epoch(self, batches: int, window: int, run: RunSize) -> int | Fraction:
         if self is STEP:

@@ -25,19 +25,19 @@ class _Composed(Schedule):
         """Return the curves directly inside this curve."""
 
     @cached_property
-    def _size(self) -> tuple[int, int]:
-        """Return the depth of the nesting, and the number of curves."""
-        sizes = [part._size if isinstance(part, _Composed) else (0, 1) for part in self._parts]
+    def _depth_and_count(self) -> tuple[int, int]:
+        sizes = [part._depth_and_count if isinstance(part, _Composed) else (0, 1) for part in self._parts]
         return 1 + max(depth for depth, _ in sizes), sum(count for _, count in sizes)
 
     def _last_value(self) -> float:
         return self._parts[-1]._last_value()
 
     def _check_size(self) -> None:
-        if self._size[0] > MAX_DEPTH or self._size[1] > MAX_PARTS:
+        depth, count = self._depth_and_count
+        if depth > MAX_DEPTH or count > MAX_PARTS:
             raise ValueError(
-                f"A schedule may nest {MAX_DEPTH} deep and hold {MAX_PARTS} curves; this one nests {self._size[0]} deep"
-                f" and holds {self._size[1]}. Use `Repeat`, `Piecewise` or a function."
+                f"A schedule may nest {MAX_DEPTH} deep and hold {MAX_PARTS} curves; this one nests {depth} deep"
+                f" and holds {count}. Use `Repeat`, `Piecewise` or a function."
             )
 
 
@@ -71,7 +71,7 @@ class Chain(_Composed):
 
     Args:
         phases: The curves, or their names.
-        lengths: The duration of each.
+        lengths: The duration of each phase.
     """
 
     phases: Sequence[Schedule | str]
@@ -134,7 +134,7 @@ class Repeat(_Composed):
         schedule: The curve, or its name.
         times: The number of rounds.
         every: The duration of one round, in place of `times`.
-        decay: The values of a round over those of the one before.
+        decay: The factor from one round's values to the next round's.
     """
 
     schedule: Schedule | str
@@ -153,7 +153,7 @@ class Repeat(_Composed):
     def _parts(self) -> Sequence[Schedule]:
         return [as_schedule(self.schedule)]
 
-    def _round(self, tick: float, span: Span) -> tuple[int, int, int]:
+    def _round_at(self, tick: float, span: Span) -> tuple[int, int, int]:
         """Return (index, first tick, length) of the round that holds `tick`."""
         inside = int(tick if span.length is None else max(min(tick, span.length - 1), 0))
         if self.every is not None:
@@ -165,20 +165,20 @@ class Repeat(_Composed):
         return index, first, following - first
 
     def value(self, tick: float, span: Span) -> float:
-        index, first, length = self._round(tick, span)
+        index, first, length = self._round_at(tick, span)
         tick = tick if span.length is None else min(tick, span.length)
         return self._parts[0].value(tick - first, span.part(length)) * self.decay**index
 
     def _bounds(self, span: Span) -> tuple[float, float]:
-        low, high = self._parts[0]._bounds(span.part(self._round(0, span)[2]))
-        return low * self.decay ** self._round(span.length or 0, span)[0], high
+        low, high = self._parts[0]._bounds(span.part(self._round_at(0, span)[2]))
+        return low * self.decay ** self._round_at(span.length or 0, span)[0], high
 
     def _require_known_length(self, span: Span) -> None:
         self.value(0, span)
-        self._parts[0]._require_known_length(span.part(self._round(0, span)[2]))
+        self._parts[0]._require_known_length(span.part(self._round_at(0, span)[2]))
 
     def _check_fits(self, span: Span) -> None:
-        self._parts[0]._check_fits(span.part(self._round(0, span)[2]))
+        self._parts[0]._check_fits(span.part(self._round_at(0, span)[2]))
 
 
 # Hydra checks the fields of a dataclass in a list, and refuses a union with a class. LightningCLI reads `__init__`.

@@ -86,7 +86,7 @@ class OneCycle(Schedule):
     """From `start` up to `peak` at tick floor(T peak_at), then down to `end`.
 
     A phase f that is not linear becomes f(q) ** (e - (e - 1) q) under an exponent e. With `three_phase`, the default
-    for a linear fall, the fall takes as long as the rise and returns to `start`, and a last one goes on to `end`.
+    for a linear fall, the fall takes as long as the rise and returns to `start`, and a last fall goes on to `end`.
 
     >>> OneCycle(start=0.5, peak_at=0.25, fall="linear").values(4)
     [0.5, 1.0, 0.5, 0.25, 0.0]
@@ -172,8 +172,8 @@ class CosineRestarts(Schedule):
         cycles: The number of falls, or auto.
         start: The value at which the first fall starts.
         end: The value at which each fall ends.
-        growth: The length of a cycle over that of the one before.
-        decay: The height of a cycle over that of the one before.
+        growth: The factor from one cycle's length to the next cycle's.
+        decay: The factor from one cycle's height to the next cycle's.
     """
 
     cycles: Count | str = "auto"
@@ -187,7 +187,7 @@ class CosineRestarts(Schedule):
         convert_fields(self, growth=partial(as_float, low=1, high=100), decay=as_fraction)
 
     def value(self, tick: float, span: Span) -> float:
-        total, cycles = span.ticks, self._count(span)
+        total, cycles = span.ticks, self._cycle_count(span)
         if tick >= total:
             return self.end
         if self.growth == 1:
@@ -204,14 +204,14 @@ class CosineRestarts(Schedule):
             progress = max(tick - start_of(cycle), 0) / (start_of(cycle + 1) - start_of(cycle))
         return lerp(self.end, self.start, FALLS["cosine"](progress) * self.decay**cycle)
 
-    def _count(self, span: Span) -> int:
+    def _cycle_count(self, span: Span) -> int:
         return _automatic_cycles(span) if self.cycles == "auto" else int(self.cycles)
 
     def _bounds(self, span: Span) -> tuple[float, float]:
         return min(self.start, self.end), max(self.start, self.end)
 
     def _check_fits(self, span: Span) -> None:
-        if self._count(span) * math.log10(self.growth) > 100:
+        if self._cycle_count(span) * math.log10(self.growth) > 100:
             raise ValueError(f"`growth={self.growth}` leaves the first cycles no length. Write fewer `cycles`.")
 
 
@@ -227,7 +227,7 @@ class _UnknownCyclesError(UnknownLengthError):
 def _automatic_cycles(span: Span) -> int:
     first = EPOCH.convert(Fraction(span.lead), CLOCKS[span.clock], span.run)
     last = EPOCH.convert(Fraction(span.lead + span.ticks), CLOCKS[span.clock], span.run)
-    is_still_open = span.lead + span.ticks >= MAX_DURATION  # a total that only the run's pace will tell
+    is_still_open = span.lead + span.ticks >= MAX_DURATION  # the placeholder for a total that is still unknown
     if first is None or last is None or is_still_open:
         raise _UnknownCyclesError(
             "`cosine_restarts` picks its cycles from the number of epochs, which is unknown in this run."

@@ -13,7 +13,7 @@ _MAX_SHOWN = 20  # items of a list
 
 
 def as_data(value: Any) -> Any:
-    """Convert to builtins that are the same in every process. Defaults are left out, since options get added."""
+    """Convert to builtins that are equal in every process. Defaults are left out, since releases add options."""
     if is_dataclass(value):
         given = {field.name: getattr(value, field.name) for field in fields(value)}
         changed = {field.name: given[field.name] for field in fields(value) if given[field.name] != field.default}
@@ -28,7 +28,7 @@ def as_data(value: Any) -> Any:
         return {"name": str(getattr(value, "__name__", type(value).__name__))}
     if value is None or type(value) in (bool, int, float, str):
         return value
-    has_no_repr = repr(value) == object.__repr__(value)  # which holds its address
+    has_no_repr = repr(value) == object.__repr__(value)  # the default repr holds an address
     return {"name": type(value).__name__ if has_no_repr else repr(value)}
 
 

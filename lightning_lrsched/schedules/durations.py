@@ -12,7 +12,7 @@ from lightning_lrsched.schedules.clocks import CLOCKS, MAX_DURATION, SAMPLE, SEC
 # In this order, because jsonargparse takes the first type that fits, and would read the text 1:30:00 as 5400.
 DurationLike = str | int | float
 
-
+_MAX_CHARACTERS = 64
 _TIMES = {"ms": SECOND // 1000, "seconds": SECOND, "minutes": 60 * SECOND, "hours": 3600 * SECOND}
 _TIMES["days"] = 24 * _TIMES["hours"]
 _UNITS = {clock.plural: (clock.name, Fraction(1)) for clock in CLOCKS.values() if clock.spellings}
@@ -34,10 +34,10 @@ _MULTIPLES = {
 
 _NUMBER = r"[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?"
 _PATTERN = re.compile(rf"({_NUMBER}) ?(?:({'|'.join(_MULTIPLES)})(?: |$))?([a-z]*|%)", re.ASCII)
-_JOINED_MULTIPLE = re.compile(
+_JOINED_MULTIPLE = re.compile(  # such as the "k" of "50ktokens"
     rf"(?<=\d)([kmbt])(?=(?:{'|'.join(w for w in (*_UNITS, *_SPELLINGS) if len(w) > 2)})$)", re.ASCII
 )
-# Only for units without fractions: "1,500 epochs" is one and a half to many.
+# Thousands separators are only for whole units, because many would read "1,500 epochs" as one and a half.
 _WITH_SEPARATORS = re.compile(rf"[1-9]\d{{0,2}}([, ]\d{{3}})+ ?({TOKEN.name}|{SAMPLE.name}|step)s?", re.ASCII)
 _WITH_COLONS = re.compile(r"(?:(\d+):)?(\d+):(\d\d):(\d\d)", re.ASCII)
 _PARTS = "d(?:ays?)?", "h(?:ours?|rs?)?", "m(?:in(?:ute)?s?)?", "s(?:ec(?:ond)?s?)?"
@@ -52,7 +52,7 @@ class Duration(NamedTuple):
 
     @property
     def measured_clock(self) -> Clock | None:
-        """Return the clock, if the unit is samples, tokens or time."""
+        """The clock of the unit, if that is samples, tokens or time."""
         return clock if (clock := CLOCKS.get(self.unit)) and clock.is_measured else None
 
     def __str__(self) -> str:
@@ -61,6 +61,7 @@ class Duration(NamedTuple):
 
 
 def _as_written(value: DurationLike | timedelta) -> DurationLike:
+    """Convert a `timedelta` to text, and a numpy or torch number to a builtin."""
     written: DurationLike = f"{value.total_seconds():.15g} s" if isinstance(value, timedelta) else to_builtin(value)
     return written
 
@@ -73,18 +74,19 @@ def parse_duration(value: DurationLike, name: str = "duration") -> Duration:
     >>> parse_duration("1.5k tokens")
     Duration(amount=Fraction(1500, 1), unit='token')
     """
-    return _parse(" ".join(str(_as_written(value)).split())[:65], name)
+    text = " ".join(str(_as_written(value)).split())
+    return _parse(text[: _MAX_CHARACTERS + 1], name)
 
 
 @lru_cache(maxsize=2**16)
 def _parse(written: str, name: str) -> Duration:
     text = _JOINED_MULTIPLE.sub(r"\1 ", _in_seconds(written.lower()))
     text = re.sub(r"(?<=\d)[, ](?=\d)", "", text) if _WITH_SEPARATORS.fullmatch(text) else text
-    match = _PATTERN.fullmatch(text) if len(written) <= 64 else None
+    match = _PATTERN.fullmatch(text) if len(written) <= _MAX_CHARACTERS else None
     if match is None:
         raise ValueError(
-            f"Cannot read `{name}` {written[:64]!r} as a duration. Write a whole number of ticks, or a number with a"
-            " unit: '500 steps', '0.5 epochs', '10%', '50k samples', '2B tokens' or '90 min'."
+            f"Cannot read `{name}` {written[:_MAX_CHARACTERS]!r} as a duration. Write a whole number of ticks, or a"
+            " number with a unit: '500 steps', '0.5 epochs', '10%', '50k samples', '2B tokens' or '90 min'."
         )
     digits, multiple, spelling = match.groups()
     if multiple and not spelling:
@@ -116,7 +118,7 @@ def _in_seconds(text: str) -> str:
 
 
 def _unit_of_a_bare_multiple(name: str, written: str, digits: str, multiple: str) -> str:
-    """Return the unit of `2k` or `2B`: runs have thousands of ticks, billions of tokens, and millions of either."""
+    """Return the unit that `2k` (ticks) or `2B` (tokens) implies. Raise for `2m` and `2b`, which are ambiguous."""
     if _MULTIPLES[multiple] == 10**6:
         readings = f"'{digits} min', or '{digits}e6 steps' or '{digits}M tokens' for {digits} million"
     elif written.endswith("b"):

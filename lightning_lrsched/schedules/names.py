@@ -10,7 +10,7 @@ from lightning_lrsched._arguments import as_choice, as_multiplier, import_object
 from lightning_lrsched.schedules.base import Schedule
 from lightning_lrsched.schedules.cycles import CosineRestarts, OneCycle, Trapezoid, Triangular
 from lightning_lrsched.schedules.shapes import (
-    NEEDS_AN_END,
+    EXPONENTIAL_NEEDS_END,
     Constant,
     Cosine,
     Exponential,
@@ -68,7 +68,7 @@ def as_schedule(
 
     Args:
         end: Replaces the curve's own end, if it has one.
-        end_lr: The same as an absolute rate. It stands in for `end` until the base rate is known.
+        end_lr: The end as an absolute rate. It is a placeholder for `end` until the base rate is known.
     """
     end = end_lr if end is None else as_multiplier("end", end)
     given = import_object(name, given) if is_import_path(given) else to_builtin(given)
@@ -79,14 +79,14 @@ def as_schedule(
         given = CURVES[key]
     if given is Exponential or given is ExponentialGrowth:
         if not end:
-            raise ValueError(NEEDS_AN_END)
+            raise ValueError(EXPONENTIAL_NEEDS_END)
         return Exponential(end=end) if given is Exponential else ExponentialGrowth(end)
     if isinstance(given, type) and issubclass(given, Schedule):
         given = given()
     if isinstance(given, Schedule):
         if isinstance(given, ExponentialGrowth) and end is not None:
             return ExponentialGrowth(end)
-        return with_end(given, end) if end is not None and has_end(given) else given
+        return with_end(given, end) if end is not None and has_end_option(given) else given
     builds_a_scheduler = callable(given) and first_parameter_name(given) in ("optimizer", "optim", "opt")
     if callable(given) and not isinstance(given, type) and not builds_a_scheduler:
         return Function(given)
@@ -96,7 +96,7 @@ def as_schedule(
     )
 
 
-def has_end(schedule: Schedule) -> bool:
+def has_end_option(schedule: Schedule) -> bool:
     """Return whether the curve has an option `end`."""
     return hasattr(schedule, "end") and is_dataclass(type(schedule))
 

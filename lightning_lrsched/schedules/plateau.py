@@ -17,7 +17,7 @@ class Plateau:
     Args:
         monitor: The logged metric to watch.
         mode: Whether lower (`"min"`) or higher (`"max"`) is better.
-        patience: The checks without improvement that are let pass before a drop.
+        patience: The number of checks without improvement that are allowed before a drop.
         factor: What a drop multiplies the rate by.
         threshold: The least change that counts as an improvement.
         threshold_mode: Whether the threshold is a share of the best value (`"rel"`) or an amount (`"abs"`).

@@ -22,7 +22,7 @@ from lightning_lrsched.schedules.base import FALLS, Schedule, Span, convert_fiel
 from lightning_lrsched.schedules.description import describe
 from lightning_lrsched.schedules.durations import DurationLike, as_duration, as_positive_duration, parse_duration
 
-NEEDS_AN_END = "An exponential curve cannot reach 0. Give it an `end` above 0, such as `end=0.01`."
+EXPONENTIAL_NEEDS_END = "An exponential curve cannot reach 0. Give it an `end` above 0, such as `end=0.01`."
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Polynomial(_Between):
         return lerp(self.end, self.start, (1 - span.progress(tick)) ** self.power)
 
 
-def _above_zero(name: str, value: Any) -> float:
+def _as_positive_multiplier(name: str, value: Any) -> float:
     return as_positive(name, as_multiplier(name, value))
 
 
@@ -149,11 +149,11 @@ class Exponential(Schedule):
     end: float | None = None
 
     def __post_init__(self) -> None:
-        convert_fields(self, start=_above_zero, end=optional(_above_zero))
+        convert_fields(self, start=_as_positive_multiplier, end=optional(_as_positive_multiplier))
 
     def value(self, tick: float, span: Span) -> float:
         if self.end is None:
-            raise ValueError(NEEDS_AN_END)
+            raise ValueError(EXPONENTIAL_NEEDS_END)
         return self.start * math.pow(self.end / self.start, span.progress(tick))
 
 
@@ -198,8 +198,8 @@ class WarmupStableDecay(_Between):
     Args:
         start: The value that is held.
         end: The value after the last tick.
-        cooldown: How long the fall takes. A share is one of the run, warmup included.
-        fall: Its shape: linear, cosine or sqrt.
+        cooldown: How long the fall takes. A percentage refers to the run, warmup included.
+        fall: The shape of the fall: linear, cosine or sqrt.
     """
 
     cooldown: DurationLike = "20%"
@@ -265,7 +265,7 @@ class StepDecay(Schedule):
         return math.pow(self.factor, tick // max(span.count(self.every), 1))
 
 
-def _each(read: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:
+def _for_each_item(read: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:
     return lambda name, values: tuple(read(name, value) for value in as_tuple(values))
 
 
@@ -278,21 +278,21 @@ class Milestones(Schedule):
 
     Args:
         at: The places, as durations.
-        factor: What each of them multiplies the value by.
+        factor: What the value is multiplied by at each place.
     """
 
     at: Sequence[DurationLike]
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        convert_fields(self, at=_each(as_duration), factor=as_multiplier)
+        convert_fields(self, at=_for_each_item(as_duration), factor=as_multiplier)
 
     def value(self, tick: float, span: Span) -> float:
         return self.factor ** sum(bisect_right(places, tick, key=span.place) for places in self._by_unit)
 
     @cached_property
     def _by_unit(self) -> list[list[DurationLike]]:
-        """Return the places of each unit, in rising order."""
+        """The places, grouped by unit and sorted, so that `value` can bisect each group."""
         units: dict[str, list[DurationLike]] = {}
         for place in sorted(self.at, key=parse_duration):
             units.setdefault(parse_duration(place).unit, []).append(place)
@@ -319,7 +319,7 @@ class Piecewise(Schedule):
     linear: bool = False
 
     def __post_init__(self) -> None:
-        convert_fields(self, at=_each(as_duration), levels=_each(as_multiplier), linear=as_bool)
+        convert_fields(self, at=_for_each_item(as_duration), levels=_for_each_item(as_multiplier), linear=as_bool)
         if not 0 < len(self.at) == len(self.levels):
             raise ValueError(f"`Piecewise` needs one level for each place, got at={self.at}, levels={self.levels}.")
 

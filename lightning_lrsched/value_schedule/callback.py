@@ -39,7 +39,7 @@ from lightning_lrsched.schedules.names import as_schedule
 from lightning_lrsched.schedules.shapes import Constant, Function, SignedFunction
 from lightning_lrsched.value_schedule.target import Target, key_in_groups, read_target
 
-_MIN_LEVELS = 16  # that a tensor's type should have between a curve's lowest and highest value
+_MIN_LEVELS = 16  # the distinct values that a tensor's dtype should have within the curve's range
 # The argument of `LRScheduleCallback` that writes each of these keys.
 _SCHEDULE_ARGUMENTS = {"momentum": "momentum", "betas.0": "momentum", "weight_decay": "weight_decay"}
 
@@ -57,7 +57,7 @@ class ValueScheduleRun(ScheduleRun):
     def _start(self, run: RunSize, saved: Mapping[str, Any] | None) -> None:
         counts = self.progress.counts
         self._target = Target(self._path, self.trainer.lightning_module, list(self.optimizers.values()))
-        plan = Plan.like_saved(self.settings, run, counts, saved) if saved else Plan(self.settings, run)
+        plan = Plan.for_resume(self.settings, run, counts, saved) if saved else Plan(self.settings, run)
         if saved:
             self._resume_changes = describe_changes(saved["plan"], plan.data)
             plan.restore_position(run, counts, saved, is_changed=bool(self._resume_changes))
@@ -74,8 +74,8 @@ class ValueScheduleRun(ScheduleRun):
 
     @override
     def _update(self) -> None:
-        if (theirs := self._target.find_overwrite()) is not None:
-            what = f"Something else has set it to {theirs:.6g}, where the schedule had {self._main_value():.6g}."
+        if (found := self._target.find_overwrite()) is not None:
+            what = f"Something else has set it to {found:.6g}, where the schedule had {self._main_value():.6g}."
             warn_of_overwrite(self.warn, what, "the callback")
         self.plan.move_to(self.progress.read())
         self._target.write(self.plan.main.factor())
@@ -92,7 +92,7 @@ class ValueScheduleRun(ScheduleRun):
     @override
     def _on_new_groups(self) -> None:
         if self._target.is_in_groups:
-            self._is_stale, self._target.last = True, None  # the values of a new group are no overwrite
+            self._needs_update, self._target.last = True, None  # a new group's value is not an overwrite
 
     @override
     def on_train_end(self) -> None:
@@ -100,7 +100,7 @@ class ValueScheduleRun(ScheduleRun):
         if counts["batch"] == self.first_batch or not main.changes:
             return
         if ran_out_of_time(self.trainer):
-            if not main.is_warm or is_far_from_end(main):
+            if not main.warmup_is_over or is_far_from_end(main):
                 warn_of_time_limit(self.warn, f"{self._main_value():.3g}")
         elif not self.trainer.should_stop and not main.ticks and not main.warmup_position:
             warn_of_stuck_clock(self.warn, main, counts)
@@ -149,8 +149,8 @@ class ValueScheduleCallback(ScheduleCallback[ValueScheduleRun, ValuePreview]):
         interval: What a tick is: an update (step), a batch, an epoch, or a call of `step()` (manual).
         frequency: The value moves on every n-th tick.
         optimizer_idx: The optimizer whose updates are counted and whose groups are meant: an index, a list, or all.
-        count_tokens: A function from a batch to its number of tokens, or its import path. By default that of the
-            Trainer's other schedules.
+        count_tokens: A function from a batch to its number of tokens, or its import path. By default the
+            function of the Trainer's other schedules.
     """
 
     target: str
@@ -199,7 +199,7 @@ class ValueScheduleCallback(ScheduleCallback[ValueScheduleRun, ValuePreview]):
     @override
     def _start_run(self, trainer: Trainer) -> ValueScheduleRun:
         self._require_no_other_writer(trainer)
-        return ValueScheduleRun(trainer, self._settings_under(trainer), self._saved_state(), self.target)
+        return ValueScheduleRun(trainer, self._settings_for(trainer), self._saved_state(), self.target)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -210,13 +210,13 @@ class ValueScheduleCallback(ScheduleCallback[ValueScheduleRun, ValuePreview]):
             check_value_state(state)
             run = RunSize(**state["expected"])
             counts = state["counts"] | {"step": state["updates"], "manual": state["manual_ticks"]}
-            plan = Plan.like_saved(self._settings_under(trainer), run, counts, state)
+            plan = Plan.for_resume(self._settings_for(trainer), run, counts, state)
             plan.restore_position(run, counts, state, is_changed=False)
             Target(self.target, pl_module, []).write(plan.main.factor())
             self._last_values = {"value": plan.main.factor()}
 
-    def _settings_under(self, trainer: Trainer) -> Settings:
-        """Return the settings, with a percentage taken of the `total` at which a schedule stops the run."""
+    def _settings_for(self, trainer: Trainer) -> Settings:
+        """Return the settings. If a schedule stops the run at its `total`, that total counts as the run's length."""
         settings, own = self._settings, parse_duration(self._settings.timing.total or "100%")
         if own.unit == "share" and (stop := scheduled_stop(trainer)):
             total = str(stop._replace(amount=stop.amount * own.amount))

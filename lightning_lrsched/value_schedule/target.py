@@ -47,7 +47,7 @@ class Target:
         self.last: float | None = None
         if self.is_in_groups and not self._groups():
             keys = {key for each in optimizers for group in each.param_groups for key in group}
-            raise self._unknown_name(0, {key for key in keys - {"params"} if not key.startswith(KEY_PREFIX)})
+            raise self._unknown_name_error(0, {key for key in keys - {"params"} if not key.startswith(KEY_PREFIX)})
         for root in self._groups() if self.is_in_groups else [module]:
             self._require_number(root)
 
@@ -84,7 +84,7 @@ class Target:
         holders = [root]
         for depth, name in enumerate(self._names):
             if (found := _get_item(holders[-1], name)) is _MISSING:
-                raise self._unknown_name(depth, _child_names(holders[-1]))
+                raise self._unknown_name_error(depth, _child_names(holders[-1]))
             holders.append(found)
         holder, held = holders[-2:]
         if isinstance(held, Tensor):
@@ -100,12 +100,12 @@ class Target:
                 f"The target {self.path!r} is not a number but {type(held).__name__}. Name a float or a tensor, and"
                 " give it some value before training starts."
             )
-        elif isinstance(rule := getattr(type(holder), self._names[-1], None), property) and rule.fset is None:
+        elif isinstance(member := getattr(type(holder), self._names[-1], None), property) and member.fset is None:
             raise ValueError(f"The target {self.path!r} is a property with no setter. Name the value that it reads.")
         elif hasattr(holder, "_fields") or getattr(getattr(holder, "__dataclass_params__", None), "frozen", False):
             raise ValueError(f"The target {self.path!r} is a field that cannot be set. Keep it in the module itself.")
 
-    def _unknown_name(self, depth: int, names: Collection[str]) -> ValueError:
+    def _unknown_name_error(self, depth: int, names: Collection[str]) -> ValueError:
         if self.is_in_groups and self._names[0] == MOMENTUM.key and "betas" in names:
             return ValueError(f"The target {self.path!r} does not exist. The nearest one is 'optimizer.betas.0'.")
         parent, paths = self.path.removesuffix(".".join(self._names[depth:])), self._all_number_paths()
@@ -126,7 +126,7 @@ class Target:
 
 
 def _as_key(holder: Any, name: str) -> Any:
-    """A number in a path is an index, or a key of either type."""
+    """Return a number in a path as an int, unless the holder is a mapping that has it as text."""
     is_a_number = name.removeprefix("-").isdecimal()
     return int(name) if is_a_number and not (isinstance(holder, Mapping) and name in holder) else name
 
