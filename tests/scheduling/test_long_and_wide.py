@@ -64,7 +64,7 @@ def test_it_makes_one_step_for_each_point():
 
 
 def test_one_that_takes_long_shows_its_progress(monkeypatch, capsys):
-    monkeypatch.setattr(preview, "_PATIENCE", 0)
+    monkeypatch.setattr(preview, "_PROGRESS_BAR_DELAY", 0)
     LRScheduleCallback().preview(10)
     assert "Previewing the schedule" in capsys.readouterr().err
 
