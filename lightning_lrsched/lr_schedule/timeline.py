@@ -229,10 +229,16 @@ class Timeline:
             self._move_warmup_to(ticks if clock is self.clock else counts[clock.name] - self.origin[clock.name])
 
     def _move_warmup_to(self, ticks: int) -> None:
-        (clock, length, ends_at), self._warmup_ticks = self.warmup, ticks
+        clock, length, ends_at = self.warmup
+        had_begun, self._warmup_ticks = self._warmup_ticks > 0, ticks
         self.warmup_position = self.warmup_pace.position(ticks) if self.warmup_pace else ticks
-        if self.warmup_position >= length:
-            self.end_warmup(self.span.lead if clock is self.clock else max(ends_at or 0, int(self.position)))
+        if self.warmup_position < length:
+            return
+        was_passed_by_resume = not had_begun and self.warmup_position > length and ends_at is not None
+        if clock is self.clock or was_passed_by_resume:
+            self.end_warmup(self.span.lead)
+        else:  # a warmup on another clock can end later than planned, for example after skipped updates
+            self.end_warmup(max(ends_at or 0, int(self.position)))
 
     def _estimate_total(self, batches: float, steps: int, max_steps: int, max_batches: int) -> None:
         """Estimate the run's batches under manual optimization, where `max_steps` or `max_epochs` may end it first."""

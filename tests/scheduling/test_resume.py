@@ -120,6 +120,16 @@ def test_a_finished_warmup_stays_finished():
     assert used == pytest.approx([0.1 * cosine(t - 5, 35) for t in range(10, 40)])
 
 
+@pytest.mark.parametrize("earlier", [{"warmup": 1}, {}, None], ids=["a shorter run", "no warmup", "no callback"])
+def test_a_changed_curve_by_epoch_does_not_start_over_from_its_peak(earlier):
+    callbacks = [] if earlier is None else [LRScheduleCallback("linear", interval="epoch", **earlier)]
+    fit(Model(), [*callbacks, ModelCheckpoint("ckpt", "{epoch}")], loader(2), max_epochs=3)
+    with our_warnings():
+        callback = LRScheduleCallback("linear", lr=1, interval="epoch", warmup=1)
+        used = rates(callback, loader(2), max_epochs=5, ckpt_path="ckpt/epoch=2.ckpt")
+    assert used == pytest.approx([1 - (epoch - 1) / 4 for epoch in (3, 3, 4, 4)])
+
+
 def test_restart_begins_the_new_curve_once():
     def callback():
         return LRScheduleCallback("linear", restart=True)
