@@ -1,1 +1,1 @@
-"""`LRGuardCallback`. Start reading in `callback.py`, then `run.py`, `monitor.py` and `rollback.py`."""
+"""Implement `LRGuardCallback`. Start reading in `callback.py`, then `run.py`, `updates.py` and `rollback.py`."""

@@ -1,4 +1,4 @@
-"""`LRGuardCallback`: its arguments, its state, and the hooks that it passes on to a `GuardRun`."""
+"""`LRGuardCallback` checks its arguments, holds the state between fits, and passes its hooks on to a `GuardRun`."""
 
 import os
 from dataclasses import replace
@@ -15,14 +15,14 @@ from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._lightning.trainer import find_callbacks, require_restorable
 from lightning_lrsched._optim.selector import GroupSelector, OptimizerIndex, OptimizerIndexLike, as_optimizer_idx
 from lightning_lrsched._patches import do_nothing
-from lightning_lrsched.guard.checkpoints import CheckpointSaver
+from lightning_lrsched.guard.checkpoints import prepare_checkpoint_after_error, wrap_save_checkpoint
 from lightning_lrsched.guard.points import check_folder
 from lightning_lrsched.guard.run import GuardRun
 from lightning_lrsched.guard.state import GuardState, Rollback, Settings
 
 
 class LRGuardCallback(BaseCallback[GuardRun]):
-    """Keep bad gradients from the weights. If the run blows up all the same, go back and lower the learning rate.
+    """Scale down or drop bad gradients. If the run blows up anyway, roll it back and lower the learning rate.
 
     >>> from lightning.pytorch import Trainer
     >>> guard = LRGuardCallback()
@@ -37,17 +37,16 @@ class LRGuardCallback(BaseCallback[GuardRun]):
             and a gradient that is not finite is dropped. None turns both off.
         factor: What a rollback multiplies the base rate by. A failure in a warmup cuts deeper. 1 leaves the rate alone.
         max_rollbacks: How many rollbacks a run may have. After that, a run that is not finite ends with an error.
-        monitor: A loss that `training_step` logs by step, to watch in place of what it returns.
-        checkpoint_dir: A local folder for the guard's copies of the model. By default they are in host memory, as long
-            as they fit.
-        optimizer_idx: The optimizer whose rate is lowered, a list of several, or all. A rollback restores all.
+        monitor: A loss that `training_step` logs by step, to watch in place of the loss that it returns.
+        checkpoint_dir: A local folder for the guard's copies of the model. By default the copies are in host memory, as
+            long as they fit.
+        optimizer_idx: Whose rate is lowered: an index, a list of indices, or "all". A rollback restores all optimizers.
         detect_jumps: Whether a loss that rises and stays up is a failure. Otherwise only NaN and infinity are.
     """
 
     optimizer_idx: OptimizerIndex
     _settings: Settings
     _state: GuardState
-    _saver: CheckpointSaver | None = None
     _wants_new_baseline: bool = False
 
     def __init__(
@@ -64,7 +63,8 @@ class LRGuardCallback(BaseCallback[GuardRun]):
         check_sizes(locals())
         self.optimizer_idx = optimizer_idx = as_optimizer_idx("optimizer_idx", optimizer_idx)
         self._set_arguments(locals())
-        if not 0 < (cut := as_multiplier("factor", factor)) <= 1:
+        lr_factor = as_multiplier("factor", factor)
+        if not 0 < lr_factor <= 1:
             raise ValueError(f"`factor` must be above 0 and at most 1, such as 0.5, got {factor!r}.")
         if not isinstance(checkpoint_dir, (str, os.PathLike, type(None))):
             raise ValueError(f"`checkpoint_dir` must be the path of a folder, got {checkpoint_dir!r}.")
@@ -72,7 +72,7 @@ class LRGuardCallback(BaseCallback[GuardRun]):
         if threshold is not None and threshold <= 1:
             raise ValueError(f"`spike_threshold` must be above 1, such as 10, or None, got {spike_threshold!r}.")
         self._settings = Settings(
-            cut,
+            lr_factor,
             as_int("max_rollbacks", max_rollbacks, low=0),
             optional(as_str)("monitor", monitor),
             checkpoint_dir,
@@ -115,11 +115,11 @@ class LRGuardCallback(BaseCallback[GuardRun]):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._current_state().as_data()
+        return self._current_state().to_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state = GuardState.from_data(state_dict)
+        state = GuardState.from_dict(state_dict)
         if self._stage in (None, "fit"):  # `test` and `validate` load a checkpoint too
             self._state = state
 
@@ -133,25 +133,27 @@ class LRGuardCallback(BaseCallback[GuardRun]):
             return
         require_restorable(trainer, "The guard", "Leave it out here.")
         if len(find_callbacks(trainer, LRGuardCallback)) > 1:
-            raise ValueError("One guard serves a whole run. Keep one, with `optimizer_idx='all'` or a list.")
+            raise ValueError(
+                "One guard serves a whole run. Keep one `LRGuardCallback`, with `optimizer_idx='all'` or a list."
+            )
         check_folder(self._settings.checkpoint_dir)
         if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
             self._reset()
-        # A further fit may have other data.
+        # A further fit may have other data, so the earlier losses and gradient norms no longer count.
         self._state = replace(self._state, history=self._state.history.restarted(None), norm_levels={}, good=None)
 
     @override
     def _start_run(self, trainer: Trainer) -> GuardRun:
+        # A range test replaces the hooks by `do_nothing` for as long as it runs.
         run = GuardRun(trainer, self._settings, self._state, lambda: self.on_train_batch_end is not do_nothing)
         run.wants_new_baseline, self._wants_new_baseline = self._wants_new_baseline, False
-        self._saver = CheckpointSaver(trainer, run)
+        wrap_save_checkpoint(run)
         return run
 
     @override
     def _close_run(self, trainer: Trainer, has_failed: bool = False) -> None:
-        saver, self._saver = self._saver, None
-        if has_failed and saver:
-            saver.after_an_error()
+        if has_failed and self._run:
+            prepare_checkpoint_after_error(self._run)
         super()._close_run(trainer, has_failed)
 
     @override
@@ -166,7 +168,7 @@ class LRGuardCallback(BaseCallback[GuardRun]):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._run:
-            self._run.monitor.before_backward(loss)
+            self._run.recorder.before_backward(loss)
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -183,7 +185,7 @@ class LRGuardCallback(BaseCallback[GuardRun]):
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
-            self._run.check(reads_the_weights=True)
+            self._run.check(check_weights=True)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

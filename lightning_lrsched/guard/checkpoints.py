@@ -1,101 +1,95 @@
-"""See to it that each checkpoint is either good, or holds an earlier state that is."""
+"""Make sure that each checkpoint either has good weights, or also holds an earlier state that has.
+
+A signal's handler, such as SLURM's, may save while each rank is at another place in the step. So with several ranks a
+save starts no rollback, and only sharded ranks, which have to save together anyway, communicate.
+"""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_lrsched._lightning.distributed import all_gather_floats
-from lightning_lrsched._lightning.imports import Trainer, rank_zero_warn
-from lightning_lrsched._lightning.trainer import adapter_for
-from lightning_lrsched._snapshot.walk import NeverSaved
-from lightning_lrsched.guard.detector import EXPLOSIVE_GROWTH, ends_above_the_start
-from lightning_lrsched.guard.points import export_point, file_of_this_rank
+from lightning_lrsched._lightning.imports import rank_zero_warn
+from lightning_lrsched._sandbox.training_state import export_training_state
+from lightning_lrsched.guard.detector import EXPLOSIVE_GROWTH, ends_above_start
+from lightning_lrsched.guard.points import rank_file
 from lightning_lrsched.guard.run import GuardRun
+from lightning_lrsched.guard.state import history_to_dict
 
-_GROWTH = 2.0  # of the weights' norm since the last good point, at which a checkpoint is in doubt
+_SUSPECT_NORM_RATIO = 2.0  # between the weights' norm now and at the last good point, in either direction
 
 
 class _Assessment(NamedTuple):
-    is_broken: bool = False  # the state is not finite
+    is_nonfinite: bool = False
     has_exploded: bool = False
-    is_in_doubt: bool = False  # a failure may have begun
+    may_be_failing: bool = False
 
 
-@NeverSaved.register
-class CheckpointSaver:
-    """Wraps one Trainer's `save_checkpoint`, since no hook gets the path or runs when only the weights are saved.
+def wrap_save_checkpoint(run: GuardRun) -> None:
+    """Wrap the Trainer's `save_checkpoint`, since no hook gets the path or runs when only the weights are saved."""
+    run.patches.set(vars(run.trainer), "save_checkpoint", partial(_save_checkpoint, run, run.trainer.save_checkpoint))
 
-    A signal's handler, such as SLURM's, finds each rank at another place in the step. So with several ranks a save
-    starts no rollback, and only ranks that hold shards, which have to save together, exchange anything.
-    """
 
-    def __init__(self, trainer: Trainer, run: GuardRun) -> None:
-        self._trainer, self._run, self._adapter, self._save = (
-            trainer,
-            run,
-            adapter_for(trainer),
-            trainer.save_checkpoint,
-        )
-        run.patches.set(vars(trainer), "save_checkpoint", self._save_checkpoint)
+def _save_checkpoint(
+    run: GuardRun, save: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
+) -> None:
+    trainer = run.trainer
+    is_between_steps = str(trainer.lightning_module._current_fx_name).startswith(("on_train_", "on_validation_"))
+    if run.is_active() and trainer.world_size == 1 and is_between_steps and not run.is_checking:
+        run.check(check_weights=True)
+    is_nonfinite, has_exploded, may_be_failing = _assess(run)
+    # A checkpoint of the weights alone has no room for a second state.
+    substitute = run.points.latest if is_nonfinite or (weights_only and has_exploded) else None
+    has_two_states = may_be_failing and not weights_only and substitute is None
+    tensors = _add_good_state(run) if has_two_states else None
+    try:
+        with nullcontext() if substitute is None else run.points.temporarily(substitute):
+            save(filepath, weights_only, *args, **kwargs)
+    finally:
+        if has_two_states:
+            run.state.good = None
+    if tensors is not None:
+        torch.save(tensors, rank_file(trainer, trainer.strategy.broadcast(filepath)))
 
-    def _save_checkpoint(self, filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any) -> None:
-        trainer, run = self._trainer, self._run
-        is_between_steps = str(trainer.lightning_module._current_fx_name).startswith(("on_train_", "on_validation_"))
-        if run.is_on() and trainer.world_size == 1 and is_between_steps and not run.is_checking:
-            run.check(reads_the_weights=True)
-        is_broken, has_exploded, is_in_doubt = self._assess()
-        # A checkpoint of the weights alone has no room for a second state.
-        point = run.points.latest if is_broken or (weights_only and has_exploded) else None
-        has_two_states = is_in_doubt and not weights_only and point is None
-        tensors = self._add_the_good_state() if has_two_states else None
-        try:
-            with nullcontext() if point is None else run.points.temporarily(point):
-                self._save(filepath, weights_only, *args, **kwargs)
-        finally:
-            run.state.good = None if has_two_states else run.state.good
-        if tensors is not None:
-            torch.save(tensors, file_of_this_rank(trainer, trainer.strategy.broadcast(filepath)))
 
-    def _assess(self) -> _Assessment:
-        run = self._run
-        if not run.is_on() or (good := run.points.latest) is None:
-            return _Assessment()
-        health = run.health.run()
-        figures = [
-            not health.is_finite,
-            health.norm,
-            ends_above_the_start(run.current_state().history),
-            run.ends_high(),
-        ]
-        if self._adapter.is_sharded:
-            broken, norms, above, high = all_gather_floats(self._trainer, figures)
-        else:  # every rank has these figures, and a point's norm is over all ranks
-            broken, norms, above, high = ([figure] * self._trainer.world_size for figure in figures)
-        norm = math.hypot(*norms)
-        has_changed = norm > _GROWTH * good.weight_norm or good.weight_norm > _GROWTH * norm
-        has_exploded = any(above) and norm > EXPLOSIVE_GROWTH * good.weight_norm
-        return _Assessment(any(broken), has_exploded, any(high) or has_changed)
+def prepare_checkpoint_after_error(run: GuardRun) -> None:
+    """Prepare for the checkpoints that other callbacks may save after an error, without the other ranks."""
+    with suppress(Exception):  # the device may be gone, and the user has to see the first error
+        if (good := run.points.latest) is not None and not run.health.measure().is_finite:
+            run.recorder.pop_updates()
+            run.points.roll_back_to(good)
+            rank_zero_warn(f"The weights were not finite. The guard has restored those of step {good.step}.")
+        elif not run.adapter.is_sharded and _assess(run).may_be_failing:
+            _add_good_state(run)
 
-    def _add_the_good_state(self) -> dict[str, Any] | None:
-        """Put the latest good point into the guard's state. Return this rank's tensors if they need a file."""
-        run, adapter = self._run, self._adapter
-        if run.points.latest is None or not (adapter.is_sharded or self._trainer.is_global_zero):
-            return None
-        run.state.good = good = export_point(self._trainer, run.points, run.points.latest)
-        tensors: dict[str, Any] = good["ranks"][0]
-        if adapter.is_sharded:
-            good["ranks"] = None if adapter.saves_folder else run.ranks.to_rank_zero(tensors)
-        return tensors if adapter.saves_folder else None
 
-    def after_an_error(self) -> None:
-        """Prepare for the checkpoints that other callbacks may now save. No other rank can be asked."""
-        run = self._run
-        with suppress(Exception):  # the device may be gone, and the user has to see the first error
-            if (good := run.points.latest) is not None and not run.health.run().is_finite:
-                run.monitor.take()
-                run.points.go_back_to(good)
-                rank_zero_warn(f"The weights were not finite. The guard has restored those of step {good.step}.")
-            elif not self._adapter.is_sharded and self._assess().is_in_doubt:
-                self._add_the_good_state()
+def _assess(run: GuardRun) -> _Assessment:
+    if not run.is_active() or (good := run.points.latest) is None:
+        return _Assessment()
+    health = run.health.measure()
+    own = [not health.is_finite, health.norm, ends_above_start(run.current_state().history), run.ends_high()]
+    if run.adapter.is_sharded:
+        nonfinite, norms, above_start, high = all_gather_floats(run.trainer, own)
+    else:  # every rank has the same values, and a point's norm is over all ranks
+        nonfinite, norms, above_start, high = ([value] * run.trainer.world_size for value in own)
+    norm = math.hypot(*norms)
+    has_changed = norm > _SUSPECT_NORM_RATIO * good.weight_norm or good.weight_norm > _SUSPECT_NORM_RATIO * norm
+    has_exploded = any(above_start) and norm > EXPLOSIVE_GROWTH * good.weight_norm
+    return _Assessment(any(nonfinite), has_exploded, any(high) or has_changed)
+
+
+def _add_good_state(run: GuardRun) -> dict[str, Any] | None:
+    """Put the latest good point into the guard's state. Return this rank's tensors if they need a file of their own."""
+    adapter, point = run.adapter, run.points.latest
+    if point is None or not (adapter.is_sharded or run.trainer.is_global_zero):
+        return None
+    with run.points.temporarily(point):
+        tensors = export_training_state(run.trainer)
+    run.state.good = {"step": point.step, "history": history_to_dict(point.history), "ranks": [tensors]}
+    if adapter.is_sharded:
+        run.state.good["ranks"] = None if adapter.saves_folder else run.ranks.to_rank_zero(tensors)
+    return tensors if adapter.saves_folder else None

@@ -23,16 +23,16 @@ class EpochMeans:
         return {key: each for key, each in results.items() if each.meta.on_epoch and not each.has_reset}
 
     def drop_nan_batches(self) -> None:
-        """Undo what was added to a metric since the last call, if that has made its sums NaN or infinite."""
+        """Undo what was added to a metric since the last call, if that has made the metric's sums NaN or infinite."""
         for key, logged in self._metrics().items():
             metric = logged if logged.is_tensor else logged.value
             now = _state_of(metric)
             if not any(each.is_floating_point() for each in now.values()):
                 continue
             earlier = self._last_batch.get(key) or _empty_state(metric, now)
-            if _is_alike(now, earlier):
-                spoilt = [(~each.isfinite() & (each != earlier[name])).any() for name, each in now.items()]
-                _overwrite(now, earlier, torch.stack(spoilt).any())
+            if _are_compatible(now, earlier):
+                became_nonfinite = [(~each.isfinite() & (each != earlier[name])).any() for name, each in now.items()]
+                _overwrite_if(now, earlier, torch.stack(became_nonfinite).any())
             self._last_batch[key] = {name: each.clone() for name, each in now.items()}
 
     def end_epoch(self) -> None:
@@ -41,8 +41,8 @@ class EpochMeans:
         self._last_batch = {}
         for key, logged in self._metrics().items():
             if "cumulated_batch_size" in (state := _state_of(logged)):
-                if _is_alike(state, self._last_epoch.get(key, {})):
-                    _overwrite(state, self._last_epoch[key], state["cumulated_batch_size"] == 0)
+                if _are_compatible(state, self._last_epoch.get(key, {})):
+                    _overwrite_if(state, self._last_epoch[key], state["cumulated_batch_size"] == 0)
                 self._last_epoch[key] = {name: each.clone() for name, each in state.items()}
 
 
@@ -56,15 +56,14 @@ def _empty_state(metric: Any, now: _State) -> _State:
     return {name: each.to(now[name].device, non_blocking=True) for name, each in defaults.items()}
 
 
-def _is_alike(now: _State, earlier: _State) -> bool:
-    """Whether both states have the same shapes, and are on one device."""
+def _are_compatible(now: _State, earlier: _State) -> bool:
+    """Return whether both states have the same shapes, and are on one device."""
     devices = {each.device for each in (*now.values(), *earlier.values())}
-    return len(devices) == 1 and all(
-        name in earlier and earlier[name].shape == each.shape for name, each in now.items()
-    )
+    have_same_shapes = all(name in earlier and earlier[name].shape == each.shape for name, each in now.items())
+    return len(devices) == 1 and have_same_shapes
 
 
-def _overwrite(state: _State, other: _State, condition: Tensor) -> None:
-    """Write in place, because the metrics of a `MetricCollection` may share their tensors."""
+def _overwrite_if(state: _State, other: _State, condition: Tensor) -> None:
+    """Copy `other` into `state` if the condition holds, in place, since a `MetricCollection` shares its tensors."""
     for name, each in state.items():
         each.copy_(other[name].to(each.dtype).where(condition, each))

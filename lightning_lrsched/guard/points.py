@@ -1,7 +1,7 @@
-"""Keep the few earlier states that a run can go back to, and store one of them in a checkpoint.
+"""Keep the few earlier states that a run can roll back to, and load such a state from a checkpoint.
 
-A checkpoint holds it under `good` in the guard's state, with its `step`, its `history`, and its tensors under `ranks`:
-one entry for each rank if the state is sharded. If the checkpoint is a folder, each rank has a file there instead.
+A checkpoint holds that state under `good` in the guard's `state_dict`: its `step`, its `history`, and its tensors under
+`ranks`, with one entry for each rank if the state is sharded. In a checkpoint folder, each rank has a file instead.
 """
 
 import errno
@@ -26,18 +26,17 @@ from lightning_lrsched._reporting import WarnOnce
 from lightning_lrsched._sandbox.training_state import (
     TrainingState,
     choose_store,
-    export_training_state,
     import_training_state,
     load_training_state_from_checkpoint,
 )
 from lightning_lrsched._snapshot.storage import Folder, FolderStore
 from lightning_lrsched.guard.detector import EARLY_UPDATES, History
-from lightning_lrsched.guard.monitor import UpdateMonitor
-from lightning_lrsched.guard.state import GuardState, history_as_data, history_from_data
+from lightning_lrsched.guard.state import GuardState, history_from_dict
+from lightning_lrsched.guard.updates import UpdateRecorder
 
-_SMALL = 2**21  # bytes of weights. So few are copied by count and not by the clock, which keeps such runs repeatable
-_TIME_SHARE = 0.003
-_WITH_OPTIMIZER = 3  # times the weights. The first state is taken before the optimizer has any
+_SMALL_MODEL_BYTES = 2**21  # such a model is copied regardless of the clock, which keeps its runs repeatable
+_TIME_SHARE = 0.003  # of the training time that copying may take
+_OPTIMIZER_STATE_FACTOR = 3  # the first point has no optimizer state yet, so later points cost so much more
 
 
 def check_folder(folder: Folder | None) -> None:
@@ -52,7 +51,7 @@ def check_folder(folder: Folder | None) -> None:
 
 @dataclass
 class RollbackPoint:
-    """A copy of what training had learnt, with its place in the run and what the guard knew then."""
+    """Holds a copy of the training state, with its place in the run and the guard's measurements at that time."""
 
     state: TrainingState
     batches: int
@@ -63,7 +62,7 @@ class RollbackPoint:
 
 
 class RollbackPoints:
-    """Keeps at most three points: a recent good one, an older good one, and a new one that is not yet confirmed.
+    """Keeps at most three points: a recent good point, an older good point, and a new point that is not confirmed.
 
     Attributes:
         good: The confirmed points, oldest first.
@@ -71,45 +70,36 @@ class RollbackPoints:
     """
 
     def __init__(
-        self,
-        trainer: Trainer,
-        ranks: RankGroup,
-        state: GuardState,
-        monitor: UpdateMonitor,
-        folder: Folder | None,
+        self, trainer: Trainer, ranks: RankGroup, state: GuardState, recorder: UpdateRecorder, folder: Folder | None
     ) -> None:
-        self._trainer, self._ranks, self._state, self._monitor, self._folder = trainer, ranks, state, monitor, folder
+        self._trainer, self._ranks, self._state = trainer, ranks, state
+        self._recorder, self._folder = recorder, folder
         self.good: list[RollbackPoint] = []
         self.unconfirmed: RollbackPoint | None = None
-        self._next_at, self._last_age, self._warn = 0.0, 0, WarnOnce()
+        self._next_time, self._last_age, self._warn = 0.0, 0, WarnOnce()
 
     def is_due(self) -> bool:
-        """Whether this rank can afford another point. Points are a tenth of the run's age apart, up to a limit."""
+        """Return whether enough updates (a tenth of the run so far, up to 200) and time have passed for a new point."""
         age = self._state.history.age
-        return (
-            not self._last_age < age < self._last_age + min(age // 10, EARLY_UPDATES)
-            and time.monotonic() >= self._next_at
-        )
+        is_too_soon = self._last_age < age < self._last_age + min(age // 10, EARLY_UPDATES)
+        return not is_too_soon and time.monotonic() >= self._next_time
 
-    def _copy(self) -> TrainingState:
-        return TrainingState(self._trainer, choose_store(self._trainer, self._folder), self._monitor.buffers.is_trained)
-
-    def take(self, weight_norm: float, began: float | None = None) -> None:
-        """Make the present state the unconfirmed point, if all ranks have room. `began` is when the check started."""
-        began = time.monotonic() if began is None else began
+    def take(self, weight_norm: float, began: float) -> None:
+        """Make the present state the unconfirmed point, if all ranks have room. Its cost is the time since `began`."""
         trainer, history, problem = self._trainer, self._state.history, None
         self.drop_unconfirmed()
         try:
-            known = history, dict(self._monitor.spikes.levels), weight_norm
-            self.unconfirmed = RollbackPoint(self._copy(), batches_done(trainer), trainer.global_step, *known)
+            state = TrainingState(trainer, choose_store(trainer, self._folder), self._recorder.buffers.is_trained)
+            batches, levels = batches_done(trainer), dict(self._recorder.spikes.levels)
+            self.unconfirmed = RollbackPoint(state, batches, trainer.global_step, history, levels, weight_norm)
         except OSError as error:
             problem = str(error)
         if (problem := self._ranks.first_value(problem)) is not None:
             self.drop_unconfirmed()
             self._warn("full", f"{problem}. Training goes on, and the guard keeps the states that it has, if any.")
-        is_small, self._last_age = model_bytes(trainer) <= _SMALL, history.age
-        next_cost = (time.monotonic() - began) * (1 if trainer.global_step else _WITH_OPTIMIZER)
-        self._next_at = 0.0 if is_small else began + next_cost / _TIME_SHARE
+        self._last_age = history.age
+        next_cost = (time.monotonic() - began) * (1 if trainer.global_step else _OPTIMIZER_STATE_FACTOR)
+        self._next_time = 0.0 if model_bytes(trainer) <= _SMALL_MODEL_BYTES else began + next_cost / _TIME_SHARE
 
     def confirm(self) -> None:
         """Count the unconfirmed point as good."""
@@ -122,9 +112,9 @@ class RollbackPoints:
             self.good.pop(1 if is_young else 0).state.close()
 
     def start_over(self, weight_norm: float, step: int | None = None) -> None:
-        """Make the present state the only good point. If it is an earlier point's state, `step` is that point's."""
+        """Make the present state the only good point. Pass `step` if the state is that of an earlier step."""
         self.drop_after(-math.inf)
-        self.take(weight_norm)
+        self.take(weight_norm, time.monotonic())
         if self.unconfirmed is not None and step is not None:
             batches = self._state.history.batches
             self.unconfirmed.step, self.unconfirmed.batches = step, int(batches[-1]) if len(batches) else 0
@@ -138,21 +128,21 @@ class RollbackPoints:
         """Return the latest good point from no later than this batch count, or else the oldest."""
         return next((each for each in self.good[::-1] if each.batches <= batches), self.good[0] if self.good else None)
 
-    def go_back_to(self, point: RollbackPoint) -> None:
+    def roll_back_to(self, point: RollbackPoint) -> None:
         """Restore the point, and drop all later points."""
         self.drop_after(point.batches)
         point.state.roll_back()
-        self._state.history, self._monitor.spikes.levels = point.history, dict(point.norm_levels)
-        self._monitor.after_restore()
+        self._state.history, self._recorder.spikes.levels = point.history, dict(point.norm_levels)
+        self._recorder.after_restore()
 
     @contextmanager
     def temporarily(self, point: RollbackPoint | None = None) -> Iterator[None]:
-        """Give the model the point's state, if any, and restore the present state on the way out."""
-        if self._trainer.world_size == 1:  # this makes room, but several ranks must keep the same points
+        """Give the model the state of `point`, if a point is given, and restore the present state on the way out."""
+        if self._trainer.world_size == 1:  # dropping makes room, but several ranks must keep the same points
             self.drop_unconfirmed()
         try:
             present = TrainingState(self._trainer, choose_store(self._trainer, self._folder))
-        except OSError:  # saving a checkpoint takes as much host memory
+        except OSError:  # fall back to host memory, of which saving a checkpoint needs as much anyway
             present = TrainingState(self._trainer)
         history = self._state.history
         with closing(present):
@@ -183,23 +173,16 @@ class RollbackPoints:
             self.good.pop().state.close()
 
 
-def export_point(trainer: Trainer, points: RollbackPoints, point: RollbackPoint) -> dict[str, Any]:
-    """Return the point as plain data, with this rank's tensors."""
-    with points.temporarily(point):
-        tensors = export_training_state(trainer)
-    return {"step": point.step, "history": history_as_data(point.history), "ranks": [tensors]}
-
-
-def file_of_this_rank(trainer: Trainer, folder: Folder) -> Path:
+def rank_file(trainer: Trainer, folder: Folder) -> Path:
     """Return the path of this rank's tensors in a checkpoint that is a folder."""
     return Path(folder, f"lr_guard_rank_{trainer.global_rank}.pt")
 
 
 def load_point(trainer: Trainer, ranks: RankGroup, good: dict[str, Any]) -> History | None:
-    """Give the model the stored point's state, and return its history. Return None if any rank cannot."""
+    """Give the model the stored point's state, and return its history. Return None if any rank fails to load."""
     history, problem = None, None
     try:
-        history = _load_the_file_of_version_1(trainer, good["file"]) if "file" in good else _load(trainer, good)
+        history = _load_version_1_file(trainer, good["file"]) if "file" in good else _load_tensors(trainer, good)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
     if (problem := ranks.first_value(problem)) is not None:
@@ -210,22 +193,22 @@ def load_point(trainer: Trainer, ranks: RankGroup, good: dict[str, Any]) -> Hist
     return history if all(ranks.all_gather(history is not None)) else None
 
 
-def _load(trainer: Trainer, good: dict[str, Any]) -> History:
+def _load_tensors(trainer: Trainer, good: dict[str, Any]) -> History:
     if good["ranks"] is None:
-        tensors = torch.load(file_of_this_rank(trainer, str(trainer.ckpt_path)), weights_only=True)
+        tensors = torch.load(rank_file(trainer, str(trainer.ckpt_path)), weights_only=True)
     else:
         tensors = good["ranks"][trainer.global_rank if adapter_for(trainer).is_sharded else 0]
     import_training_state(trainer, tensors)
-    return history_from_data(good["history"])
+    return history_from_dict(good["history"])
 
 
-def _load_the_file_of_version_1(trainer: Trainer, stored: str) -> History | None:
-    """Release 0.2 wrote a second checkpoint beside the first, and removed it once the run had proved healthy."""
+def _load_version_1_file(trainer: Trainer, stored: str) -> History | None:
+    """Load the second checkpoint that release 0.2 wrote, unless it was removed because the run proved healthy."""
     beside = os.path.join(os.path.dirname(str(trainer.ckpt_path)), os.path.basename(stored))  # if the folder has moved
     for path in dict.fromkeys([beside, stored]):
         try:
             state = load_training_state_from_checkpoint(trainer, path).get("callbacks", {}).get("LRGuardCallback")
         except FileNotFoundError:
             continue
-        return GuardState.from_data(state).history if state else History()
+        return GuardState.from_dict(state).history if state else History()
     return None

@@ -17,11 +17,13 @@ from lightning_lrsched._sandbox.sandbox import open_sandbox, train_on_batch
 from lightning_lrsched._sandbox.training_state import choose_folder
 from lightning_lrsched._torch_internals import stored_values
 from lightning_lrsched.guard.detector import NOT_FINITE, Failure, History, estimate_noise
-from lightning_lrsched.guard.monitor import LossSource
 from lightning_lrsched.guard.points import RollbackPoint
 from lightning_lrsched.guard.state import Settings
+from lightning_lrsched.guard.updates import LossSource
 
-_MAX_BATCHES, _ERRORS, _NEAR = 8, 3.0, 5
+_MAX_BATCHES = 8
+_STANDARD_ERRORS = 3.0  # a margin so large settles the question early
+_NEARBY = 5  # losses on either side of a point, which give the point's level
 
 
 class Probe:
@@ -29,17 +31,17 @@ class Probe:
 
     def __init__(self, failure: Failure, point: RollbackPoint, history: History) -> None:
         self.failure, self.point = failure, point
-        self._noise, self._batches = estimate_noise(history.losses[-8 * _NEAR :]), 0
+        self._noise, self._batches = estimate_noise(history.losses[-8 * _NEARBY :]), 0
         self._margins: list[tuple[float, float]] = []
         place = int(np.searchsorted(history.batches, point.batches))
-        stretches = [history.losses[max(place - _NEAR, 0) : place + _NEAR], point.history.losses[-_NEAR:]]
-        then = min((float(np.median(each)) for each in stretches if len(each)), default=failure.best)
-        self._old_level = then if history.start is None else min(then, history.start)
+        stretches = [history.losses[max(place - _NEARBY, 0) : place + _NEARBY], point.history.losses[-_NEARBY:]]
+        level = min((float(np.median(each)) for each in stretches if len(each)), default=failure.best)
+        self._old_level = level if history.start is None else min(level, history.start)
 
-    def blames_the_data(self, old: float, present: float) -> bool | None:
-        """Take the two losses on one more batch, and return the verdict, or None to ask for another batch.
+    def is_caused_by_data(self, old: float, present: float) -> bool | None:
+        """Add one batch's losses under the old and the present weights. Return None if another batch is needed.
 
-        The data is the cause if the old weights do worse than in their own time, and little better than the present.
+        The data is the cause if the old weights do worse than they used to, and little better than the present weights.
         """
         self._batches += 1
         if math.isfinite(old) and not math.isfinite(present):
@@ -53,11 +55,11 @@ class Probe:
         if not self._margins:
             return False if self._batches == _MAX_BATCHES else None
         margin, count = float(np.mean(self._margins, axis=0).min()), len(self._margins)
-        is_clear = count > 1 and abs(margin) > _ERRORS * self._noise / math.sqrt(count)
+        is_clear = count > 1 and abs(margin) > _STANDARD_ERRORS * self._noise / math.sqrt(count)
         return margin > 0 if is_clear or self._batches == _MAX_BATCHES else None
 
 
-class _Listener(PortableCallback):
+class _LossListener(PortableCallback):
     """Notes the loss of a trial batch, and whether its gradient is finite."""
 
     def __init__(self, source: LossSource) -> None:
@@ -65,7 +67,7 @@ class _Listener(PortableCallback):
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self.source.note_backward(loss)
+        self.source.before_backward(loss)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -75,7 +77,7 @@ class _Listener(PortableCallback):
 
 
 def try_both_weights(
-    trainer: Trainer, ranks: RankGroup, point: RollbackPoint, settings: Settings, batch: Any, index: int
+    trainer: Trainer, ranks: RankGroup, point: RollbackPoint, settings: Settings, batch: Any, batch_idx: int
 ) -> tuple[float, float] | None:
     """Return the batch's loss under the point's weights and under the present weights, and leave no trace.
 
@@ -90,15 +92,15 @@ def try_both_weights(
             sandbox = stack.enter_context(open_sandbox(trainer, batch, None))
         losses = []
         for is_old in (True, False):
-            listener = _Listener(LossSource(trainer, settings.monitor))
-            sandbox.rewind(listener)  # so both get the same random numbers
+            listener = _LossListener(LossSource(trainer, settings.monitor))
+            sandbox.rewind(listener)  # so that both sets of weights get the same random numbers
             if is_old:
                 point.state.restore()
             try:
-                loss = listener.source.take(train_on_batch(trainer, copy_batch(batch), index, None))
+                loss = listener.source.batch_loss(train_on_batch(trainer, copy_batch(batch), batch_idx, None))
             except Exception:
                 sandbox.note_interruption()
-                if trainer.world_size > 1:  # the others may be waiting in a collective of the step
+                if trainer.world_size > 1:  # the other ranks may be waiting in a collective of the step
                     raise
                 return None
             losses.append(float(loss) if loss is not None and listener.is_finite else math.nan)

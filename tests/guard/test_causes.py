@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from lightning_lrsched import LRGuardCallback, ValueScheduleCallback
-from lightning_lrsched.guard import monitor
+from lightning_lrsched.guard import updates
 from lightning_lrsched.schedules import Linear, Piecewise
 from tests.guard.reinforcement import Dqn, Reinforce
 from tests.guard.runs import Learner, States, Stream, assert_same, at, explode, guarded, held_out_loss, kill, poison
@@ -128,7 +128,7 @@ def test_a_rollback_never_goes_back_past_an_edit_of_the_weights(how, fault_at, c
             weight.data = weight.data / 2
 
     if not can_read_flags:  # as on an accelerator, where the guard learns of an edit at its next check
-        monkeypatch.setattr(monitor, "read_if_on_cpu", lambda flag: None)
+        monkeypatch.setattr(updates, "read_if_on_cpu", lambda flag: None)
     _, [event], _ = guarded(At(123, reset if how == "in place" else shrink), at(fault_at, poison))
     assert 123 < event.to_step < fault_at
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchmetrics import MeanSquaredError, MetricCollection
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback
-from lightning_lrsched.guard import monitor, spikes
+from lightning_lrsched.guard import spikes, updates
 from tests.guard.runs import (
     Learner,
     Scaled,
@@ -30,7 +30,7 @@ from tests.package import ModelCheckpoint, loggers, pl
 
 @pytest.fixture(params=["on a CPU", "without reading a flag, as on an accelerator"])
 def _either_path(request, monkeypatch):
-    for module in (monitor, spikes) if "accelerator" in request.param else ():
+    for module in (updates, spikes) if "accelerator" in request.param else ():
         monkeypatch.setattr(module, "read_if_on_cpu", lambda flag: None)
 
 
