@@ -19,19 +19,19 @@ from lightning_lrsched._lightning.run_length import batches_per_epoch
 from lightning_lrsched._lightning.trainer import batches_fetched
 from lightning_lrsched._snapshot.walk import instance_dict, is_stream, walk
 
-MAX_BUFFERED = 256
+_MAX_BUFFERED = 256
 
 
 def can_rewind(loader: Any) -> bool:
-    """Return whether a snapshot can undo a pass over the loader, which no generator, file or queue may feed."""
+    """Return whether a snapshot can undo a pass over the loader. It cannot if a generator or a file feeds it."""
+    if isinstance(loader, Iterator):
+        return False
     sources = [loader]
     if isinstance(loader, DataLoader):
         is_iterable = isinstance(loader.dataset, IterableDataset)
         sources = [loader.dataset] if is_iterable else [loader.sampler, loader.batch_sampler]
         # A subclass may keep one iterator for all epochs, as timm's does.
         sources += [value for value in vars(loader).values() if is_stream(value)]
-    if isinstance(loader, Iterator):
-        return False
     for source in list(sources):
         for method in (getattr(type(source), name, None) for name in ("__iter__", "__next__")):
             if inspect.isfunction(method):
@@ -45,22 +45,22 @@ def can_rewind(loader: Any) -> bool:
 class _ReplayBuffer:
     """Keeps the batches that are taken from an iterator that cannot be rewound. Each pass yields them again."""
 
-    def __init__(self, source: Iterator[Any], most: int) -> None:
-        self.source, self._most = source, most
+    def __init__(self, source: Iterator[Any], max_batches: int) -> None:
+        self.source, self._max_batches = source, max_batches
         self.batches: deque[Any] = deque()
         self.uses_global_rng = False
 
     def __iter__(self) -> Iterator[Any]:
         yield from list(self.batches)
-        generators = _global_generators()
-        for batch in itertools.islice(self.source, self._most - len(self.batches)):
-            self.uses_global_rng = self.uses_global_rng or generators != _global_generators()
+        rng_state = _global_rng_state()
+        for batch in itertools.islice(self.source, self._max_batches - len(self.batches)):
+            self.uses_global_rng = self.uses_global_rng or rng_state != _global_rng_state()
             self.batches.append(copy_batch(batch))  # the source may fill the same buffer again
             yield self.batches[-1]
-            generators = _global_generators()
+            rng_state = _global_rng_state()
 
 
-def _global_generators() -> tuple[Any, ...]:
+def _global_rng_state() -> tuple[Any, ...]:
     _, keys, place, *_ = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), np.asarray(keys).tobytes(), place, random.getstate()
 
@@ -79,8 +79,8 @@ def batches_lost_on_resume(trainer: Trainer) -> int:
     """Count the buffered batches that the run has yet to use, though their loader's `state_dict` has passed them."""
     loaders = _training_loaders(trainer)
     pairs = zip(loaders.flattened, _live_iterators(loaders), strict=False)
-    lost = [len(live.buffer.batches) for of, live in pairs if isinstance(live, _Replay) and hasattr(of, "state_dict")]
-    return max(lost, default=0)
+    stateful = [live for loader, live in pairs if hasattr(loader, "state_dict")]
+    return max((len(live.buffer.batches) for live in stateful if isinstance(live, _Replay)), default=0)
 
 
 class BatchSource:
@@ -88,8 +88,8 @@ class BatchSource:
 
     Attributes:
         sources: The loaders that the snapshot has to save.
-        unrestorable_ids: The ids of all that one-shot loaders hold. They have really moved on, and must stay so.
-        epoch: The batches in one pass, if that is known.
+        unrestorable_ids: The ids of the objects in loaders that cannot be rewound. A snapshot must not restore them.
+        epoch: The number of batches in one pass, if known.
     """
 
     def __init__(self, trainer: Trainer, other_loader: Any) -> None:
@@ -102,25 +102,21 @@ class BatchSource:
         self.sources = [loader for loader in loaders.flattened if can_rewind(loader)]
         rewindable = set(map(id, self.sources))
         # The next epoch starts new iterators, so a batch borrowed from it could not be handed back.
-        most = MAX_BUFFERED if self.epoch is None else min(MAX_BUFFERED, self.epoch - batches_fetched(trainer))
+        max_batches = _MAX_BUFFERED if self.epoch is None else min(_MAX_BUFFERED, self.epoch - batches_fetched(trainer))
         self._buffers = {
-            index: _ReplayBuffer(_lazily(loader) if self._live is None else self._live[index], most)
+            index: _ReplayBuffer(_lazily(loader) if self._live is None else self._live[index], max_batches)
             for index, loader in enumerate(loaders.flattened)
             if id(loader) not in rewindable
         }
         one_shot = [loaders.flattened[index] for index in self._buffers]
-        protected = [
-            id(trainer.lightning_module),
-            id(vars(trainer).get("datamodule")),
-            *map(id, trainer.lightning_module.modules()),
-        ]
-        self.unrestorable_ids = {id(obj) for obj, *_ in walk([], one_shot, skip=protected)}
+        still_restored = map(id, [vars(trainer).get("datamodule"), *trainer.lightning_module.modules()])
+        self.unrestorable_ids = {id(obj) for obj, *_ in walk([], one_shot, skip=still_restored)}
         self.unrestorable_ids |= {id(self._live), *map(id, self._live or ())}
         stand_ins = [self._buffers.get(index, loader) for index, loader in enumerate(loaders.flattened)]
         self._loaders = replace_loaders(loaders, stand_ins)
 
     def batches(self) -> Generator[Any, None, None]:
-        """Yield copies, because a step may change its batch in place, and a loader may reuse its buffer."""
+        """Yield copies of the batches, because a step may change its batch, and a loader may reuse its buffer."""
         while True:
             count = 0
             for batch, _, _ in itertools.islice(replace_loaders(self._loaders, self._loaders.flattened), self.epoch):
@@ -133,8 +129,8 @@ class BatchSource:
     @property
     def repeats_after(self) -> int | None:
         """The number of batches after which buffered batches repeat, if their source has more."""
-        is_full = any(len(buffer.batches) == MAX_BUFFERED for buffer in self._buffers.values())
-        return MAX_BUFFERED if is_full else None
+        is_full = any(len(buffer.batches) == _MAX_BUFFERED for buffer in self._buffers.values())
+        return _MAX_BUFFERED if is_full else None
 
     @property
     def has_changed_random_draws(self) -> bool:

@@ -32,20 +32,21 @@ from lightning_lrsched._patches import Patches, do_nothing
 from lightning_lrsched._sandbox.replay import BatchSource
 from lightning_lrsched._snapshot.snapshot import Snapshot
 from lightning_lrsched._snapshot.storage import Folder, FolderStore, MemoryStore
+from lightning_lrsched._snapshot.unsaved import ChangeDetector
 from lightning_lrsched._snapshot.walk import walk
 from lightning_lrsched._torch_internals import allow_nan_in_bce, gradient_hooks
 
 _HOOKS = {name for name in dir(PortableCallback) if name.startswith("on_") and "checkpoint" not in name}
 GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", "on_validation_batch_start", "on_validation_batch_end")
-_MODEL_WATCHERS = ("wandb.", "comet_ml.")  # they hook the model, and log past the Trainer's loggers
+_MODEL_WATCHERS = ("wandb.", "comet_ml.")  # their hooks on the model log without the Trainer's loggers
 
 
 class Sandbox:
     """Holds a snapshot of the Trainer. After `rewind`, its callbacks, loggers and schedulers are silent.
 
     Attributes:
-        patches: Undone at the next restore.
+        patches: Changes that are undone at the next restore.
     """
 
     def __init__(self, trainer: Trainer, source: BatchSource, store: MemoryStore, batch: Any) -> None:
@@ -62,24 +63,25 @@ class Sandbox:
         state += [getattr(strategy, "_model_averager", None), getattr(strategy.model, "_comm_hooks", None)]
         state += [*trainer.lr_scheduler_configs, *extra.state, *find_callbacks(trainer, Callback), batch]
         validation = [loop.val_loop._data_source.instance, getattr(loop.val_loop._combined_loader, "flattened", None)]
-        in_batch = {id(obj) for obj, *_ in walk([batch])}  # its loader may fill the same buffer again
+        in_batch = {id(obj) for obj, *_ in walk([batch])}  # the batch's loader may fill the same buffer again
+        skip = [*source.unrestorable_ids - in_batch, *map(id, extra.skip)]
         self._snapshot = Snapshot(
             state,
             data=[*source.sources, vars(trainer).get("datamodule"), *validation],
-            alone=[trainer, loop, loop.manual_optimization, *strategy._lightning_optimizers],
-            skip=[*source.unrestorable_ids - in_batch, *map(id, extra.skip)],
+            shallow=[trainer, loop, loop.manual_optimization, *strategy._lightning_optimizers],
+            skip=skip,
             scratch=extra.scratch,
             optimizers=self.adapter.optimizers,
             store=store,
-            frees_gradients=True,
         )
+        self._unsaved = ChangeDetector(self._snapshot, skip)
 
     def note_interruption(self) -> None:
-        """Call this when a batch has ended halfway, which leaves DDP and FSDP waiting for the rest of it."""
+        """Record that a batch has ended halfway, which leaves DDP and FSDP waiting for the rest of it."""
         self._was_interrupted = True
 
     def rewind(self, listener: Callback, kept: Sequence[Callback] = ()) -> None:
-        """Go back to the snapshot. Then only `listener` gets all its hooks, and `kept` get their batch hooks."""
+        """Restore the snapshot. Then only `listener` gets all its hooks, and `kept` get batch and gradient hooks."""
         self._restore(is_final=False)
         self._is_dirty = True
         self._silence_trainer(listener, kept)
@@ -105,11 +107,12 @@ class Sandbox:
         for scheduler in (*(obj for obj in objects if isinstance(obj, LRScheduler)), *find_schedulers(self.trainer)):
             patches.set(vars(scheduler), "step", do_nothing)
         for obj in objects:
-            if isinstance(obj, DataLoader):  # it then starts new workers, and leaves its persistent ones where they are
+            if isinstance(obj, DataLoader):  # start new workers, so that the persistent workers keep their place
                 patches.set(vars(obj), "persistent_workers", False)
                 patches.set(vars(obj), "_iterator", None)
-            tables: list[Any] = gradient_hooks(obj) if isinstance(obj, Tensor) else []
-            for table in [obj._forward_pre_hooks, obj._forward_hooks] if isinstance(obj, nn.Module) else tables:
+            tables: list[Any] = [*gradient_hooks(obj)] if isinstance(obj, Tensor) else []
+            tables += [obj._forward_pre_hooks, obj._forward_hooks] if isinstance(obj, nn.Module) else []
+            for table in tables:
                 for key, hook in (table or {}).items():
                     if str(getattr(hook, "__module__", "")).startswith(_MODEL_WATCHERS):
                         patches.set(table, key, do_nothing)
@@ -128,19 +131,19 @@ class Sandbox:
         self._was_interrupted = self._is_dirty = False
 
     def close(self, error_type: type[BaseException] | None, *_: Any) -> None:
-        """Restore for the last time. That fails too if a rank is lost, which must not hide the first error."""
+        """Restore for the last time. If that fails after an error, as when a rank is lost, keep the first error."""
         try:
             self._restore(is_final=True)
         except Exception as error:
             self._is_dirty = False  # a second attempt would fail alike
             if error_type is None:
                 raise
-            rank_zero_warn(f"After the error that follows, the state could not be restored whole: {error}")
+            rank_zero_warn(f"After the error that follows, the state could not be fully restored: {error}")
 
     def describe_traces(self) -> list[str]:
-        """After `close`, return a warning for each thing that is not as it was."""
+        """After `close`, return a warning for each thing that could not be restored."""
         texts = []
-        if names := self._snapshot.not_restored():
+        if names := self._unsaved.describe_changes():
             texts.append(
                 f"The range test could not restore {', '.join(names)}, so the run starts from what the test has left"
                 " there. It cannot rewind an iterator or a file, and does not copy very large containers, a dataset's"
@@ -180,11 +183,8 @@ def open_sandbox(trainer: Trainer, batch: Any, folder: Folder | None, other_load
 
 def train_on_batch(trainer: Trainer, batch: Any, batch_idx: int, iterator: Iterator[Any] | None) -> dict[str, Any]:
     """Run one batch through Lightning's own optimization loop and batch hooks, and return the step's outputs."""
-    loop, connector, call = (
-        trainer.fit_loop.epoch_loop,
-        trainer._logger_connector,
-        from_package_of(trainer, "trainer.call"),
-    )
+    loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+    call = from_package_of(trainer, "trainer.call")
     loop.batch_progress.current.ready = batch_idx + 1
     loop.batch_progress.is_last_batch = batch_idx + 1 == trainer.num_training_batches
     connector.on_batch_start(batch)
@@ -203,7 +203,7 @@ def train_on_batch(trainer: Trainer, batch: Any, batch_idx: int, iterator: Itera
 
 
 class _SilentLogger:
-    """Passes for the real logger and has its attributes, but its methods and its experiment do nothing."""
+    """Has the class and the attributes of the real logger, but its methods and its experiment do nothing."""
 
     def __init__(self, real: Logger) -> None:
         self._real, self.experiment = real, from_package_of(real, "loggers.logger.DummyLogger")().experiment
@@ -218,7 +218,7 @@ class _SilentLogger:
 
 
 def _step_eagerly(patches: Patches, optimizer: torch.optim.Optimizer) -> None:
-    """Keep a compiled step eager. torch compiles it eight times at most, and each restore would use up one."""
+    """Run a compiled optimizer step eagerly. Each restore would use up one of torch's eight recompilations."""
     types = import_module("torch._dynamo.types")
     if hasattr(types, "FrameExecStrategy"):  # since torch 2.7
         code, actions = inspect.unwrap(type(optimizer).step).__code__, types.FrameAction

@@ -1,4 +1,4 @@
-"""Copy what training has learnt, so that a run can go back to it while its counters and rates go on."""
+"""Copy the weights and the optimizers' state, so that a run can roll back while its counters and lrs go on."""
 
 import errno
 import os
@@ -26,31 +26,22 @@ from lightning_lrsched._snapshot.storage import Folder, FolderStore, MemoryStore
 from lightning_lrsched._snapshot.walk import NeverSaved, instance_dict, is_opaque
 from lightning_lrsched._torch_internals import local_shard, persistent_buffers
 
-_NO_STATE = ("defaults", "step")  # of an optimizer's attributes
-_HEADROOM = 4
+_NON_STATE_ATTRIBUTES = ("defaults", "step")  # of an optimizer
+_HEADROOM = 4  # a copy may take a quarter of the free memory or disk
 # The keys of a group that the user or a scheduler decides. Any other key, such as Prodigy's estimates, is state.
-_SETTINGS = {
-    "params",
-    "lr",
-    "swa_lr",
-    "momentum",
-    "base_momentum",
-    "max_momentum",
-    "betas",
-    "weight_decay",
-    *SCHEDULER_KEYS,
-}
+_MOMENTUM_KEYS = ("momentum", "base_momentum", "max_momentum", "betas")
+_SETTING_KEYS = {"params", "lr", "swa_lr", "weight_decay", *_MOMENTUM_KEYS, *SCHEDULER_KEYS}
 
 
 @NeverSaved.register
 class TrainingState:
-    """A copy of the weights, the buffers, averages of the weights, and the state of the optimizers and the scaler.
+    """Holds a copy of the weights, their averages, the buffers, and the state of the optimizers and the scaler.
 
-    Counters, rates, flags and generators are not in it, so that the run goes on from where it is.
+    Counters, rates, flags and generators are left out, so that the run goes on from where it is.
 
     Args:
         store: Keeps the copy. The default is host memory.
-        is_trained: Tells by module and name which buffers to restore. The others are restored only if they are NaN.
+        is_trained: Tells by module and name which buffers to restore. Other buffers are restored only if NaN.
     """
 
     def __init__(
@@ -73,29 +64,25 @@ class TrainingState:
         self._modules = modules = get_modules(trainer)
         held = [*adapter.optimizers, *adapter.extra_training_state()]
         optimizers = _with_inner_optimizers([each for each in held if not isinstance(each, Tensor)])
-        self._groups = [pair for optimizer in optimizers for pair in _group_state(optimizer)]
+        self._groups = [(group, _group_state(group)) for optimizer in optimizers for group in optimizer.param_groups]
         self._carried = [(table, name, _detached(value)) for table, name, value in _carried_values(modules)]
         self._scaler = adapter.scaler_state()
         state = [*get_weights(trainer, modules), *_weight_averages(trainer), *(entries for _, entries in self._groups)]
         state += [each for each in held if isinstance(each, Tensor)]
         state += [part for optimizer in optimizers for part in _optimizer_state(optimizer)]
-        left_out = [
-            *modules,
-            *adapter.excluded_from_training_state(),
-            *optimizers,
-            *(each.param_groups for each in optimizers),
-        ]
-        skip = [*map(id, left_out), *(id(group) for group, _ in self._groups)]
+        left_out = [*modules, *optimizers, *adapter.excluded_from_training_state()]
+        left_out += [*(optimizer.param_groups for optimizer in optimizers), *(group for group, _ in self._groups)]
         snapshot = partial(Snapshot, store=self._store, contents_only=True)
         buffers = [(module, name, each) for module in modules for name, each in persistent_buffers(module).items()]
         self._buffers = [(module, name, each, snapshot([each])) for module, name, each in buffers]
         self._communication = snapshot(adapter.communication_state())
-        self._rest = snapshot(state, skip=[*skip, *(id(each) for *_, each in buffers)], optimizers=optimizers)
+        left_out += [buffer for *_, buffer in buffers]
+        self._weights_and_optimizers = snapshot(state, skip=map(id, left_out), optimizers=optimizers)
 
     def restore(self) -> None:
-        """Restore the values, any number of times."""
+        """Restore the values. This can be repeated."""
         self._adapter.reshard()
-        self._rest.restore()
+        self._weights_and_optimizers.restore()
         self._communication.restore()
         self._restore_buffers(lambda module, name, now: self._is_trained(module, name) or _has_nan(now))
         for group, entries in self._groups:
@@ -131,7 +118,7 @@ class TrainingState:
 
     def close(self) -> None:
         self._store.close()
-        for name in ("_buffers", "_communication", "_rest"):
+        for name in ("_buffers", "_communication", "_weights_and_optimizers"):
             vars(self).pop(name, None)
 
 
@@ -149,18 +136,15 @@ def choose_folder(trainer: Trainer, chosen: Folder | None) -> Folder | None:
     """
     if chosen is not None:
         return chosen
-    trained = [
-        each
-        for optimizer in adapter_for(trainer).optimizers
-        for each in adapter_for(trainer).trained_tensors(optimizer)
-    ]
-    moments = 2 * sum(local_shard(each).nbytes for each in trained if not nn.parameter.is_lazy(each))  # as Adam has
-    room = _HEADROOM * trainer.num_devices * (model_bytes(trainer) + moments)
-    if room <= free_memory():
+    adapter = adapter_for(trainer)
+    trained = [each for optimizer in adapter.optimizers for each in adapter.trained_tensors(optimizer)]
+    moments = 2 * sum(local_shard(each).nbytes for each in trained if not is_lazy(each))  # as Adam has
+    needed = _HEADROOM * trainer.num_devices * (model_bytes(trainer) + moments)
+    if needed <= free_memory():
         return None
     root = Path(trainer.default_root_dir)
     folder = root if root.is_dir() else Path(tempfile.gettempdir())
-    if room > shutil.disk_usage(folder).free:
+    if needed > shutil.disk_usage(folder).free:
         raise OSError(errno.ENOSPC, f"Neither host memory nor {str(folder)!r} has room for a copy of the model")
     return folder
 
@@ -198,17 +182,14 @@ def _with_inner_optimizers(optimizers: list[Optimizer]) -> list[Optimizer]:
     return found
 
 
-def _group_state(optimizer: Optimizer) -> list[tuple[Group, Group]]:
-    """Return each group, with a copy of its entries that are no settings."""
-    return [
-        (group, {key: value for key, value in group.items() if not (key in _SETTINGS or key.startswith(KEY_PREFIX))})
-        for group in optimizer.param_groups
-    ]
+def _group_state(group: Group) -> Group:
+    """Return a copy of the group's entries that hold state and not a setting."""
+    return {key: value for key, value in group.items() if not (key in _SETTING_KEYS or key.startswith(KEY_PREFIX))}
 
 
 def _optimizer_state(optimizer: Optimizer) -> Iterator[Any]:
     for name, value in vars(optimizer).items():
-        if isinstance(value, (dict, list, Tensor)) and name not in _NO_STATE and not name.startswith("_"):
+        if isinstance(value, (dict, list, Tensor)) and name not in _NON_STATE_ATTRIBUTES and not name.startswith("_"):
             yield value
     yield from getattr(optimizer, "state", {}).values()
 
@@ -216,13 +197,14 @@ def _optimizer_state(optimizer: Optimizer) -> Iterator[Any]:
 def _weight_averages(trainer: Trainer) -> Iterator[Any]:
     """Yield the lists and dicts with a tensor for each trained weight, as a hand-written moving average has."""
     module = trainer.lightning_module
-    weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
-    shapes, most = {weight.shape for weight in weights if weight.requires_grad}, len(weights) + len([*module.buffers()])
+    weights = [weight for weight in module.parameters() if not is_lazy(weight)]
+    shapes = {weight.shape for weight in weights if weight.requires_grad}
+    max_length = len(weights) + len([*module.buffers()])
     held = [value for holder in (module, *_foreign_callbacks(trainer)) for value in vars(holder).values()]
     helpers = [value for value in held if instance_dict(value) and not is_opaque(value)]
     held += [value for helper in helpers for value in instance_dict(helper).values()]
     for value in held:
-        if isinstance(value, (dict, list)) and 0 < len(value) <= most:
+        if isinstance(value, (dict, list)) and 0 < len(value) <= max_length:
             items = list(value.values() if isinstance(value, dict) else value)
             if all(type(item) is Tensor for item in items) and shapes <= {item.shape for item in items}:
                 yield value
@@ -251,15 +233,13 @@ def _detached(value: Any) -> Any:
 
 def export_training_state(trainer: Trainer) -> dict[str, Any]:
     """Copy this rank's weights, buffers and averages, and the state of its optimizers and scaler, to the host."""
-    states = [[_on_host(optimizer.state.get(key, {})) for key in keys] for optimizer, keys in _optimizers(trainer)]
-    groups = [_on_host(entries) for optimizer, _ in _optimizers(trainer) for _, entries in _group_state(optimizer)]
+    states, groups = [], []
+    for optimizer, keys in _optimizers_with_keys(trainer):
+        states.append([_to_host(optimizer.state.get(key, {})) for key in keys])
+        groups += [_to_host(_group_state(group)) for group in optimizer.param_groups]
     tensors = [each.to("cpu", copy=True) for each in _exported_tensors(trainer)]
-    return {
-        "tensors": tensors,
-        "optimizers": states,
-        "groups": groups,
-        "scaler": _on_host(adapter_for(trainer).scaler_state()),
-    }
+    scaler = _to_host(adapter_for(trainer).scaler_state())
+    return {"tensors": tensors, "optimizers": states, "groups": groups, "scaler": scaler}
 
 
 def import_training_state(trainer: Trainer, exported: Mapping[str, Any]) -> None:
@@ -272,15 +252,15 @@ def import_training_state(trainer: Trainer, exported: Mapping[str, Any]) -> None
     for tensor, saved in zip(tensors, exported["tensors"], strict=True):
         if not torch.equal(tensor.cpu(), saved):  # a frozen weight may be read-only
             tensor.copy_(saved)
-    for (optimizer, keys), states in zip(_optimizers(trainer), exported["optimizers"], strict=True):
+    for (optimizer, keys), states in zip(_optimizers_with_keys(trainer), exported["optimizers"], strict=True):
         for key, saved in zip(keys, states, strict=True):
             if saved and key in optimizer.state:
-                _fill(optimizer.state[key], saved)
+                _copy_into(optimizer.state[key], saved)
             else:
                 optimizer.state.pop(key, None)
-    groups = [group for optimizer, _ in _optimizers(trainer) for group, _ in _group_state(optimizer)]
+    groups = [group for optimizer, _ in _optimizers_with_keys(trainer) for group in optimizer.param_groups]
     for group, saved in zip(groups, exported["groups"], strict=True):
-        _fill(group, saved)
+        _copy_into(group, saved)
     if exported["scaler"]:
         adapter.load_scaler_state(exported["scaler"])
     adapter.after_restore()
@@ -288,17 +268,14 @@ def import_training_state(trainer: Trainer, exported: Mapping[str, Any]) -> None
 
 def _exported_tensors(trainer: Trainer) -> list[Tensor]:
     modules = get_modules(trainer)
-    found = [
-        *get_weights(trainer, modules),
-        *(each for module in modules for each in persistent_buffers(module).values()),
-    ]
-    found += [
-        each for held in _weight_averages(trainer) for each in (held.values() if isinstance(held, dict) else held)
-    ]
+    found = get_weights(trainer, modules)
+    found += [buffer for module in modules for buffer in persistent_buffers(module).values()]
+    for averages in _weight_averages(trainer):
+        found += averages.values() if isinstance(averages, dict) else averages
     return [local_shard(each).data for each in found if not is_lazy(each) and has_memory(local_shard(each))]
 
 
-def _optimizers(trainer: Trainer) -> Iterator[tuple[Optimizer, list[Tensor]]]:
+def _optimizers_with_keys(trainer: Trainer) -> Iterator[tuple[Optimizer, list[Tensor]]]:
     """Yield each optimizer with the keys of its state."""
     adapter = adapter_for(trainer)
     for optimizer in _with_inner_optimizers(adapter.optimizers):
@@ -306,7 +283,7 @@ def _optimizers(trainer: Trainer) -> Iterator[tuple[Optimizer, list[Tensor]]]:
             yield optimizer, adapter.trained_tensors(optimizer)
 
 
-def _on_host(entries: Mapping[str, Any]) -> dict[str, Any]:
+def _to_host(entries: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: local_shard(value).detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
         for name, value in entries.items()
@@ -314,21 +291,19 @@ def _on_host(entries: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _fill(entries: dict[str, Any], saved: Mapping[str, Any]) -> None:
+def _copy_into(entries: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """Write the saved values into the entries, in place where a tensor of the same shape is there."""
     for name, value in saved.items():
-        held = entries.get(name)
-        if (
-            isinstance(held, Tensor)
-            and isinstance(value, Tensor)
-            and local_shard(held).shape == local_shard(value).shape
-        ):
-            local_shard(held).data.copy_(local_shard(value))
+        present: Any = entries.get(name)
+        target, source = local_shard(present), local_shard(value)
+        if isinstance(target, Tensor) and isinstance(source, Tensor) and target.shape == source.shape:
+            target.data.copy_(source)
         else:
             entries[name] = value
 
 
 def load_training_state_from_checkpoint(trainer: Trainer, path: str) -> dict[str, Any]:
-    """Fill the weights and the optimizers' tensors from a checkpoint, and return it. Their settings stay."""
+    """Fill the weights and the optimizers' tensors from a checkpoint, and return the checkpoint. The lrs stay."""
     strategy, adapter = trainer.strategy, adapter_for(trainer)
     if adapter.is_sharded and not all(all_gather_floats(trainer, [os.path.exists(path)])[0]):
         raise FileNotFoundError(path)
@@ -337,20 +312,20 @@ def load_training_state_from_checkpoint(trainer: Trainer, path: str) -> dict[str
         stack.enter_context(adapter.keeping_counters())
         adapter.reshard()
         for optimizer in adapter.optimizers:
-            stack.callback(_keep_objects, optimizer, optimizer.state, optimizer.param_groups)
+            stack.callback(_reuse_state_objects, optimizer, optimizer.state, optimizer.param_groups)
         checkpoint = strategy.load_checkpoint(path)
         strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
         strategy.load_optimizer_state_dict(checkpoint)
     return checkpoint
 
 
-def _keep_objects(optimizer: Optimizer, state: Any, groups: list[Group]) -> None:
+def _reuse_state_objects(optimizer: Optimizer, state: Any, groups: list[Group]) -> None:
     """Move what `load_state_dict` has loaded into the earlier groups and tensors, which snapshots refer to."""
-    for group, (_, entries) in zip(groups, _group_state(optimizer), strict=True):
-        group.update(entries)
+    for group, loaded_group in zip(groups, optimizer.param_groups, strict=True):
+        group.update(_group_state(loaded_group))
     optimizer.param_groups = groups
     loaded, optimizer.state = optimizer.state, state
     for key in state.keys() - loaded.keys():
         del state[key]
     for key, entries in list(loaded.items()):
-        _fill(state[key], entries)
+        _copy_into(state[key], entries)

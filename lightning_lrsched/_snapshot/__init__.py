@@ -1,1 +1,1 @@
-"""Save live objects and restore them in place. This package knows torch, but not Lightning."""
+"""Save live objects and restore them in place. This package imports torch, but not Lightning."""

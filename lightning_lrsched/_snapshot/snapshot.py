@@ -1,6 +1,6 @@
 """Save objects, and restore them in place so that every reference to them stays valid.
 
-A `state_dict` misses plain attributes, metrics, generators and flags. So this saves what each reachable object holds.
+A `state_dict` misses plain attributes, metrics, generators and flags. So a snapshot saves each reachable object.
 """
 
 import array
@@ -17,22 +17,25 @@ import torch
 
 from lightning_lrsched._snapshot.storage import MemoryStore
 from lightning_lrsched._snapshot.tensors import MAX_DATA_ARRAY_BYTES, CopyLimit, TensorSnapshot, Undo
-from lightning_lrsched._snapshot.unsaved import ChangeDetector, describe_location
 from lightning_lrsched._snapshot.walk import CONTAINERS, instance_dict, is_stream, slot_values, slots_of, walk
 
 
 class Snapshot:
-    """The state of some objects and of the global random generators at one moment.
+    """Holds the state of some objects and of the global random generators at one moment.
 
     Args:
         state: The objects to save, with all that they hold.
         data: Data sources, which are saved without their large arrays.
-        alone: Objects of which only the attributes themselves are saved.
+        shallow: Objects whose attributes are saved, but not what those attributes hold.
         skip: The ids of objects to leave out.
         scratch: Buffers whose contents do not matter. They are not copied, and come back as zeros.
-        optimizers: Their state is always copied, even if it lies in a memory-mapped file.
-        store, frees_gradients: See `TensorSnapshot`.
+        optimizers: Optimizers whose state is always copied, even if it lies in a memory-mapped file.
+        store: Keeps the contents of tensors. With None, the contents of tensors and arrays are not saved.
         contents_only: Leave out the global generators, and the tensors' gradients, flags and hooks.
+
+    Attributes:
+        objects: The objects that were saved.
+        left_out: Each object that could not be saved, with whether it belongs to a data source.
     """
 
     def __init__(
@@ -40,39 +43,38 @@ class Snapshot:
         state: Iterable[Any],
         *,
         data: Iterable[Any] = (),
-        alone: Iterable[Any] = (),
+        shallow: Iterable[Any] = (),
         skip: Iterable[int] = (),
         scratch: Sequence[torch.Tensor] = (),
         optimizers: Iterable[Any] = (),
         store: MemoryStore | None,
-        frees_gradients: bool = False,
         contents_only: bool = False,
     ) -> None:
         self.objects: list[Any] = []
         self._copies_arrays, self._limit, skipped = store is not None, CopyLimit(), set(skip)
-        self._left_out: list[tuple[Any, bool]] = []
-        tensors = TensorSnapshot(store, self._limit, frees_gradients, contents_only)
+        self.left_out: list[tuple[Any, bool]] = []
+        tensors = TensorSnapshot(store, self._limit, contents_only)
         states = [list(getattr(optimizer, "state", {}).values()) for optimizer in optimizers]
         trained = {id(found.obj) for found in walk(states, skip=skipped)}
-        undo = [step for obj in alone for step in _save_attributes(obj)]
+        undo = [step for obj in shallow for step in _save_attributes(obj)]
         for obj, in_data, is_saved, is_entered in walk(state, data, skipped):
             # A data source's clients and connections change as it is read, and that is no state of the run.
             is_client = in_data and not issubclass(type(obj), (*CONTAINERS, SynchronizedBase))
             if is_stream(obj) or not (is_entered or is_client):
-                self._left_out.append((obj, in_data))
+                self.left_out.append((obj, in_data))
             if not is_saved:
                 continue
             self.objects.append(obj)
             if isinstance(obj, torch.Tensor):
-                undo += [] if contents_only else [_save_mapping(instance_dict(obj))]
+                if not contents_only:
+                    undo.append(_save_mapping(instance_dict(obj)))
                 if not tensors.save(obj, in_data, id(obj) in trained):
-                    self._left_out.append((obj, True))
+                    self.left_out.append((obj, True))
             else:
                 undo += self._save(obj, in_data)
         tensors.store_contents(scratch)
         generators = () if contents_only else _save_global_generators(tensors.devices)
-        self._undo = [*tensors.places, *undo, *tensors.undo, *generators]
-        self._changes = ChangeDetector(self._left_out, skipped.union(map(id, self.objects)))
+        self._undo = [*tensors.undo_storages, *undo, *tensors.undo, *generators]
 
     def restore(self) -> None:
         """Restore everything. This can be repeated, and a part that fails does not stop the other parts."""
@@ -84,10 +86,6 @@ class Snapshot:
                 errors.append(error)
         if errors:
             raise errors[0]
-
-    def not_restored(self) -> list[str]:
-        """After `restore`, return the names of the first few objects that could not be saved and have changed."""
-        return [describe_location(obj, self.objects) for obj in self._changes.changed()[:3]]
 
     def _save(self, obj: Any, in_data: bool) -> Iterator[Undo]:
         yield from _save_attributes(obj)
@@ -118,36 +116,36 @@ class Snapshot:
     def _save_array(self, values: Any, in_data: bool) -> Iterator[Undo]:
         if not (values.flags.writeable and self._copies_arrays):
             return
-        is_a_large_map = isinstance(values, np.memmap) and values.mode != "c" and values.nbytes > MAX_DATA_ARRAY_BYTES
+        is_large_memmap = isinstance(values, np.memmap) and values.mode != "c" and values.nbytes > MAX_DATA_ARRAY_BYTES
         borrowed_at = None if values.flags.owndata else values.ctypes.data
-        if not is_a_large_map and self._limit.allows(values.nbytes, in_data, borrowed_at):
+        if not is_large_memmap and self._limit.allows(values.nbytes, in_data, borrowed_at):
             yield partial(_refill_array, values, np.array(values, subok=True))
         else:
-            self._left_out.append((values, True))
+            self.left_out.append((values, True))
 
 
 def _refill_array(values: Any, saved: Any) -> None:
-    if values.flags.owndata or values.tobytes() != saved.tobytes():  # other memory may be a file's
+    if values.flags.owndata or values.tobytes() != saved.tobytes():  # borrowed memory may be a mapped file
         np.copyto(values, saved)
 
 
-def _is_same(now: Any, saved: list[Any]) -> bool:
+def _has_same_items(now: Any, saved: list[Any]) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    if not _is_same(container, items):
+    if not _has_same_items(container, items):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _save_mapping(mapping: dict[Any, Any]) -> Undo:
-    # Through the base class, because subclasses count, freeze or mirror what is written to them.
+    # Use the base class's methods, because subclasses count, freeze or mirror what is written to them.
     base: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
     keys, values = list(base.keys(mapping)), list(base.values(mapping))
 
     def undo() -> None:
-        if not (_is_same(base.keys(mapping), keys) and _is_same(base.values(mapping), values)):
+        if not (_has_same_items(base.keys(mapping), keys) and _has_same_items(base.values(mapping), values)):
             base.clear(mapping)
             for key, value in zip(keys, values, strict=True):
                 base.__setitem__(mapping, key, value)

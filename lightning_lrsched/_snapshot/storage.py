@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-# Writes what was saved into a tensor. Unless told that it has changed, it leaves equal host memory untouched.
+# Takes a tensor and whether it is known to have changed, and writes the saved contents into the tensor.
 Loader = Callable[[torch.Tensor, bool], None]
 
 Folder = str | os.PathLike[str]
 
-_CHUNK = 2**22  # bytes read from the file at a time
+_CHUNK_BYTES = 2**22  # read from the file at a time
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -41,9 +41,9 @@ class FolderStore(MemoryStore):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         except OSError as error:
-            raise self._explained(error) from error
+            raise self._with_advice(error) from error
 
-    def _explained(self, error: OSError) -> OSError:
+    def _with_advice(self, error: OSError) -> OSError:
         return OSError(
             error.errno,
             f"Cannot write a checkpoint to `checkpoint_dir` {str(self._folder)!r}: {error.strerror}."
@@ -59,11 +59,12 @@ class FolderStore(MemoryStore):
             self._file.write(_bytes_of(tensor.cpu().contiguous()))
             self._file.flush()
         except OSError as error:
-            raise self._explained(error) from error
+            raise self._with_advice(error) from error
 
         def load(target: torch.Tensor, has_changed: bool) -> None:
             self._file.seek(offset)
-            for part in torch.split(target.view(-1), _CHUNK // target.itemsize) if target.is_contiguous() else [target]:
+            size = _CHUNK_BYTES // target.itemsize
+            for part in torch.split(target.view(-1), size) if target.is_contiguous() else [target]:
                 host = torch.empty(part.shape, dtype=part.dtype, device="cpu")
                 self._file.readinto(_bytes_of(host))
                 _copy_if_changed(part, host, has_changed)
@@ -76,11 +77,11 @@ class FolderStore(MemoryStore):
 
 
 def _copy_if_changed(target: torch.Tensor, saved: torch.Tensor, has_changed: bool) -> None:
-    """Compare first, because host memory may be read-only or a file's. On a device, comparing would gain nothing."""
+    """Copy `saved` into `target`. Host memory is compared first, because it may be read-only or a mapped file."""
     if not has_changed and target.is_cpu:
         if _is_plain(target):
             has_changed = not torch.equal(_bits_of(target), _bits_of(saved))
-        else:  # a sparse or quantized tensor changes only through operations that say so
+        else:  # a sparse or quantized tensor changes only through operations that raise its version
             has_changed = target.layout == torch.strided and not target.is_quantized
         if not has_changed:
             return
@@ -88,7 +89,7 @@ def _copy_if_changed(target: torch.Tensor, saved: torch.Tensor, has_changed: boo
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Return whether it is an ordinary strided tensor, and of no subclass."""
+    """Return whether the tensor is an ordinary strided tensor, and of no subclass."""
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
@@ -128,17 +129,15 @@ def free_memory() -> float:
         return _ASSUMED_FREE_BYTES
     left = [1024 * _read_number(Path("/proc/meminfo"), "MemAvailable:")]
     for limit, used in _PROCESS_LIMITS.items():
-        left.append(
-            _read_number(Path("/proc/self/limits"), limit) - 1024 * _read_number(Path("/proc/self/status"), used, 0)
-        )
+        in_use = 1024 * _read_number(Path("/proc/self/status"), used, 0)
+        left.append(_read_number(Path("/proc/self/limits"), limit) - in_use)
     for group in {line.split(":", 2)[2].lstrip("/") for line in _read_text(Path("/proc/self/cgroup")).splitlines()}:
         for folder in (Path(group), *Path(group).parents):
             for limit, used in _CGROUP_LIMITS.items():
                 root = Path("/sys/fs/cgroup", Path(limit).parent, folder)
                 cache = _read_number(root / "memory.stat", "inactive_file", 0)  # which the kernel gives up when asked
-                left.append(
-                    _read_number(root / Path(limit).name) - _read_number(root / Path(used).name, default=0) + cache
-                )
+                in_use = _read_number(root / Path(used).name, default=0) - cache
+                left.append(_read_number(root / Path(limit).name) - in_use)
     return min(left)
 
 

@@ -16,8 +16,8 @@ from lightning_lrsched._torch_internals import gradient_hooks, local_shard, tens
 Undo = Callable[[], Any]
 _LAZY = (UninitializedParameter, UninitializedBuffer)
 
-# Arrays inside a data source, or in a file, are taken to be the data, and read-only, unless they are small.
-MAX_DATA_ARRAY_BYTES, _MAX_DATA_BYTES = 2**20, 2**24
+# Larger arrays in a data source or a mapped file are assumed to be read-only data.
+MAX_DATA_ARRAY_BYTES, _MAX_DATA_BYTES = 2**20, 2**24  # for one array, and for all arrays together
 
 
 class CopyLimit:
@@ -27,7 +27,7 @@ class CopyLimit:
         self._data_bytes = 0
 
     def allows(self, size: int, in_data: bool, borrowed_at: int | None = None) -> bool:
-        """`borrowed_at` is the address of memory that the array does not own, and that may be a file's."""
+        """Return whether to copy an array. `borrowed_at` is its address, if its memory may be a mapped file."""
         if size > MAX_DATA_ARRAY_BYTES and borrowed_at and any(borrowed_at in place for place in self._mapped_files):
             return False
         if in_data:
@@ -39,37 +39,30 @@ class CopyLimit:
     @cached_property
     def _mapped_files(self) -> list[range]:
         """Return the addresses of mapped files. Only Linux lists them; elsewhere their arrays are copied."""
-        places = []
+        ranges = []
         with suppress(OSError):
             for line in Path("/proc/self/maps").read_bytes().splitlines():
                 addresses, rights, *_, path = line.split(maxsplit=5)
                 is_shared_memory = path.startswith(b"/dev/shm/torch_") or path.endswith(b"(deleted)")
                 if path.startswith(b"/") and not is_shared_memory and not rights.startswith(b"rw-p"):
-                    places.append(range(*(int(address, 16) for address in addresses.split(b"-"))))
-        return places
+                    ranges.append(range(*(int(address, 16) for address in addresses.split(b"-"))))
+        return ranges
 
 
 class TensorSnapshot:
-    """The tensors of one snapshot.
+    """Saves the tensors of one `Snapshot`, which describes the arguments."""
 
-    Args:
-        store: Keeps their contents. With None, only their place, shape and flags are saved.
-        frees_gradients: Keep no gradient alive, but make it again from the store. That spares the device a second set.
-        contents_only: Leave gradients, flags and hooks alone.
-    """
-
-    def __init__(self, store: MemoryStore | None, limit: CopyLimit, frees_gradients: bool, contents_only: bool) -> None:
-        self._store, self._limit, self._frees_gradients = store, limit, frees_gradients
-        self._contents_only = contents_only
+    def __init__(self, store: MemoryStore | None, limit: CopyLimit, contents_only: bool) -> None:
+        self._store, self._limit, self._contents_only = store, limit, contents_only
         self._to_store: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._with_gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
-        # Storages are restored first, since a gradient is only accepted once both have their old type.
-        self.places: list[Undo] = []
+        # Storages are restored first, since a gradient is only accepted once its tensor has the old dtype again.
+        self.undo_storages: list[Undo] = []
         self.undo: list[Undo] = []
         self.devices: set[torch.device] = set()
 
     def save(self, tensor: torch.Tensor, in_data: bool, is_trained: bool = False) -> bool:
-        """Return False if the contents are too large to copy. A tensor that is trained never is."""
+        """Save the tensor, and return False if its contents are too large to copy."""
         self.devices.add(tensor.device)
         local = local_shard(tensor)
         if not (isinstance(tensor, _LAZY) or has_memory(local)):
@@ -77,7 +70,7 @@ class TensorSnapshot:
         # `.data` is a view that autograd does not watch, and it outlives an assignment to `tensor.data`.
         contents = local.data
         if local is tensor and (is_dense(contents) or isinstance(tensor, _LAZY)):
-            self.places.append(partial(_restore_storage, tensor, type(tensor), contents))
+            self.undo_storages.append(partial(_restore_storage, tensor, type(tensor), contents))
         if isinstance(tensor, _LAZY):
             self.undo.append(partial(setattr, tensor, "grad", None))
             return True
@@ -87,27 +80,26 @@ class TensorSnapshot:
             self._save_gradient(tensor, in_data)
         if self._store is None or contents.is_meta:
             return True
-        may_be_a_file = _is_borrowed(contents) and not (tensor.requires_grad or is_trained)
+        may_be_mapped = _is_borrowed(contents) and not (tensor.requires_grad or is_trained)
         size = contents.numel() * contents.itemsize
-        if not self._limit.allows(size, in_data, contents.data_ptr() if may_be_a_file else None):
+        if not self._limit.allows(size, in_data, contents.data_ptr() if may_be_mapped else None):
             return False
         self._to_store.append((tensor, contents))
         return True
 
     def store_contents(self, scratch: Sequence[torch.Tensor]) -> None:
-        """Call this last. Each piece of memory is stored once, and that of `scratch` comes back as zeros."""
+        """After the last `save`, store each piece of memory once. The memory of `scratch` comes back as zeros."""
         self._store_gradients()
         self.undo += [each.zero_ for each in scratch]
-        places, widest = set(), {_storage(each): _span(each) for each in scratch}
-        # The largest first, because an engine keeps its weights as views of a flat buffer.
+        layouts, widest = set(), {_storage(each): _span(each) for each in scratch}
+        # The largest first, because DeepSpeed or FSDP keeps its weights as views of a flat buffer.
         for tensor, contents in sorted(self._to_store, key=lambda pair: -pair[1].numel()):
             if is_dense(contents):
-                is_covered = (
-                    _lies_within(contents, widest.get(_storage(contents), range(0))) and local_shard(tensor) is tensor
-                )
-                if is_covered or _layout(contents) in places:
+                stored = widest.get(_storage(contents), range(0))
+                is_covered = _lies_within(contents, stored) and local_shard(tensor) is tensor
+                if is_covered or _layout(contents) in layouts:
                     continue
-                places.add(_layout(contents))
+                layouts.add(_layout(contents))
                 if contents.is_contiguous():
                     widest.setdefault(_storage(contents), _span(contents))
             self._save_contents(tensor, contents)
@@ -135,15 +127,16 @@ class TensorSnapshot:
 
     def _save_gradient(self, tensor: torch.Tensor, in_data: bool) -> None:
         grad = tensor.grad if tensor.grad is None or has_memory(tensor.grad) else None
-        can_be_made_again = grad is not None and is_dense(local_shard(grad)) and _is_gradient_for(grad, tensor)
-        if grad is None or self._store is None or not (self._frees_gradients and can_be_made_again):
-            if grad is not None:
-                self.save(grad, in_data)
-            self.undo.append(partial(_set_gradient, tensor, grad))
+        can_rebuild = grad is not None and is_dense(local_shard(grad)) and _is_gradient_for(grad, tensor)
+        if grad is not None and can_rebuild and self._store is not None:
+            self._with_gradients.append((tensor, grad))
             return
-        self._with_gradients.append((tensor, grad))
+        if grad is not None:
+            self.save(grad, in_data)
+        self.undo.append(partial(_set_gradient, tensor, grad))
 
     def _store_gradients(self) -> None:
+        """Store the gradients without keeping them alive, which would cost the device a second set."""
         owners: dict[Any, torch.Tensor] = {}
         for tensor, grad in sorted(self._with_gradients, key=lambda pair: -pair[1].numel()):
             owner = owners.setdefault((_storage(grad), grad.dtype), tensor) if is_dense(grad) else tensor
@@ -171,7 +164,7 @@ class TensorSnapshot:
 
 
 def _is_borrowed(tensor: torch.Tensor) -> bool:
-    """Return whether its memory belongs to numpy, a buffer or a file."""
+    """Return whether the tensor's memory belongs to numpy, a buffer or a file."""
     return is_dense(tensor) and not tensor.untyped_storage().resizable()
 
 
@@ -189,7 +182,7 @@ def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
 
 
 def _span(tensor: torch.Tensor) -> range:
-    """Return the addresses from its first element to its last."""
+    """Return the addresses from the tensor's first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
 
@@ -225,5 +218,6 @@ def _reset_autograd(tensor: torch.Tensor, requires_grad: bool, hooks: list[set[i
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)
     for table, kept in zip(gradient_hooks(tensor), hooks, strict=True):
-        for key in set(table or ()) - kept:
-            (table or {}).pop(key)
+        if table:
+            for key in set(table) - kept:
+                del table[key]

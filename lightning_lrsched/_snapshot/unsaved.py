@@ -7,7 +7,7 @@ import itertools
 import operator
 import pickle
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.sharedctypes import SynchronizedBase
 from types import FrameType
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_lrsched._snapshot.snapshot import Snapshot
 from lightning_lrsched._snapshot.tensors import MAX_DATA_ARRAY_BYTES
 from lightning_lrsched._snapshot.walk import (
     CONTAINERS,
@@ -31,51 +32,55 @@ from lightning_lrsched._snapshot.walk import (
 )
 from lightning_lrsched._torch_internals import LoaderIterator, tensor_version
 
-_DEPTH, _MAX_MARKS = 4, 3_000_000  # about a second's work
-_SAMPLE = 256  # items of an array, or of a data source's container
+_MAX_DEPTH, _MAX_MARKS = 4, 3_000_000  # about a second's work
+_SAMPLE_SIZE = 256  # items of an array, or of a data source's container
 
 
 class _Fingerprint(NamedTuple):
-    """An object with its `marks`: references and counters that differ once it has changed."""
+    """Pairs an object with its `marks`: references and counters that differ once the object has changed."""
 
     obj: Any
     marks: list[Any]
-    # A data source opens its files and fills its caches as it is read, so only the attributes that it had are compared.
+    # A data source opens its files and fills its caches as it is read, so only its earlier attributes are compared.
     names: list[str] | None
 
 
 class ChangeDetector:
-    """Keeps fingerprints of some objects, and of what they hold.
+    """Keeps fingerprints of the objects that a snapshot has left out, and of what those objects hold.
 
     Args:
-        objects: Each object with whether it belongs to a data source, of whose containers a sample is enough.
-        saved: The ids of objects that are restored, and so are not looked into.
+        skip: The ids that the snapshot was told to skip.
     """
 
-    def __init__(self, objects: Iterable[tuple[Any, bool]], saved: Collection[int]) -> None:
-        self._saved, self._marks_left = saved, _MAX_MARKS
-        self._fingerprints = [(obj, in_data, self._fingerprint(obj, in_data)) for obj, in_data in objects]
+    def __init__(self, snapshot: Snapshot, skip: Iterable[int]) -> None:
+        self._saved, self._marks_left = snapshot.objects, _MAX_MARKS
+        self._ignored_ids = {*skip, *map(id, snapshot.objects)}
+        self._fingerprints = [(obj, in_data, self._fingerprint(obj, in_data)) for obj, in_data in snapshot.left_out]
 
-    def changed(self) -> list[Any]:
-        return [
-            obj for obj, in_data, prints in self._fingerprints if any(_has_changed(each, in_data) for each in prints)
+    def describe_changes(self) -> list[str]:
+        """Return the names of the first three objects that have changed."""
+        changed = [
+            obj
+            for obj, in_data, fingerprints in self._fingerprints
+            if any(_has_changed(each, in_data) for each in fingerprints)
         ]
+        return [_describe(obj, self._saved) for obj in changed[:3]]
 
     def _fingerprint(self, root: Any, in_data: bool) -> list[_Fingerprint]:
-        prints: list[_Fingerprint] = []
+        fingerprints: list[_Fingerprint] = []
         level = [root]
-        for _ in range(_DEPTH):
-            found = len(prints)
+        for _ in range(_MAX_DEPTH):
+            found = len(fingerprints)
             for obj in level:
-                if prints and self._marks_left <= 0:
-                    return prints
-                is_plain = in_data and type(obj).__dictoffset__ and _own_marks(obj, in_data) is None
+                if fingerprints and self._marks_left <= 0:
+                    return fingerprints
+                is_plain = in_data and type(obj).__dictoffset__ and _content_marks(obj, in_data) is None
                 names = [name for name, value in instance_dict(obj).items() if value is not None] if is_plain else None
-                prints.append(_Fingerprint(obj, _marks(obj, in_data, names), names))
-                self._marks_left -= len(prints[-1].marks) + 1
-            marks = (mark for fingerprint in prints[found:] for mark in fingerprint.marks)
-            level = [mark for mark in marks if type(mark) not in IMMUTABLES and id(mark) not in self._saved]
-        return prints
+                fingerprints.append(_Fingerprint(obj, _marks(obj, in_data, names), names))
+                self._marks_left -= len(fingerprints[-1].marks) + 1
+            marks = (mark for fingerprint in fingerprints[found:] for mark in fingerprint.marks)
+            level = [mark for mark in marks if type(mark) not in IMMUTABLES and id(mark) not in self._ignored_ids]
+        return fingerprints
 
 
 def _has_changed(fingerprint: _Fingerprint, in_data: bool) -> bool:
@@ -90,18 +95,18 @@ def _are_same(before: Any, now: Any) -> bool:
 def _marks(obj: Any, in_data: bool, names: list[str] | None) -> list[Any]:
     if names is not None:
         return [instance_dict(obj).get(name) for name in names]
-    marks = _own_marks(obj, in_data)
+    marks = _content_marks(obj, in_data)
     return children_of(obj, 0) if marks is None else marks
 
 
-def _own_marks(obj: Any, in_data: bool) -> list[Any] | None:
-    """Return marks of its contents or its position, or None for a plain object, whose attributes serve as marks."""
+def _content_marks(obj: Any, in_data: bool) -> list[Any] | None:
+    """Return marks of the object's contents or position, or None for a plain object, whose marks are its attributes."""
     kind: Any = type(obj)
     if issubclass(kind, CONTAINERS):
         items = dict.values(obj) if issubclass(kind, dict) else obj
-        return [len(obj), *itertools.islice(items, 0, None, len(obj) // _SAMPLE + 1 if in_data else 1)]
+        return [len(obj), *itertools.islice(items, 0, None, len(obj) // _SAMPLE_SIZE + 1 if in_data else 1)]
     if issubclass(kind, torch.Tensor):
-        with suppress(TypeError, RuntimeError):  # numpy has no such type, or it is on a device
+        with suppress(TypeError, RuntimeError):  # numpy has no such type, or the tensor is on a device
             if obj.nbytes > MAX_DATA_ARRAY_BYTES:
                 return [tensor_version(obj), *_sample(obj.detach().numpy())]
         return [tensor_version(obj)]
@@ -125,18 +130,18 @@ def _own_marks(obj: Any, in_data: bool) -> list[Any] | None:
 
 
 def _sample(values: Any) -> list[Any]:
-    step = values.size // _SAMPLE + 1
+    step = values.size // _SAMPLE_SIZE + 1
     if values.dtype.kind in "biufc":
         return [values.flat[::step].tobytes()]
     if not values.size:
         return []
-    # The bytes of records hold padding, and those of strings pointers.
+    # The bytes of records hold padding, and the bytes of strings hold pointers.
     picked = values[np.unravel_index(np.arange(0, values.size, step), values.shape)] if values.ndim else values[None]
     return list(picked) if values.dtype.kind == "O" else [repr(picked.tolist())]
 
 
 def _position(handle: Any, in_data: bool) -> list[Any]:
-    """Return the position of a file or a queue. In a data source that changes with every read, and is ignored."""
+    """Return the position of a file or a queue. A data source's position is ignored, as each read changes it."""
     if isinstance(handle, QUEUES):
         return [] if in_data else [handle.qsize()]
     if not isinstance(handle, io.IOBase) or handle.closed or not handle.seekable() or (in_data and handle.readable()):
@@ -147,8 +152,8 @@ def _position(handle: Any, in_data: bool) -> list[Any]:
         return [None, handle.buffer.tell()] if isinstance(handle, io.TextIOWrapper) else []
 
 
-def describe_location(obj: Any, holders: Iterable[Any]) -> str:
-    """Return its type, and its name if one of `holders` has it as an attribute."""
+def _describe(obj: Any, holders: Iterable[Any]) -> str:
+    """Return the object's type, and its name if it is an attribute of one of `holders`."""
     what = type(obj).__name__ + (f" of {len(obj):,} items" if issubclass(type(obj), CONTAINERS) else "")
     for holder in holders:
         for name, value in instance_dict(holder).items():

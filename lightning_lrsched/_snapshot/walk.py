@@ -28,16 +28,16 @@ from lightning_lrsched._patches import Patches
 from lightning_lrsched._torch_internals import LoaderIterator
 
 # The walk looks inside containers up to these sizes, and saves the list of items up to 500 times that.
-MAX_WIDTH, MAX_WIDTH_IN_DATA = 10_000, 256
-_RECORDS_WIDTH = 256  # the items of a wider container wait until all else has been saved
+_MAX_WIDTH, _MAX_WIDTH_IN_DATA = 10_000, 256
+_DEFERRED_WIDTH = 256  # the items of a wider container wait until all else has been saved
 MAX_OBJECTS, _MAX_ITEMS = 500_000, 10_000_000  # a few seconds' work, for the state and again for the data sources
 
 IMMUTABLES = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device))
 CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 QUEUES = (queue.Queue, queue.SimpleQueue)
-HANDLES = (io.IOBase, socket.socket, threading.Thread, BaseProcess, *QUEUES)
+_HANDLES = (io.IOBase, socket.socket, threading.Thread, BaseProcess, *QUEUES)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-# Objects from these mirror something outside the process, so that putting their attributes back would corrupt them.
+# Objects from these packages mirror something outside the process. Restoring their attributes would corrupt them.
 _EXTERNAL_PACKAGES = (
     *("asyncio", "concurrent", "logging", "multiprocessing", "pathlib", "sqlite3", "subprocess"),
     *("tempfile", "threading", "unittest", "weakref", "comet_ml", "fsspec", "h5py", "jsonargparse"),
@@ -61,7 +61,7 @@ class NeverSaved(ABC):  # noqa: B024
 for _role, _kinds in {
     AlwaysSaved: (nn.Module, Optimizer, LRScheduler, torch.Tensor, Sampler, *GENERATORS),
     DataSource: (DataLoader, Dataset),
-    NeverSaved: (DistributedDataParallel, LoaderIterator, Patches, type, ModuleType, FunctionType, Enum, *HANDLES),
+    NeverSaved: (DistributedDataParallel, LoaderIterator, Patches, type, ModuleType, FunctionType, Enum, *_HANDLES),
 }.items():
     for _kind in _kinds:
         _role.register(_kind)
@@ -76,24 +76,24 @@ def role_of(kind: type) -> type | None:
         return DataSource if issubclass(kind, DataSource) and not issubclass(kind, nn.Module) else AlwaysSaved
     prefixes = tuple(f"{package}." for package in _EXTERNAL_PACKAGES)
     is_outside = any(f"{base.__module__}.".startswith(prefixes) for base in kind.__mro__)
-    is_a_ddp_hooks_state = kind.__module__.startswith("torch.distributed.algorithms")
-    return NeverSaved if is_outside and not is_a_ddp_hooks_state else None
+    is_ddp_hook_state = kind.__module__.startswith("torch.distributed.algorithms")
+    return NeverSaved if is_outside and not is_ddp_hook_state else None
 
 
 def is_handle(obj: Any) -> bool:
-    """Return whether it is a file, socket, thread, queue or process. The console does not count."""
+    """Return whether the object is a file, socket, thread, queue or process. The console does not count."""
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    return issubclass(type(obj), HANDLES) and not any(obj is console for console in consoles)
+    return issubclass(type(obj), _HANDLES) and not any(obj is console for console in consoles)
 
 
 def is_stream(obj: Any) -> bool:
-    """Return whether it has a position that cannot be restored."""
+    """Return whether the object has a position that cannot be restored."""
     kind = type(obj)
     return is_handle(obj) or issubclass(kind, LoaderIterator) or (issubclass(kind, Iterator) and not instance_dict(obj))
 
 
 def is_opaque(obj: Any) -> bool:
-    """Return whether the walk leaves it alone, as it does code, the Trainer and clients of the outside world."""
+    """Return whether the walk does not look into the object, as with code, the Trainer, or a database client."""
     kind: Any = type(obj)
     role = role_of(kind)
     return role is NeverSaved or (role is None and any(map(is_handle, instance_dict(obj).values())))
@@ -124,17 +124,13 @@ def slot_values(obj: Any) -> dict[Any, Any]:
     return values
 
 
-# The walk looks inside containers up to these sizes, and saves the list of items up to 500 times that.
-# For the state, and again for the data sources: a few seconds' work.
-
-
 class Visit(NamedTuple):
-    """An object that the walk has reached.
+    """Describes an object that the walk has reached.
 
     Attributes:
-        in_data: Whether it is only reached through a data source.
-        is_saved: False for an opaque object, and for one past the limits.
-        is_entered: False for those too, and for a container whose items are too many to look into.
+        in_data: Whether the object is only reached through a data source.
+        is_saved: Whether to save the object, which is False if it is opaque or past the limits.
+        is_entered: Whether the walk visits what the object holds. A very wide container is saved, but not entered.
     """
 
     obj: Any
@@ -144,7 +140,7 @@ class Visit(NamedTuple):
 
 
 def children_of(obj: Any, widest: float) -> list[Any]:
-    """Return the objects that it holds directly. The items of a container wider than `widest` are left out."""
+    """Return the objects that `obj` holds directly. The items of a container wider than `widest` are left out."""
     if isinstance(obj, MethodType):
         return [obj.__self__]
     parts = [*instance_dict(obj).values(), *slot_values(obj).values()]
@@ -155,16 +151,16 @@ def children_of(obj: Any, widest: float) -> list[Any]:
     if isinstance(obj, nn.Module):
         parts += [*obj.children(), *obj.parameters(recurse=False), *obj.buffers(recurse=False)]
     if isinstance(obj, Optimizer):
-        parts += [value for state in obj.state.values() for value in [state, *children_of(state, MAX_WIDTH)]]
+        parts += [value for state in obj.state.values() for value in [state, *children_of(state, _MAX_WIDTH)]]
     return parts
 
 
 def walk(state: Iterable[Any], data: Iterable[Any] = (), skip: Iterable[int] = ()) -> Iterator[Visit]:
     """Visit each object once: the state, breadth first, then the data sources, and last the items of wide lists."""
     seen, objects, items = set(skip), Counter[bool](), Counter[bool]()
-    near, sources, records = deque(state), deque(data), deque[Any]()
+    near, sources, deferred = deque(state), deque(data), deque[Any]()
     datasets: set[int] = set()
-    while queue := near or sources or records:
+    while queue := near or sources or deferred:
         obj, in_data = queue.popleft(), queue is sources
         kind: Any = type(obj)
         if kind in IMMUTABLES or id(obj) in seen:
@@ -174,21 +170,20 @@ def walk(state: Iterable[Any], data: Iterable[Any] = (), skip: Iterable[int] = (
             sources.append(obj)
             continue
         seen.add(id(obj))
-        widest, is_container = (
-            MAX_WIDTH_IN_DATA if in_data else MAX_WIDTH,
-            role is None and issubclass(kind, CONTAINERS),
-        )
+        widest = _MAX_WIDTH_IN_DATA if in_data else _MAX_WIDTH
+        is_container = role is None and issubclass(kind, CONTAINERS)
         size = len(obj) if is_container else 0
         # Each module has a dozen empty tables of hooks, which cost nothing to save.
-        costs = role is None and (size > 0 or not is_container)
-        is_too_much = size > 500 * widest or items[in_data] + size > _MAX_ITEMS or objects[in_data] >= MAX_OBJECTS
-        if (costs and is_too_much) or is_opaque(obj):
+        counts_to_limit = role is None and (size > 0 or not is_container)
+        is_over_limit = size > 500 * widest or items[in_data] + size > _MAX_ITEMS or objects[in_data] >= MAX_OBJECTS
+        if (counts_to_limit and is_over_limit) or is_opaque(obj):
             yield Visit(obj, in_data, False, False)
             continue
-        objects[in_data] += costs
+        objects[in_data] += counts_to_limit
         items[in_data] += size
         yield Visit(obj, in_data, True, size <= widest)
         if isinstance(obj, DataLoader):  # a sampler's indices are state however many there are
             datasets.add(id(obj.dataset))
             near.extend([obj.sampler, obj.batch_sampler])
-        (sources if in_data else records if size > _RECORDS_WIDTH else near).extend(children_of(obj, widest))
+        state_queue = deferred if size > _DEFERRED_WIDTH else near
+        (sources if in_data else state_queue).extend(children_of(obj, widest))

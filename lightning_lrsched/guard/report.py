@@ -12,7 +12,6 @@ from lightning_lrsched._reporting import (
     BLUE,
     ORANGE,
     RED,
-    draw_and_log,
     figure_of,
     log_scalars,
     new_axes,
@@ -86,11 +85,6 @@ class LossCurve:
         ax.set(xlabel="step", ylabel="loss")
         figure_of(ax).legend(loc="upper center", ncols=3, frameon=False)
         return figure_of(ax)
-
-    def log(self, trainer: Trainer, rollbacks: Sequence[Rollback]) -> None:
-        """Send the figure to the loggers that show figures, if the fit had a rollback."""
-        if rollbacks:
-            draw_and_log(trainer, f"{LOG_PREFIX}/run", "the figure of the rollbacks", lambda: self.draw(rollbacks))
 
 
 def _group_maxima(rows: Values, size: int) -> Values:

@@ -1,4 +1,8 @@
-"""Check the run at intervals during one fit, and decide what to do. All ranks take each decision together."""
+"""Check the run at intervals during one fit, and decide what to do. All ranks take each decision together.
+
+A "point" is a saved state to roll back to. A "probe" tries a point's weights on the coming batches. An "edit" is a
+change that the user's code makes to the weights between two updates, such as a reset or pruning.
+"""
 
 import math
 import time
@@ -18,7 +22,7 @@ from lightning_lrsched._lightning.run_length import batches_done
 from lightning_lrsched._lightning.trainer import adapter_for, takes_dataloader_iter
 from lightning_lrsched._optim.groups import GroupWatcher, get_parameters
 from lightning_lrsched._patches import Patches
-from lightning_lrsched._reporting import WarnOnce, print_info
+from lightning_lrsched._reporting import WarnOnce, draw_and_log, print_info
 from lightning_lrsched._snapshot.walk import NeverSaved
 from lightning_lrsched._torch_internals import allow_nan_in_bce, is_bce_of_nan
 from lightning_lrsched.guard.detector import (
@@ -155,7 +159,8 @@ class GuardRun:
     def _retake_points(self) -> None:
         """Retake the points after weights or optimizers were added. If a failure may have begun, use good weights."""
         self.check(check_weights=True)
-        good, may_be_failing, self._probe = self.points.latest, self._may_be_failing(), None
+        good, may_be_failing = self.points.latest, self._may_be_failing()
+        self._probe = None
         if good is None or not may_be_failing:
             self.points.start_over(self._weight_norm)
             return
@@ -244,7 +249,7 @@ class GuardRun:
         self.state.history = self.state.history.extended(history_rows(updates[split:]))
 
     def _count_spikes(self, updates: list[Update]) -> None:
-        for update in updates:  # a scaler's overflows are no spikes, and end once it has found its scale
+        for update in updates:  # a scaler's overflows do not count, since they end once it has found its scale
             is_dropped = update.is_spike and not math.isfinite(update.gradient_norm)
             self._dropped_in_a_row = self._dropped_in_a_row + 1 if is_dropped else 0
         if steps := [update.step for update in updates if update.is_spike]:
@@ -330,14 +335,14 @@ class GuardRun:
         advice = "Look for NaN in the data, and for a loss that divides by 0, or takes the root or logarithm of 0."
         if count >= WINDOW * (self._settings.max_rollbacks + 1):
             raise RuntimeError(f"The last {count} losses were not finite, though the weights are. {advice}")
-        self._warn(
-            "skips", f"The guard has skipped {WINDOW} updates in a row, whose gradients were not finite. {advice}"
-        )
+        skipped = f"The guard has skipped {WINDOW} updates in a row, whose gradients were not finite."
+        self._warn("skips", f"{skipped} {advice}")
         if self.points.latest is not None:
             self.points.latest.state.restore_scaler()  # each skip has halved its scale
 
     def _roll_back(self, failure: Failure, lower_lr: bool = True) -> None:
-        self._probe, self._since_rollback, self._dropped_in_a_row, self._was_edited = None, 0, 0, False
+        self._probe, self._was_edited = None, False
+        self._since_rollback = self._dropped_in_a_row = 0
         self._recovery.roll_back(failure, lower_lr)
         self._measure_health()
 
@@ -394,7 +399,9 @@ class GuardRun:
         self.points.drop_after(-math.inf)
         with suppress(RuntimeError):  # the device may be gone, and the user has to see the first error
             vars(self.state).update(vars(self.current_state()))
-        self._curve.log(self.trainer, self.state.rollbacks[self._earlier_rollbacks :])
+        if rollbacks := self.state.rollbacks[self._earlier_rollbacks :]:
+            draw = partial(self._curve.draw, rollbacks)
+            draw_and_log(self.trainer, f"{LOG_PREFIX}/run", "the figure of the rollbacks", draw)
         print_spikes(self.state.spike_steps[self._earlier_spikes :])
         if not has_failed:
             self.ranks.close()

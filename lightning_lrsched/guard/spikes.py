@@ -119,6 +119,7 @@ class BufferFilter:
         return name in _STATISTICS or (module, name) in self._trained
 
     def _present(self) -> dict[_BufferKey, Tensor]:
+        # A scripted module's `_buffers` has no `get`.
         found = {(module, name): dict(module._buffers.items()).get(name) for module, name in self._keys}
         return {key: buffer for key, buffer in found.items() if buffer is not None}
 

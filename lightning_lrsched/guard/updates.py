@@ -78,7 +78,7 @@ class UpdateRecorder:
     """Runs the spike filter before each optimizer step, and collects an `Update` for each update.
 
     Args:
-        is_active: Tells whether the guard is active, which it is not inside a range test.
+        is_active: Returns False inside a sandbox, where the optimizers' step hooks still run.
 
     Attributes:
         lr: The learning rate of the update under way.
@@ -211,9 +211,8 @@ class UpdateRecorder:
         updates = []
         for batches, step, lr, tensor in self._unread:
             norm, change, weight_norm, is_spike, is_edit, *losses = islice(values, len(tensor))
-            updates.append(
-                Update(batches, step, float(lr), norm, change, weight_norm, is_spike > 0, is_edit > 0, losses)
-            )
+            update = Update(batches, step, float(lr), norm, change, weight_norm, is_spike > 0, is_edit > 0, losses)
+            updates.append(update)
         return updates
 
     def pop_updates(self) -> list[Update]:
@@ -234,7 +233,7 @@ class UpdateRecorder:
 
 
 class LossSource:
-    """Finds a batch's loss: the monitored value, or what the step returns, or else what it backward_losses."""
+    """Finds a batch's loss: the monitored value, or else the step's result, or else what it called backward on."""
 
     def __init__(self, trainer: Trainer, monitor: str | None) -> None:
         self._trainer, self._monitor = trainer, monitor

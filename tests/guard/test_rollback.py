@@ -330,7 +330,7 @@ def test_never_more_than_three_states_and_none_after_the_fit(every, monkeypatch)
 
     def counted(state):
         save(state)
-        alive.add(state._rest)
+        alive.add(state._weights_and_optimizers)
         counts.append(len(alive))
 
     monkeypatch.setattr(TrainingState, "_save", counted)
