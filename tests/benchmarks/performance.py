@@ -42,7 +42,7 @@ class TimesItsTicks(LRScheduleCallback):
     def on_train_end(self, trainer, module):
         start = time.perf_counter()
         for _ in range(200):
-            self._run._advance()
+            self._run._request_update()
         microseconds = (time.perf_counter() - start) / 200 * 1e6
         print(f"A tick with {len(self.last_lr)} groups: {microseconds:.0f} microseconds")
         super().on_train_end(trainer, module)

@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from itertools import pairwise
 
-import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as sched
@@ -51,12 +51,19 @@ class Drawn:
         return fit(model, [callback, *callbacks], data, **options), callback
 
 
+def planned_tick(tick, knots):
+    """Interpolate between the (real, planned) knots. Past the last knot, the last slope goes on."""
+    pieces = [(start, end) for start, end in pairwise(knots) if end[0] > start[0]]
+    (x0, y0), (x1, y1) = next((piece for piece in pieces if tick <= piece[1][0]), pieces[-1])
+    return round(y0 + (tick - x0) * (y1 - y0) / (x1 - x0), 9)
+
+
 def expected_rates(runs):
     """The rate of each update by the manual's rules, from the `Drawn` that is in force in each epoch.
 
     Whenever the run turns out to have another size, the planned ticks that are left are spread over the real ones.
     """
-    first, rates, done, knots, warm_at = runs[0], [], 0, ([0], [0]), None
+    first, rates, done, knots, warm_at = runs[0], [], 0, [(0, 0), (1, 1)], None
 
     def ticks_in(batches):
         return batches if first.interval == "batch" else math.ceil(batches / first.window)
@@ -65,21 +72,20 @@ def expected_rates(runs):
         # Lightning drops a short last window unless `len` has announced it.
         trained = run.batches if run.claimed == run.batches else run.batches // run.window * run.window
         total = run.epochs * ticks_in(first.claimed)
-        rise, end = (
-            math.ceil(run.warmup * total),
-            done + (run.epochs - epoch) * ticks_in(trained if epoch else run.claimed),
-        )
+        rise = math.ceil(run.warmup * total)
+        end = done + (run.epochs - epoch) * ticks_in(trained if epoch else run.claimed)
         if epoch == 0 or run != runs[epoch - 1] or run.claimed != run.batches:
-            now = float(np.interp(done, *knots))
-            knots = [done, end], [now, total]
+            now = planned_tick(done, knots)
+            knots = [(done, now), (end, total)]
             if now < rise:
                 rest_of_rise = math.ceil(round((rise - now) * math.ceil(run.warmup * end) / rise, 9))
-                knots = [done, done + rest_of_rise, end], [now, rise, total]
+                knots.insert(1, (done + rest_of_rise, rise))
         for batch in range(0, trained, run.window):
-            position = round(float(np.interp(done + ticks_in(batch), *knots)), 9)
+            position = planned_tick(done + ticks_in(batch), knots)
             progress = (position - rise) / (total - rise)
             if run.interval == "epoch":
-                warm_at = epoch if warm_at is None and position >= rise else warm_at
+                if warm_at is None and planned_tick(done + ticks_in(batch) + 1, knots) >= rise:
+                    warm_at = epoch  # this update ends the warmup
                 lead = max(math.ceil(run.warmup * run.epochs), warm_at or 0)
                 progress = max(epoch - lead, 0) / (run.epochs - lead)
             fallen = run.end + (1 - run.end) * FORMULAS[run.curve](progress)
