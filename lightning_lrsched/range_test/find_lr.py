@@ -67,7 +67,7 @@ def find_lr(
     Args:
         model: A LightningModule, a plain module, or a Hugging Face model, which supplies its own loss.
         data: A dataset, a loader or a LightningDataModule. A LightningModule with a `train_dataloader` needs none.
-        val_data: A dataset or a loader, on which a `budget` criteria its trials. By default the module's own, if any.
+        val_data: A dataset or a loader, on which a `budget` judges its trials. By default the module's own, if any.
         optimizer: An optimizer, or a function of the parameters that makes one. By default a LightningModule's own,
             and otherwise AdamW.
         loss_fn: A function of (output, target) for a plain module. By default mean squared error for float targets,

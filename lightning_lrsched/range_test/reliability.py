@@ -30,7 +30,7 @@ _OPPONENTS = (
 _COLLAPSE = (
     "The loss goes on falling at rates far above those at which the model learns. That happens when a self-supervised"
     " net collapses, or when units die on unscaled targets. If the targets are unscaled, standardize them. Otherwise"
-    " criterion the trials by a score: `budget='100%', monitor='val_acc', monitor_mode='max'`."
+    " judge the trials by a score: `budget='100%', monitor='val_acc', monitor_mode='max'`."
 )
 
 
@@ -95,7 +95,7 @@ def explain_silent_callbacks(names: list[str]) -> str:
 
 
 def _larger_budget(run_length: int | None, cost: float) -> str | None:
-    """Return the smallest usual share of the run that buys a better found."""
+    """Return the smallest usual share of the run that buys a better suggestion."""
     least = max(_CLEARLY_MORE * cost, _USEFUL_BUDGET)
     return next((f"`budget='{share}%'`" for share in (25, 100) if share * (run_length or 0) / 100 >= least), None)
 
