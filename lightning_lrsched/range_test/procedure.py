@@ -24,9 +24,8 @@ from lightning_lrsched.range_test.report import ProgressDisplay, describe_best_s
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.rules import RULES
 from lightning_lrsched.range_test.runner import Runner, RunOutcome
-from lightning_lrsched.range_test.search import Search
+from lightning_lrsched.range_test.search import Search, SearchContext, Suggestion
 from lightning_lrsched.range_test.settings import Settings, check_monitor_mode
-from lightning_lrsched.range_test.suggestion import SearchContext, Suggestion
 from lightning_lrsched.range_test.sweep import Sweep
 from lightning_lrsched.range_test.trial_round import DEFAULT_TRIAL_STEPS
 from lightning_lrsched.range_test.trials import TrialRunner, TrialSchedule, choose_trial_schedule, has_no_decay

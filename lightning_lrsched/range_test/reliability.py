@@ -5,8 +5,8 @@ import math
 from torch.optim import Rprop
 
 from lightning_lrsched.range_test.runner import Runner
+from lightning_lrsched.range_test.search import SearchContext, Suggestion
 from lightning_lrsched.range_test.settings import Settings, check_monitor_mode
-from lightning_lrsched.range_test.suggestion import SearchContext, Suggestion
 from lightning_lrsched.range_test.trials import TrialRunner
 
 _CLEARLY_HIGHER = 1.5  # nearly the quarter decade between two trials

@@ -19,9 +19,8 @@ from lightning_lrsched.range_test.curve import DivergenceDetector
 from lightning_lrsched.range_test.report import ProgressDisplay
 from lightning_lrsched.range_test.result import Stage, Trial
 from lightning_lrsched.range_test.runner import Criterion, PointSpec, Runner, RunOutcome
-from lightning_lrsched.range_test.search import RoundPlan, Search, pays_for_two_rounds, short_round
+from lightning_lrsched.range_test.search import DEFAULT_TRIALS, RoundPlan, Search, SearchContext, short_round
 from lightning_lrsched.range_test.settings import MAX_TRIALS
-from lightning_lrsched.range_test.suggestion import SearchContext
 from lightning_lrsched.range_test.trial_round import DEFAULT_TRIAL_STEPS, TrialResult, last_quarter, trial_shape
 from lightning_lrsched.schedules.base import FALLS
 from lightning_lrsched.schedules.clocks import BatchSizes
@@ -92,7 +91,9 @@ class TrialRunner:
             extra_updates: The updates with which the sweep went past its planned end. The trials pay for them.
         """
         settings, left = self._settings, self._runner.left()
-        if schedule is None or (settings.trials is None and settings.trial_steps is None and pays_for_two_rounds(left)):
+        # A second round is worthwhile only if its trials are at least as long as those of the first round.
+        pays_for_two_rounds = left >= 2 * DEFAULT_TRIALS * DEFAULT_TRIAL_STEPS
+        if schedule is None or (settings.trials is None and settings.trial_steps is None and pays_for_two_rounds):
             if settings.trial_steps is None:
                 left = min(left, settings.max_trials * DEFAULT_TRIAL_STEPS - extra_updates)
             if context.run_length and search.suggestion:  # without one, a short run needs trials as much as a long run

@@ -7,8 +7,7 @@ import pytest
 
 from lightning_lrsched.range_test import rules
 from lightning_lrsched.range_test.curve import DivergenceDetector, Smoother, analyze_sweep
-from lightning_lrsched.range_test.search import Search
-from lightning_lrsched.range_test.suggestion import SearchContext, suggest_from_sweep
+from lightning_lrsched.range_test.search import Search, SearchContext, suggest_from_sweep
 from lightning_lrsched.range_test.trial_round import TrialResult
 from tests.helpers import FIXTURES
 from tests.range_test.test_sweep import Scripted, sweep

@@ -8,7 +8,7 @@ import torch
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
 from lightning_lrsched.range_test.curve import SweepAnalysis
-from lightning_lrsched.range_test.suggestion import SearchContext, suggest_from_trials
+from lightning_lrsched.range_test.search import SearchContext, suggest_from_trials
 from lightning_lrsched.range_test.trial_round import TrialResult, TrialRound
 from lightning_lrsched.range_test.trials import WeightMovement, relative_distances
 from tests.benchmarks.suggestion.optimizers import Lion, Muon

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import minimize
 
-from lightning_lrsched.range_test.suggestion import Corrections, Evidence, evidence_of, range_scale
+from lightning_lrsched.range_test.search import Corrections, Evidence, evidence_of, range_scale
 
 from . import replay
 from .grid import SEEDS, Truth, constant_rate_truth

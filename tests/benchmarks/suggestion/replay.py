@@ -9,9 +9,8 @@ from statistics import fmean
 
 from lightning_lrsched.range_test.curve import DivergenceDetector, analyze_sweep, sweep_rates
 from lightning_lrsched.range_test.procedure import has_fixed_steps, heavy_ball_momentum
-from lightning_lrsched.range_test.search import DEFAULT_TRIALS, RoundPlan, Search, short_round
+from lightning_lrsched.range_test.search import DEFAULT_TRIALS, RoundPlan, Search, SearchContext, short_round
 from lightning_lrsched.range_test.settings import MAX_TRIALS, Settings
-from lightning_lrsched.range_test.suggestion import SearchContext
 from lightning_lrsched.range_test.trial_round import TrialResult, last_quarter, trial_shape
 from lightning_lrsched.range_test.trials import WeightMovement, relative_distances
 
