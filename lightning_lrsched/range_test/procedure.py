@@ -16,14 +16,13 @@ from lightning_lrsched._lightning.trainer import get_optimizers
 from lightning_lrsched._optim.groups import MOMENTUM, require_momentum
 from lightning_lrsched._sandbox.sandbox import open_sandbox
 from lightning_lrsched.range_test.budget import BatchMeasurer, TimeBudget, size_of_coming_run, start_budget
-from lightning_lrsched.range_test.criterion import CriterionChooser
 from lightning_lrsched.range_test.curve import SweepAnalysis, finite_part, sweep_rates
 from lightning_lrsched.range_test.hyperparameters import LRSources, find_lr_sources
 from lightning_lrsched.range_test.reliability import assess_reliability, budget_advice
 from lightning_lrsched.range_test.report import ProgressDisplay, describe_best_so_far
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.rules import RULES
-from lightning_lrsched.range_test.runner import Runner, RunOutcome
+from lightning_lrsched.range_test.runner import Criterion, Runner, RunOutcome
 from lightning_lrsched.range_test.search import Search, SearchContext, Suggestion
 from lightning_lrsched.range_test.settings import Settings, check_monitor_mode
 from lightning_lrsched.range_test.sweep import Sweep
@@ -62,18 +61,19 @@ def run_test(
                 ranks.any()
                 # The ranks' loaders may differ in length.
                 lrs, run_length, budget.limit = ranks.first_value((lrs, run_length, budget.limit))
-                test = _RangeTest(Runner(sandbox, ranks, budget, settings, peaks), list(tested), print_line)
+                runner = Runner(sandbox, ranks, budget, settings, peaks)
+                test = _RangeTest(runner, list(tested), print_line)
                 updates_left = run_length and run_length - sandbox.adapter.step_tracker().completed
                 result = ranks.first_value(test.run(lrs, updates_left, per_batch))  # a user's rule may differ by rank
                 sources = LRSources()
                 if result.applied:
-                    test.runner.rewind()
+                    runner.rewind()
                     sources = ranks.first_value(find_lr_sources(trainer, list(tested)))
             ranks.any()
         except BaseException as error:
             ranks.report_error(Status.FAILED, error)
-            if test is not None and (found := test.suggestion) is not None:
-                print_line(describe_best_so_far(found.lr, found.good_range, len(test.trials.done)))
+            if test is not None:
+                test.print_best_so_far()
             if ranks.lost_cause is not None and isinstance(error, RuntimeError):
                 raise PeerError(cause=ranks.lost_cause) from error
             raise
@@ -84,29 +84,33 @@ def run_test(
 
 
 class _RangeTest:
-    """The part of a test that runs inside the sandbox."""
-
-    trials: TrialRunner
+    """Runs the sweep and the trials inside the sandbox, and builds the result."""
 
     def __init__(self, runner: Runner, indices: list[int], print_line: Callable[[str], None]) -> None:
-        self.runner, self._settings, self._indices, self._print = runner, runner.settings, indices, print_line
+        self._runner, self._settings, self._indices, self._print = runner, runner.settings, indices, print_line
         self._search: Search | None = None
         self._epoch = runner.trainer.current_epoch
 
-    @property
-    def suggestion(self) -> Suggestion | None:
-        return None if self._search is None else self._search.suggestion
-
-    def run(self, lrs: list[float], run_length: int | None, per_batch: BatchSizes) -> RangeTestResult:
-        runner, settings, trainer, first = self.runner, self._settings, self.runner.trainer, self.runner.tested[0]
-        trains_on, momentum = not settings.stop_after, max(map(heavy_ball_momentum, runner.tested))
-        lacks_decay = runner.ranks.first_value(trains_on and has_no_decay(trainer, first, per_batch))
+    def run(self, lrs: list[float], run_length: int | None, batch_sizes: BatchSizes) -> RangeTestResult:
+        runner, settings = self._runner, self._settings
+        trainer, optimizer, trains_afterwards = runner.trainer, runner.tested[0], not settings.stop_after
+        momentum = max(map(heavy_ball_momentum, runner.tested))  # read before the sweep writes its own
+        lacks_decay = runner.ranks.first_value(trains_afterwards and has_no_decay(trainer, optimizer, batch_sizes))
         schedule: TrialSchedule | None = None
         if settings.budget is not None and settings.searches:
-            schedule = runner.ranks.first_value(choose_trial_schedule(trainer, first, per_batch, trains_on))
-        criteria = CriterionChooser(runner)
-        with closing(self._start_display(len(lrs), criteria, schedule)) as display:
-            sweep, self.trials = Sweep(runner, lrs, criteria.quick), TrialRunner(runner, criteria, display)
+            schedule = choose_trial_schedule(trainer, optimizer, batch_sizes, trains_afterwards)
+            schedule = runner.ranks.first_value(schedule)
+            if settings.val_batches and not settings.validates:
+                runner.rewind()
+                runner.validation.probe(runner.left())
+        if runner.validation.is_usable:  # `monitor` then names a validation metric, which judges only the long trials
+            criterion = Criterion()
+        else:
+            criterion = Criterion(settings.monitor, settings.sign, settings.val_batches if settings.validates else 0)
+
+        with closing(self._start_display(len(lrs), criterion, schedule)) as display:
+            sweep = Sweep(runner, lrs, criterion)
+            self._trials = TrialRunner(runner, criterion, display)
             sweep.run(display)
             context = SearchContext(
                 sweep.analyze(sweep.outcome.diverged),
@@ -117,22 +121,25 @@ class _RangeTest:
                 has_fixed_steps=any(map(has_fixed_steps, runner.tested)),
                 lacks_decay=lacks_decay,
             )
-            self._search = Search(context)
-            may_learn = self.suggestion or (context.sweep.may_hide_a_fall and not self._has_wrong_mode(sweep))
+            self._search = search = Search(context)
+            may_learn = search.suggestion or (context.sweep.may_hide_a_fall and not self._has_wrong_mode(sweep))
             if settings.searches and may_learn:
-                self.trials.run(self._search, context, schedule, sweep.extra_updates)
-        return self._result(sweep, context, criteria.name(sweep.criterion))
+                self._trials.run(search, context, schedule, sweep.extra_updates)
+        return self._result(sweep, context, search.suggestion)
 
-    def _start_display(
-        self, points: int, criteria: CriterionChooser, schedule: TrialSchedule | None
-    ) -> ProgressDisplay:
+    def print_best_so_far(self) -> None:
+        if self._search is not None and (auto := self._search.suggestion) is not None:
+            self._print(describe_best_so_far(auto.lr, auto.good_range, len(self._trials.done)))
+
+    def _start_display(self, points: int, criterion: Criterion, schedule: TrialSchedule | None) -> ProgressDisplay:
         """Return the progress bar. With a budget, first print what the budget is going to be spent on."""
-        runner, settings, budget = self.runner, self._settings, self.runner.budget
+        runner, settings, budget = self._runner, self._settings, self._runner.budget
         if settings.budget is None:
-            for_trials = settings.max_trials * (settings.trial_steps or DEFAULT_TRIAL_STEPS) * settings.searches
-            total = points * settings.updates_per_point + for_trials
+            total = points * settings.updates_per_point
+            if settings.searches:
+                total += settings.max_trials * (settings.trial_steps or DEFAULT_TRIAL_STEPS)
             return ProgressDisplay(runner.trainer, total, "updates", lambda: budget.updates)
-        judged_by = criteria.name(criteria.quick, criteria.validates_long_trials)
+        judged_by = runner.validation.name if runner.validation.is_usable else runner.name_of(criterion)
         if runner.validation.problem and settings.monitor is None:
             judged_by += f", because {runner.validation.problem}"
         trials = f", then trials as long as the rest pays for, with {schedule.name}," if schedule else ""
@@ -142,25 +149,26 @@ class _RangeTest:
     def _has_wrong_mode(self, sweep: Sweep) -> bool:
         return sweep.criterion.monitor is not None and check_monitor_mode(self._settings) is not None
 
-    def _result(self, sweep: Sweep, context: SearchContext, judged_by: str) -> RangeTestResult:
-        settings, found, budget, sign = self._settings, self.suggestion, self.runner.budget, sweep.criterion.sign
+    def _result(self, sweep: Sweep, context: SearchContext, auto: Suggestion | None) -> RangeTestResult:
+        """Build the result. `auto` is the suggestion of `method="auto"`, which is computed under every method."""
+        settings, budget, sign = self._settings, self._runner.budget, sweep.criterion.sign
         smoothed = list(map(settings.smoother().add, sweep.losses))
         curve = sweep.lrs[sweep.kept], smoothed[sweep.kept]
-        rules = {"auto": found and found.lr, **{name: rule(*curve) for name, rule in RULES.items()}}
+        rules = {"auto": auto.lr if auto else None, **{name: rule(*curve) for name, rule in RULES.items()}}
         method = settings.method if isinstance(settings.method, str) else describe(settings.method)
         if callable(settings.method):
             rules[method] = _call_rule(settings.method, *curve)
-        lr = rules[method] if found or callable(settings.method) else None
-        lr = self.runner.ranks.first_value([lr])[0]  # all ranks have to take the same branch below
+        lr = rules[method] if auto or callable(settings.method) else None
+        lr = self._runner.ranks.all_gather(lr)[0]  # all ranks have to take the same branch below
         warning: str | None
         if lr is None:
-            warning, reliable = self._explain_no_suggestion(sweep, context.sweep, method), False
+            warning, reliable = self._explain_no_suggestion(sweep, context.sweep, method, auto), False
         else:
-            warning, reliable = assess_reliability(self.runner, self.trials, context, found, lr)
-        trial_length = found.updates if found else 0
+            warning, reliable = assess_reliability(self._runner, self._trials, context, auto, lr)
+        trial_length = auto.updates if auto else 0
         return RangeTestResult(
             suggestion=lr,
-            good_range=found.good_range if found and lr else None,
+            good_range=auto.good_range if auto and lr else None,
             stop_reason=_stop_reason(sweep.outcome),
             error=sweep.outcome.error,
             warning=warning,
@@ -169,24 +177,26 @@ class _RangeTest:
             losses=[sign * loss for loss in sweep.losses],
             smoothed=[sign * loss for loss in smoothed],
             rules=rules,
-            trials=self.trials.done,
+            trials=self._trials.done,
             updates=budget.updates,
             epoch=self._epoch,
             optimizer_idx=self._indices if len(self._indices) > 1 else self._indices[0],
-            judged_by=judged_by,
+            judged_by=self._runner.name_of(sweep.criterion),
             monitor_mode="min" if sign > 0 else "max",
-            stages=tuple(self.trials.stages),
+            stages=tuple(self._trials.stages),
             cost=round(budget.cost, 6),
             extrapolation=max(context.run_length / trial_length, 1.0) if context.run_length and trial_length else None,
-            advice=budget_advice(found, context, settings, budget.cost) if found and not warning else None,
+            advice=budget_advice(auto, context, settings, budget.cost) if auto and not warning else None,
             configured_lr=context.configured_lr,
             reliable=reliable,
             applied=settings.applies(lr, reliable),
         )
 
-    def _explain_no_suggestion(self, sweep: Sweep, analysis: SweepAnalysis, method: str) -> str:
+    def _explain_no_suggestion(
+        self, sweep: Sweep, analysis: SweepAnalysis, method: str, auto: Suggestion | None
+    ) -> str:
         why, monitor = analysis.problem, sweep.criterion.monitor
-        if self.suggestion:
+        if auto:
             why = f"`{method}` has no answer on this curve. Try `method='auto'`."
         elif self._has_wrong_mode(sweep):
             why = check_monitor_mode(self._settings)

@@ -60,7 +60,6 @@ class RunOutcome:
     """One loss for each point that was reached. If the module's own error ended the run, the last loss is NaN."""
 
     losses: list[float] = field(default_factory=list)
-    updates: int = 0
     diverged: bool = False
     is_cut_short: bool = False
     error: str | None = None
@@ -81,39 +80,10 @@ class _BatchIterator(Iterator[tuple[Any, int, int]]):
         return self.batch, index, 0
 
 
-class _Listener(PortableCallback):
-    """The only callback that gets all hooks during the test."""
-
-    def __init__(self, runner: "Runner") -> None:
-        self.runner = runner
-
-    @override
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
-        self.runner.ranks.any()
-        self.runner.counter.on_before_backward()
-        self.runner.feedback.before_backward()
-
-    @override
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        self.runner.write_lrs()  # again, in case the step has written its own
-        self.runner.counter.on_before_optimizer_step(optimizer)
-        self.runner.feedback.before_optimizer_step(optimizer)
-
-    @override
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self.runner.validation.before_batch(batch)
-
-    @override
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self.runner.validation.after_batch(outputs, batch)
-
-
-class Runner:
+class Runner(PortableCallback):
     """Makes updates through the user's own `training_step`, with the Trainer's precision, clipping and strategy.
+
+    During the test it is the only callback that gets all its hooks.
 
     Args:
         peaks: Each tested optimizer, with the peak rate that the run would give each of its groups.
@@ -134,7 +104,7 @@ class Runner:
         self.tested, self._adapter, self._steps = list(peaks), sandbox.adapter, sandbox.adapter.step_tracker()
         self._total_norm = TotalNorm(trainer.strategy.root_device)
         self._total_norm.exclude_nonfinite(self._weight_norms())
-        self.validation = Validation(sandbox, ranks, budget, settings.monitor, sandbox.batch_size)
+        self.validation = Validation(sandbox, ranks, budget, settings)
         others = [other for other in self._adapter.optimizers if other not in peaks]
         self._others = [(other, base_lrs(other)) for other in others if has_lr(other)]
         self.has_other_optimizers = bool(others)
@@ -152,7 +122,31 @@ class Runner:
         by_hand = not trainer.lightning_module.automatic_optimization
         self._max_idle = max(epoch or 0, _MAX_IDLE_BY_HAND) if by_hand else _MAX_IDLE_WINDOWS * self._window
 
-    def write_lrs(self) -> None:
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self.ranks.any()
+        self.counter.on_before_backward()
+        self.feedback.before_backward()
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._write_lrs()  # again, in case the step has written its own
+        self.counter.on_before_optimizer_step(optimizer)
+        self.feedback.before_optimizer_step(optimizer)
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self.validation.before_batch(batch)
+
+    @override
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self.validation.after_batch(outputs, batch)
+
+    def _write_lrs(self) -> None:
         """Give the tested groups the point's rate, at their ratios, and other optimizers their configured rates."""
         for optimizer, ratios in self._ratios.items():
             LR.write(optimizer, [self._lr * ratio for ratio in ratios])
@@ -175,11 +169,15 @@ class Runner:
         """Return the updates that the budget has left, on the rank with the fewest."""
         return math.inf if self.budget.limit == math.inf else float(min(self.ranks.all_gather(self.budget.left())))
 
+    def name_of(self, criterion: Criterion) -> str:
+        """Return the criterion's name for the reports."""
+        return self.validation.name if criterion.val_batches else criterion.monitor or "training loss"
+
     def rewind(self) -> None:
         """Go back to the snapshot."""
-        self.sandbox.rewind(_Listener(self), self._kept_callbacks)
+        self.sandbox.rewind(self, self._kept_callbacks)
         set_optimizer_mode(self.trainer, "train")
-        self.validation.on_restore()
+        self.validation.reset_loop()
 
     def run(
         self,
@@ -221,7 +219,6 @@ class Runner:
                 if divergence.add(loss):
                     outcome.diverged = True
                     break
-        outcome.updates = self.counter.count
         return outcome
 
     def _train(self, iterator: _BatchIterator, point: PointSpec, criterion: Criterion) -> float:
@@ -277,19 +274,19 @@ class Runner:
             raise from_package_of(trainer, "utilities.exceptions.SIGTERMException")
         index = self._index % self._period if self._period else self._index
         self._index += 1
-        self.write_lrs()
+        self._write_lrs()
         if takes_dataloader_iter(trainer):
-            with self.feedback.training():
+            with self.feedback.phase("step"):
                 outputs = train_on_batch(trainer, iterator.batch, index, iterator)
             weight = batch_size(iterator.batch)
             self.budget.note_batch(iterator.batch)
         else:
-            with self.feedback.fetching():
+            with self.feedback.phase("fetch"):
                 batch = next(iterator)[0]
             batch = _to_device(trainer, batch)
             weight = batch_size(batch)
             self.budget.note_batch(batch)
-            with self.feedback.training():
+            with self.feedback.phase("step"):
                 outputs = train_on_batch(trainer, batch, index, None)
         if criterion.monitor is not None and not criterion.val_batches:
             loss = _take_logged(trainer, criterion.monitor)

@@ -14,7 +14,6 @@ from lightning_lrsched._lightning.imports import Trainer
 from lightning_lrsched._lightning.schedulers import find_schedulers, upcoming_shape
 from lightning_lrsched._lightning.trainer import get_optimizers
 from lightning_lrsched._torch_internals import local_shard
-from lightning_lrsched.range_test.criterion import CriterionChooser
 from lightning_lrsched.range_test.curve import DivergenceDetector
 from lightning_lrsched.range_test.report import ProgressDisplay
 from lightning_lrsched.range_test.result import Stage, Trial
@@ -77,8 +76,9 @@ class TrialRunner:
         stages: The length and the judged value of each round.
     """
 
-    def __init__(self, runner: Runner, criteria: CriterionChooser, display: ProgressDisplay) -> None:
-        self._runner, self._settings, self._criteria, self._display = runner, runner.settings, criteria, display
+    def __init__(self, runner: Runner, sweep_criterion: Criterion, display: ProgressDisplay) -> None:
+        self._runner, self._settings, self._display = runner, runner.settings, display
+        self._sweep_criterion = sweep_criterion
         self._movement = WeightMovement(runner.tested_weights)
         self.done: list[Trial] = []
         self.stages: list[Stage] = []
@@ -99,12 +99,14 @@ class TrialRunner:
             if context.run_length and search.suggestion:  # without one, a short run needs trials as much as a long run
                 left = min(left, context.run_length / 2)
             plan = short_round(settings.max_trials, settings.trial_steps, left)
-            self._run_round(search, plan, self._criteria.quick, _short_trial_updates)
+            self._run_round(search, plan, self._sweep_criterion, _short_trial_updates)
         if schedule is not None:
             self._run_long_round(search, context, schedule)
 
     def _run_long_round(self, search: Search, context: SearchContext, schedule: TrialSchedule) -> None:
-        runner, settings, criterion = self._runner, self._settings, self._criteria.for_long_trials()
+        runner, settings, criterion = self._runner, self._settings, self._sweep_criterion
+        if runner.validation.is_usable:
+            criterion = Criterion(settings.monitor, settings.sign, runner.validation.affordable_batches(runner.left()))
         untrained, overhead = context.sweep.start, 0.0
         if criterion.val_batches:
             before = runner.budget.used
@@ -113,7 +115,7 @@ class TrialRunner:
                 return
             overhead = max(runner.ranks.all_gather((runner.budget.used - before) / runner.budget.pace))
             if outcome.diverged:  # the untrained model has no finite value
-                criterion, overhead = self._criteria.quick, overhead * settings.validates
+                criterion, overhead = self._sweep_criterion, overhead * settings.validates
             else:
                 untrained = outcome.losses[0]
         length = settings.trial_steps or search.long_trial_length(settings.trials, runner.left(), overhead)
@@ -136,7 +138,7 @@ class TrialRunner:
             count += 1
         if count:
             mode = "min" if criterion.sign > 0 else "max"
-            self.stages.append(Stage(count, plan.length, self._criteria.name(criterion), mode))
+            self.stages.append(Stage(count, plan.length, self._runner.name_of(criterion), mode))
 
     def _run_trial(self, lr: float, updates: _Updates, criterion: Criterion) -> TrialResult | None:
         """Return None if the budget has ended the trial."""
@@ -149,7 +151,7 @@ class TrialRunner:
         if criterion.val_batches and not outcome.diverged:
             losses = losses[-1:] if self._settings.validates else losses[:-1]
         norms = self._runner.ranks.all_gather(self._movement.norms())
-        self.done.append(Trial(lr, criterion.sign * loss, outcome.updates))
+        self.done.append(Trial(lr, criterion.sign * loss, self._runner.counter.count))
         return TrialResult(
             lr, len(updates), loss, losses, *relative_distances(norms, [rate / lr for rate, _ in updates])
         )

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -10,69 +11,130 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
-from lightning_lrsched._lightning.distributed import RankGroup
-from lightning_lrsched._lightning.imports import Trainer, from_package_of
+from lightning_lrsched._lightning.distributed import PeerError, RankGroup, Status
+from lightning_lrsched._lightning.imports import Trainer, from_package_of, rank_zero_warn
 from lightning_lrsched._lightning.trainer import is_logged_in_validation
 from lightning_lrsched._lightning.usage import batch_size
 from lightning_lrsched._patches import Patches
 from lightning_lrsched._sandbox.replay import can_rewind, replace_loaders
 from lightning_lrsched._sandbox.sandbox import Sandbox
 from lightning_lrsched.range_test.budget import FORWARD_SHARE, Budget, BudgetSpent
-from lightning_lrsched.range_test.settings import names_a_score
+from lightning_lrsched.range_test.settings import Settings, names_a_score
 
 _PLAIN_LOSS = re.compile(r"val(id(ation)?)?[\W_]loss|loss[\W_]val(id(ation)?)?|loss", re.IGNORECASE)
+_MAX_SHARE_OF_ONE_VALIDATION = 0.05  # of the budget
+_TOO_COSTLY = f"one validation would take over {_MAX_SHARE_OF_ONE_VALIDATION:.0%} of the budget"
+_SHARE_OF_ALL_VALIDATIONS = 0.12  # of the budget that is left for the long trials
+_PLANNED_VALIDATIONS = 6  # for the untrained model and five trials
 
 
-class NoValueError(ValueError):
-    """Validation has given nothing to judge by."""
+class _NoValueError(ValueError):
+    """Validation has neither returned nor logged a value to compare rates by."""
 
 
 class Validation:
     """Runs the module's own `validation_step`.
 
     Attributes:
-        key: The logged name that is read, or None for what the step returns.
-        max_batch_cost: The most updates that one batch may count as. While it is finite, the ranks vote on each batch.
-        used_by_batches: What the validation steps have used of the budget, in its unit.
-        logged: The names that the last validation has logged.
-        problem: Why validation cannot judge the trials of a budget, if that was found.
+        is_usable: Whether `probe` has found that validation can judge the trials of a budget.
+        problem: The reason, if `probe` has found that validation cannot judge them.
     """
 
-    def __init__(
-        self, sandbox: Sandbox, ranks: RankGroup, budget: Budget, monitor: str | None, training_rows: int
-    ) -> None:
-        self._sandbox, self._ranks, self._budget = sandbox, ranks, budget
-        self._monitor, self._training_rows = monitor, training_rows
-        self._returned: list[tuple[torch.Tensor, int]] = []
-        self.key, self.max_batch_cost = monitor, math.inf
-        self.used_by_batches = self._used_before = 0.0
-        self.logged: list[str] = []
+    def __init__(self, sandbox: Sandbox, ranks: RankGroup, budget: Budget, settings: Settings) -> None:
+        self._sandbox, self._ranks, self._budget, self._settings = sandbox, ranks, budget, settings
+        self.is_usable = False
         self.problem: str | None = None
+        self._key = settings.monitor  # the logged name to read, or None for what the step returns
+        self._has_chosen_key = settings.monitor is not None
+        self._returned: list[tuple[torch.Tensor, int]] = []  # each batch's loss and size
+        self._logged_names: list[str] = []
         self._shuffled: list[Any] = []
-        self._has_chosen = monitor is not None
+        self._available_batches = 0.0
+        self._max_batch_cost = math.inf  # in updates, and finite only during the probe
+        self._used_before_batch = self._used_by_last_batches = self._used_per_batch = 0.0  # in the budget's unit
 
-    def on_restore(self) -> None:
+    @property
+    def name(self) -> str:
+        """The name of the measured value, for the reports."""
+        return self._key or "validation loss"
+
+    def reset_loop(self) -> None:
         self._loop = _ValidationLoop(self._sandbox.patches, self._sandbox.trainer)
 
-    def available_batches(self) -> float:
-        """Return the longest loader's batches, or 0 if the run would find a validation stream used up."""
-        loaders = self._loop.loaders()
-        return max((count for _, count in loaders), default=0) if all(can_rewind(each) for each, _ in loaders) else 0
+    def probe(self, updates_left: float) -> None:
+        """Validate on one batch, to learn whether that gives a value and what it costs."""
+        self.problem = self._find_problem(updates_left)
+        self.is_usable = self.problem is None
+
+    def _find_problem(self, updates_left: float) -> str | None:
+        settings, budget, loaders = self._settings, self._budget, self._loop.loaders()
+        # The real run would find a stream used up if the test read from it.
+        are_rewindable = all(can_rewind(loader) for loader, _ in loaders)
+        longest = max((batches for _, batches in loaders), default=0) if are_rewindable else 0
+        self._available_batches = min(self._ranks.all_gather(longest))
+        if not self._available_batches:
+            return "there is no validation loader that can be read twice"
+        self.reset_loop()
+        # A value that the user has named is measured at any price.
+        max_share = _MAX_SHARE_OF_ONE_VALIDATION if settings.monitor is None else math.inf
+        used_before = budget.used
+        self._max_batch_cost = min(max_share * updates_left, sys.float_info.max)
+        problem = self._try_one_batch()
+        self._max_batch_cost = math.inf
+        if problem is not None:
+            self._sandbox.note_interruption()
+            return problem
+        self._used_per_batch, used = self._used_by_last_batches, budget.used - used_before
+        batches = 1 if settings.is_default("val_batches") else min(settings.val_batches, self._available_batches)
+        if self._ranks.any(used + (batches - 1) * self._used_per_batch > max_share * budget.limit):
+            return _TOO_COSTLY
+        budget.expect(used - self._used_per_batch)
+        return None
+
+    def _try_one_batch(self) -> str | None:
+        try:
+            return "the validation value is infinite" if math.isinf(self.measure(1)) else None
+        except _NoValueError:
+            wanted = repr(self._settings.monitor) if self._settings.monitor else "a loss"
+            return f"validation logs {self._logged_names}, and not {wanted}"
+        except BudgetSpent:
+            return _TOO_COSTLY
+        except Exception as error:  # the run's own validation may still work, with all its batches and callbacks
+            if isinstance(error, PeerError):
+                status, text = error.status, None
+            else:
+                status, text = self._ranks.report_error(Status.DIVERGED, error), f"{type(error).__name__}: {error}"
+            if status is Status.FAILED:
+                raise
+            text = self._ranks.first_value(text)
+        rank_zero_warn(
+            f"The range test cannot judge its trials on validation data. On one batch, with callbacks silent,"
+            f" validation raised {text}. Set `val_batches=0` to leave validation out."
+        )
+        return "validation has raised an error"
+
+    def affordable_batches(self, updates_left: float) -> int:
+        """Return the number of batches on which each long trial is validated."""
+        batches: float = self._settings.val_batches
+        if self._settings.is_default("val_batches"):
+            batch_cost = max(self._ranks.all_gather(self._used_per_batch / self._budget.pace))
+            batches = _SHARE_OF_ALL_VALIDATIONS * updates_left / _PLANNED_VALIDATIONS / max(batch_cost, 1e-9)
+        return max(math.floor(min(batches, self._available_batches)), 1)
 
     def before_batch(self, batch: Any) -> None:
         """Charge the batch to the budget, or raise `BudgetSpent`."""
-        cost = FORWARD_SHARE * (1 if batch is None else batch_size(batch) / self._training_rows)
-        is_over = cost > self.max_batch_cost or not self._budget.has_room(cost)
+        cost = FORWARD_SHARE * (1 if batch is None else batch_size(batch) / self._sandbox.batch_size)
+        is_over = cost > self._max_batch_cost or not self._budget.has_room(cost)
         # The ranks' loaders may differ in length, so they cannot meet at every batch of a long validation.
-        if (self._sandbox.trainer.world_size == 1 or self.max_batch_cost < math.inf) and self._ranks.any(is_over):
+        if (self._sandbox.trainer.world_size == 1 or self._max_batch_cost < math.inf) and self._ranks.any(is_over):
             raise BudgetSpent
-        self._used_before = self._budget.used
+        self._used_before_batch = self._budget.used
         self._budget.note_validation(cost)
 
     def after_batch(self, outputs: Any, batch: Any) -> None:
         """Keep the loss that the step has returned."""
         self._budget.note_validated()
-        self.used_by_batches += self._budget.used - self._used_before
+        self._used_by_last_batches += self._budget.used - self._used_before_batch
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             self._returned.append((loss.detach().reshape(()).clone(), batch_size(batch)))
@@ -81,19 +143,20 @@ class Validation:
         """Return the value on the same `batches` of each loader every time, averaged over the ranks."""
         trainer = self._sandbox.trainer
         self._returned.clear()
+        self._used_by_last_batches = 0.0
         self._loop.run(batches, lambda loaders: self._sampled_loaders(loaders, batches))
         self._budget.note_validated()
         logged = {key: each for key, each in trainer.callback_metrics.items() if is_logged_in_validation(trainer, key)}
-        self.logged = sorted(logged)
-        if not self._has_chosen:
+        self._logged_names = sorted(logged)
+        if not self._has_chosen_key:
             if _is_a_logged_score(self._returned, logged):
                 self._returned.clear()
-            self.key, self._has_chosen = _name_of_the_loss(list(logged), bool(self._returned)), True
-        found = self._returned if self.key is None else [(logged[self.key], 1)] if self.key in logged else []
+            self._key, self._has_chosen_key = _name_of_the_loss(list(logged), bool(self._returned)), True
+        found = self._returned if self._key is None else [(logged[self._key], 1)] if self._key in logged else []
         if self._ranks.any(not found):
-            raise NoValueError(
+            raise _NoValueError(
                 f"`loss_source='validation'` needs a validation loader, and a `validation_step` that returns its loss"
-                f" or logs {self._monitor or 'val_loss'!r}. The logged metrics are {sorted(trainer.callback_metrics)}:"
+                f" or logs {self._settings.monitor or 'val_loss'!r}. The logged metrics are {sorted(trainer.callback_metrics)}:"
                 " name one with `monitor=`."
             )
         return self._ranks.mean(torch.stack([value for value, _ in found]).tolist(), [rows for _, rows in found])
