@@ -36,24 +36,21 @@ def repeat_hint(
     config = vars(savers[0])["config"].as_dict()
     listed = config.get("trainer", {}).get("callbacks") or []
     listed = listed if isinstance(listed, list) else [listed]
-    kept = copy.deepcopy(
-        [entry for entry in listed if not _is_callback(entry, type(test).__name__, test.optimizer_idx)]
-    )
-    flags: dict[str, Any] = {
-        key: None for key, entry in config.items() if _is_callback(entry, type(test).__name__, test.optimizer_idx)
-    }
+    test_class, optimizer_idx = type(test).__name__, test.optimizer_idx
+    kept = copy.deepcopy([entry for entry in listed if not _is_callback(entry, test_class, optimizer_idx)])
+    flags: dict[str, Any] = {key: None for key in config if _is_callback(config[key], test_class, optimizer_idx)}
     rates = {} if module_factor is None else _rate_flags(config, names, module_factor)
-    for entry in kept:
-        if _is_callback(entry, "LRScheduleCallback", test.optimizer_idx) and (
-            entry["init_args"].get("lr") or not rates
-        ):
-            entry["init_args"]["lr"] = round_lr(base)
-            break
+
+    def schedule_needs_lr(entry: Any) -> bool:
+        # A schedule needs the rate if its own `lr` overrides the module's, or if no other flag sets the rate.
+        is_schedule = _is_callback(entry, "LRScheduleCallback", optimizer_idx)
+        return is_schedule and bool(entry["init_args"].get("lr") or not rates)
+
+    if schedule := next(filter(schedule_needs_lr, kept), None):
+        schedule["init_args"]["lr"] = round_lr(base)
     else:
-        for key, entry in config.items():
-            if _is_callback(entry, "LRScheduleCallback", test.optimizer_idx) and (
-                entry["init_args"].get("lr") or not rates
-            ):
+        for key in config:
+            if schedule_needs_lr(config[key]):
                 rates[f"{key}.lr"] = round_lr(base)
         if not rates:
             return None

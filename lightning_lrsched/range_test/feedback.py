@@ -4,7 +4,7 @@ The loss of such a job does not measure its progress, so no loss curve can show 
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -16,7 +16,9 @@ from lightning_lrsched._patches import Patches
 from lightning_lrsched._torch_internals import local_shard
 
 _FIRST_STEPS = 10  # enough for each of several optimizers to have had its turn
-_ALIKE = 0.9  # a cosine similarity
+_MIN_COSINE_OF_COPIES = 0.9
+
+FULL_RUNS_ADVICE = "Only full runs at a few rates, compared by the task's own score, can settle it."
 
 
 class FeedbackDetector:
@@ -24,14 +26,13 @@ class FeedbackDetector:
 
     Attributes:
         loader_runs_the_network: Whether a trainable layer was called while a batch was fetched.
-        target_network: The name of a part that is called but not trained, and is a copy of a trained part.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._phase: Literal["fetch", "step"] | None = None
         self.loader_runs_the_network = False
-        self.target_network: str | None = None
+        self._target_network: str | None = None
         self._called: set[nn.Module] = set()
         self._first_layer: nn.Module | None = None
         self._input_sums: list[list[torch.Tensor | None]] = []  # the first layer's calls in each batch of this run
@@ -49,17 +50,11 @@ class FeedbackDetector:
             if list(layer.parameters(recurse=False)) and not isinstance(layer, torch.jit.ScriptModule):
                 patches.callback(layer.register_forward_pre_hook(lambda *call: self._on_call(*call)).remove)
 
-    def fetching(self) -> AbstractContextManager[None]:
-        """Return the context in which a batch is fetched."""
-        return self._in_phase("fetch")
-
-    def training(self) -> AbstractContextManager[None]:
-        """Return the context in which a batch is trained on."""
-        self._input_sums.append([])
-        return self._in_phase("step")
-
     @contextmanager
-    def _in_phase(self, phase: Literal["fetch", "step"]) -> Iterator[None]:
+    def phase(self, phase: Literal["fetch", "step"]) -> Iterator[None]:
+        """Mark the code that fetches a batch, or that trains on it."""
+        if phase == "step":
+            self._input_sums.append([])
         self._phase = phase
         try:
             yield
@@ -93,11 +88,14 @@ class FeedbackDetector:
             return
         if self._optimizers_by_loss:
             self._optimizers_by_loss[-1].add(id(optimizer))
-        self._trained |= {layer for layer in self._called if any(map(_has_a_gradient, layer.parameters(recurse=False)))}
+        for layer in self._called:
+            if any(weight.grad is not None for weight in layer.parameters(recurse=False)):
+                self._trained.add(layer)
         if self._steps == _FIRST_STEPS:
-            self.target_network = self._find_target_network()
+            self._target_network = self._find_target_network()
 
     def _find_target_network(self) -> str | None:
+        """Return the name of a submodule that is called but not trained, and is a copy of a trained submodule."""
         trained: dict[tuple[torch.Size, ...], nn.Module] = {}
         frozen = []
         for name, part in self._module.named_modules():
@@ -110,9 +108,8 @@ class FeedbackDetector:
         alike = [(name, part, trained[shapes]) for name, part, shapes in frozen if shapes in trained]
         return next((name for name, *pair in alike if "target" in name.lower() or _are_copies(*pair)), None)
 
-    @property
-    def has_opponents(self) -> bool:
-        """Whether two optimizers step on different losses, as those of a GAN do."""
+    def _has_opposed_losses(self) -> bool:
+        """Return whether two optimizers step on different losses, as those of a GAN do."""
         stepped = list(filter(None, self._optimizers_by_loss))
         return any(one.isdisjoint(other) for one in stepped for other in stepped)
 
@@ -122,27 +119,41 @@ class FeedbackDetector:
         sums = [None if first is None else first.item() for first in firsts]
         self._trials.append([f"{total} {len(calls)}" for total, calls in zip(sums, self._input_sums, strict=True)])
 
-    @property
-    def inputs_depend_on_the_weights(self) -> bool:
-        """Whether two trials began with the same inputs and later had others, though all else was the same."""
+    def _inputs_depend_on_the_weights(self) -> bool:
+        """Return whether two trials began with the same inputs and later had different ones, from the same loader."""
         first, *others = self._trials or [[]]
         # A trial's last batch may have ended in an error.
         pairs = [list(zip(first[:-1], other[:-1], strict=False)) for other in others if other[:1] == first[:1]]
         return any(one != other for batches in pairs for one, other in batches)
+
+    def explain(self) -> str | None:
+        """Return a warning if this rank has seen that the network makes its own data or targets."""
+        if self._target_network:
+            return (
+                f"The training step calls `{self._target_network}`, a frozen copy of the network, as DQN and BYOL do to"
+                f" get their targets. A lower loss against such a copy does not mean a better rate. {FULL_RUNS_ADVICE}"
+            )
+        if self._has_opposed_losses():
+            return (
+                "The optimizers step on different losses, as those of a GAN do, so a lower loss for one of them does"
+                f" not mean a better rate. {FULL_RUNS_ADVICE}"
+            )
+        if self._inputs_depend_on_the_weights():
+            return (
+                "The network's inputs depend on its weights, as in reinforcement learning, so a lower loss does not"
+                f" mean a better rate. {FULL_RUNS_ADVICE}"
+            )
+        return None
 
 
 def _is_trainable(layer: nn.Module) -> bool:
     return any(weight.requires_grad for weight in layer.parameters(recurse=False))
 
 
-def _has_a_gradient(weight: nn.Parameter) -> bool:
-    return weight.grad is not None
-
-
 def _are_copies(one: nn.Module, other: nn.Module) -> bool:
     """Compare their largest weights. A target network lags behind, so they need only point the same way."""
     first, second = (local_shard(max(part.parameters(), key=torch.numel).detach()).flatten() for part in (one, other))
-    return float(torch.cosine_similarity(first.float(), second.float().to(first.device), dim=0)) > _ALIKE
+    return float(torch.cosine_similarity(first.float(), second.float().to(first.device), dim=0)) > _MIN_COSINE_OF_COPIES
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:

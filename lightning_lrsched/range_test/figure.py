@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from lightning_lrsched.range_test.result import RangeTestResult, Stage, Trial, TrialsByStage
+    from lightning_lrsched.range_test.result import RangeTestResult, Stage, Trial
 
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _SIGNS = {"min": 1, "max": -1}
@@ -21,7 +21,7 @@ _SIGNS = {"min": 1, "max": -1}
 _SWEEP_WIDTH, _TRIALS_WIDTH, _GAP, _HEIGHT, _BELOW, _ABOVE = 4.2, 2.3, 0.8, 2.7, 0.95, 1.0
 
 
-def draw_result(result: "RangeTestResult", stages: "TrialsByStage", ax: "Axes | None") -> "Figure":
+def draw_result(result: "RangeTestResult", stages: "list[tuple[Stage, list[Trial]]]", ax: "Axes | None") -> "Figure":
     """Draw a `RangeTestResult` on a new figure, or on `ax`, where the last round of trials is an inset."""
     if ax is None:
         ax, *panels = _new_panels(len(stages))

@@ -40,9 +40,9 @@ def _is_of_its_class(callback: Callback, item: Any) -> bool:
     return isinstance(callback, item if isinstance(item, type) else type(item))
 
 
-def find_kept_callbacks(trainer: Trainer, wanted: Sequence[Any]) -> list[Callback]:
+def find_kept_callbacks(trainer: Trainer, entries: Sequence[Any]) -> list[Callback]:
     """Return the Trainer's callbacks that `with_callbacks` names."""
-    found = [callback for item in wanted for callback in _matches(trainer, item)]
+    found = [callback for item in entries for callback in _matches(trainer, item)]
     for callback in found:
         if isinstance(callback, (Checkpoint, PortableCallback)):
             raise ValueError(
@@ -69,22 +69,24 @@ def _matches(trainer: Trainer, item: Any) -> list[Callback]:
     return alike
 
 
-def missing_callbacks(callbacks: Sequence[Callback], wanted: Sequence[Any]) -> list[Callback]:
+def missing_callbacks(callbacks: Sequence[Callback], entries: Sequence[Any]) -> list[Callback]:
     """Return the instances that a Trainer needs beside `callbacks`, to have all that `with_callbacks` names."""
-    missing = [item for item in wanted if not any(_is_of_its_class(callback, item) for callback in callbacks)]
+    missing = [item for item in entries if not any(_is_of_its_class(callback, item) for callback in callbacks)]
     try:
         return [item() if isinstance(item, type) else item for item in missing if not isinstance(item, str)]
     except TypeError as error:
         raise ValueError(f"Cannot build a class of `with_callbacks`: {error}. Pass an instance of it.") from error
 
 
-def silent_gradient_callbacks(trainer: Trainer, wanted: Sequence[Any]) -> list[str]:
+def _silent_callbacks(trainer: Trainer, entries: Sequence[Any], hooks: Sequence[str]) -> list[Callback]:
+    """Return the user's callbacks that have one of these hooks and that `with_callbacks` does not name."""
+    kept = set(map(id, find_kept_callbacks(trainer, entries)))
+    return [each for each in find_callbacks(trainer, Callback) if id(each) not in kept and has_user_hook(each, hooks)]
+
+
+def silent_gradient_callbacks(trainer: Trainer, entries: Sequence[Any]) -> list[str]:
     """Return the names of the user's callbacks that work on gradients or the optimizer, and stay silent."""
-    kept = set(map(id, find_kept_callbacks(trainer, wanted)))
-    silent = [callback for callback in find_callbacks(trainer, Callback) if id(callback) not in kept]
-    return list(
-        dict.fromkeys(type(callback).__name__ for callback in silent if has_user_hook(callback, GRADIENT_HOOKS))
-    )
+    return list(dict.fromkeys(type(each).__name__ for each in _silent_callbacks(trainer, entries, GRADIENT_HOOKS)))
 
 
 class _Marker(PortableCallback):
@@ -115,7 +117,7 @@ class CallbackObserver:
     """Observes the user's silenced callbacks during the next update. Every rank has to make one.
 
     Args:
-        kept: The entries of `with_callbacks`.
+        entries: The entries of `with_callbacks`.
 
     Attributes:
         before_the_step: Called once, after all callbacks have run their next `on_train_batch_start`.
@@ -123,24 +125,22 @@ class CallbackObserver:
         is_active: Whether it is still observing.
     """
 
-    def __init__(self, trainer: Trainer, kept: Sequence[Any]) -> None:
+    def __init__(self, trainer: Trainer, entries: Sequence[Any]) -> None:
         self._trainer = trainer
-        self._marker_ids: set[int] = set()
         self.on_change: Callable[[list[str]], None] | None = None
         self.before_the_step: Callable[[], None] | None = None
         self._before: list[torch.Tensor] = []
         self._changers: list[str] = []
         self._batches = 0
-        heard = set(map(id, find_kept_callbacks(trainer, kept)))
-        callbacks = find_callbacks(trainer, Callback)
-        suspects = {id(each) for each in callbacks if id(each) not in heard and has_user_hook(each, _OBSERVED_HOOKS)}
-        self.is_active = on_any_rank(self._trainer, bool(suspects))
+        observed = set(map(id, _silent_callbacks(trainer, entries, _OBSERVED_HOOKS)))
+        self.is_active = on_any_rank(trainer, bool(observed))
         if self.is_active:
-            marked = [
-                each for one in callbacks for each in (self._between_markers(one) if id(one) in suspects else [one])
-            ]
-            vars(trainer)["callbacks"] = [*marked, _Marker(self._decide)]
-            self._marker_ids = set(map(id, vars(trainer)["callbacks"])) - set(map(id, callbacks))
+            originals = find_callbacks(trainer, Callback)
+            callbacks: list[Callback] = []
+            for callback in originals:
+                callbacks += self._between_markers(callback) if id(callback) in observed else [callback]
+            vars(trainer)["callbacks"] = [*callbacks, _Marker(self._decide)]
+            self._marker_ids = {id(each) for each in vars(trainer)["callbacks"]} - set(map(id, originals))
 
     def _between_markers(self, callback: Callback) -> list[Callback]:
         def before(hook: str, read: Callable[[], list[torch.Tensor]]) -> None:

@@ -12,20 +12,11 @@ from lightning_lrsched.range_test.trials import TrialRunner
 _CLEARLY_HIGHER = 1.5  # nearly the quarter decade between two trials
 _FAR_LONGER = 20  # times the trials
 _CLEARLY_MORE, _USEFUL_BUDGET = 2, 750  # times the cost so far, and updates: less buys no better answer
-_FULL_RUNS = "Only full runs at a few rates, compared by the task's own score, can settle it."
 
 _RPROP = "Rprop reads the rate at its first update only, so the sweep says nothing of it. Keep its default."
 TOO_LITTLE_TIME = (
     "The range test has no suggestion: it takes at most a fifth of `max_time`, which is too little for it. Give it a"
     " `budget`, or find the rate in a run of its own, with `stop_after=True`."
-)
-_INPUTS_DEPEND_ON_THE_WEIGHTS = (
-    "The network's inputs depend on its weights, as in reinforcement learning, so a lower loss does not mean a better"
-    f" rate. {_FULL_RUNS}"
-)
-_OPPONENTS = (
-    "The optimizers step on different losses, as those of a GAN do, so a lower loss for one of them does not mean a"
-    f" better rate. {_FULL_RUNS}"
 )
 _COLLAPSE = (
     "The loss goes on falling at rates far above those at which the model learns. That happens when a self-supervised"
@@ -42,48 +33,31 @@ def assess_reliability(
     Args:
         found: The search's own suggestion. `lr` differs from it if `method` names another rule.
     """
-    settings, cost, feedback = runner.settings, runner.budget.cost, _explain_feedback(runner)
+    settings, cost = runner.settings, runner.budget.cost
+    feedback = runner.ranks.first_value(runner.feedback.explain())
     if any(isinstance(optimizer, Rprop) for optimizer in runner.tested):
         return _RPROP, False
-    longest = max((trial.updates for trial in trials.done), default=0) * runner.trainer.accumulate_grad_batches
-    reason = (
-        check_monitor_mode(settings)
-        or _explain_repeated_batches(runner.sandbox.source.repeats_after, longest if settings.budget else 0)
-        or (None if trials.done else _explain_no_trials(settings))
-    )
-    # A score that the user has named does measure progress, and a user's own rule answers for itself.
-    if found is not None and not (callable(settings.method) or settings.monitor_mode == "max"):
-        reason = reason or feedback or (_COLLAPSE if found.doubt == "collapse" else None)
-    if reason := reason or (found and _explain_weak_trials(found, context, settings, cost)):
+    reason = check_monitor_mode(settings) or _explain_budget_problem(runner, trials)
+    if found is not None:
+        # A score that the user has named does measure progress, and the user's own rule is trusted.
+        if not (callable(settings.method) or settings.monitor_mode == "max"):
+            reason = reason or feedback or (_COLLAPSE if found.doubt == "collapse" else None)
+        reason = reason or _explain_weak_trials(found, context, settings, cost)
+    if reason:
         return reason, False
-    # At the edge of what was tried, the test knows nothing of a configured rate that lies further out.
+    # If the best trial was the outermost, the test knows nothing of a configured rate that lies further out.
     if found is not None and found.open_side:
-        last_round = [trial.lr for trial in trials.done[-trials.stages[-1].trials :]]
-        covers = (
-            max(last_round) >= context.configured_lr
-            if found.open_side > 0
-            else min(last_round) <= context.configured_lr
-        )
-        return _explain_not_bracketed(found, context, settings, cost), covers
+        tried = [trial.lr for trial in trials.done[-trials.stages[-1].trials :]]
+        configured = context.configured_lr
+        is_covered = configured <= max(tried) if found.open_side > 0 else configured >= min(tried)
+        return _explain_not_bracketed(found, context, settings, cost), is_covered
     if context.sweep.never_rose and all(trial.lr < lr * _CLEARLY_HIGHER for trial in trials.done):
-        return _explain_no_rise(settings), callable(settings.method) or context.configured_lr <= lr
+        warning = (
+            f"The loss never turned upward, so `max_lr={settings.last_lr:g}` was too low and the best rate may be"
+            " higher than the suggestion. Raise `max_lr`."
+        )
+        return warning, callable(settings.method) or context.configured_lr <= lr
     return None, True
-
-
-def _explain_feedback(runner: Runner) -> str | None:
-    """Explain it if any rank has seen that the network makes its own data or targets."""
-    seen = runner.feedback
-    reason = _INPUTS_DEPEND_ON_THE_WEIGHTS if seen.inputs_depend_on_the_weights else None
-    reason = _OPPONENTS if seen.has_opponents else reason
-    reason = _explain_target_network(seen.target_network) if seen.target_network else reason
-    return next(filter(None, runner.ranks.all_gather(reason)), None)
-
-
-def _explain_target_network(name: str) -> str:
-    return (
-        f"The training step calls `{name}`, a frozen copy of the network, as DQN and BYOL do to get their targets. A"
-        f" lower loss against such a copy does not mean a better rate. {_FULL_RUNS}"
-    )
 
 
 def explain_silent_callbacks(names: list[str]) -> str:
@@ -107,15 +81,25 @@ def _settling_budget(run_length: int | None, cost: float, settings: Settings) ->
     return f"{budget} without {' and '.join(fixed)}" if fixed else budget
 
 
-def _explain_no_trials(settings: Settings) -> str | None:
-    """Explain it if the user has paid for trials, and got none."""
+def _explain_budget_problem(runner: Runner, trials: TrialRunner) -> str | None:
+    """Return a warning if a budget has bought no trials, or trials that had to repeat the batches of a stream."""
+    settings, repeats_after = runner.settings, runner.sandbox.source.repeats_after
     if settings.budget is None or not settings.searches:
         return None
-    cure = "Raise `budget`" if settings.is_default("val_batches") else "Raise `budget`, or lower `val_batches`"
-    return (
-        f"`budget={settings.budget!r}` ended before the first trial, so the suggestion rests on the sweep alone and the"
-        f" best rate may lie on either side. {cure}."
-    )
+    if not trials.done:
+        cure = "Raise `budget`" if settings.is_default("val_batches") else "Raise `budget`, or lower `val_batches`"
+        return (
+            f"`budget={settings.budget!r}` ended before the first trial, so the suggestion rests on the sweep alone and"
+            f" the best rate may lie on either side. {cure}."
+        )
+    batches = max(trial.updates for trial in trials.done) * runner.trainer.accumulate_grad_batches
+    if repeats_after is not None and batches > repeats_after:
+        return (
+            f"The training loader is a stream that cannot be rewound, so the trials went round its first"
+            f" {repeats_after} batches, and may have overfitted them. Give the test a `dataloader=` that can be read"
+            " many times."
+        )
+    return None
 
 
 def _explain_weak_trials(found: Suggestion, context: SearchContext, settings: Settings, cost: float) -> str | None:
@@ -144,23 +128,6 @@ def _explain_not_bracketed(found: Suggestion, context: SearchContext, settings: 
     return (
         f"The best trial had the {end} rate that was tried, so the best rate may lie {side} it."
         f" {move if found.is_at_a_bound else more}"
-    )
-
-
-def _explain_no_rise(settings: Settings) -> str:
-    return (
-        f"The loss never turned upward, so `max_lr={settings.last_lr:g}` was too low and the best rate may be higher"
-        " than the suggestion. Raise `max_lr`."
-    )
-
-
-def _explain_repeated_batches(repeats_after: int | None, longest_trial: int) -> str | None:
-    """Explain it if trials were fitted to a few batches that the run sees only once."""
-    if repeats_after is None or longest_trial <= repeats_after:
-        return None
-    return (
-        f"The training loader is a stream that cannot be rewound, so the trials went round its first {repeats_after}"
-        " batches, and may have overfitted them. Give the test a `dataloader=` that can be read many times."
     )
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -16,7 +16,6 @@ from tqdm.auto import tqdm
 from lightning_lrsched._lightning.callback import get_context
 from lightning_lrsched._lightning.imports import (
     CometLogger,
-    Logger,
     MLFlowLogger,
     TensorBoardLogger,
     Trainer,
@@ -154,7 +153,7 @@ def publish_result(
         path: The file of an earlier version of this result, which is overwritten.
     """
     result, earlier = results[-1], results[0].to_json().encode() if len(results) > 1 else None
-    place, file = _report_place(trainer, LOG_PREFIX), f"result{suffix}.json"
+    place, file = _report_place(trainer), f"result{suffix}.json"
     if not trainer.is_global_zero:
         return None
     figure, step = cache(lambda: RenderedFigure(result.plot())), logging_step(trainer)
@@ -163,38 +162,36 @@ def publish_result(
         folder = posixpath.dirname(path) if path else _claim_folder(trainer, place, file, earlier)
         write_files(result, folder, suffix, drawn)
         path = posixpath.join(folder, file)
-    curves = {f"{LOG_PREFIX}/sweep_loss{suffix}": result.losses, f"{LOG_PREFIX}/sweep_lr{suffix}": result.lrs}
     for logger in trainer.loggers:
         with warn_on_failure(f"the range test's result to {type(logger).__name__}"):
             if result.suggestion is not None:
                 logger.log_metrics({f"{LOG_PREFIX}/suggested_lr{suffix}": result.suggestion}, step=step)
             log_figure(logger, f"{LOG_PREFIX}/curve{suffix}", figure(), step)
-            _log_details(logger, (f"{LOG_PREFIX}/summary{suffix}", _summary(result)), curves, step)
+            if isinstance(logger, TensorBoardLogger):  # other loggers have one step axis, which is no place for a sweep
+                _log_summary_and_sweep(logger.experiment, result, suffix, step)
     return path
 
 
-def _log_details(logger: Logger, text: tuple[str, str], curves: Mapping[str, Iterable[float]], step: int) -> None:
-    """Only TensorBoard gets these. Other loggers have one step axis, where a sweep's points do not belong."""
-    if isinstance(logger, TensorBoardLogger):
-        name, body = text
-        # Indented, so that Markdown and HTML in an error's text stay text.
-        logger.experiment.add_text(name, "\n".join(f"    {line}" for line in body.splitlines()), step)
-        for name, values in curves.items():
-            for index, value in enumerate(values):
-                logger.experiment.add_scalar(name, value, index)
-        logger.experiment.flush()
+def _log_summary_and_sweep(writer: Any, result: RangeTestResult, suffix: str, step: int) -> None:
+    # The text is indented, so that Markdown and HTML in an error's message stay plain text.
+    text = "\n".join(f"    {line}" for line in _summary(result).splitlines())
+    writer.add_text(f"{LOG_PREFIX}/summary{suffix}", text, step)
+    for index, (lr, loss) in enumerate(zip(result.lrs, result.losses, strict=True)):
+        writer.add_scalar(f"{LOG_PREFIX}/sweep_loss{suffix}", loss, index)
+        writer.add_scalar(f"{LOG_PREFIX}/sweep_lr{suffix}", lr, index)
+    writer.flush()
 
 
-def _report_place(trainer: Trainer, name: str) -> str:
+def _report_place(trainer: Trainer) -> str:
     """Return the path at which the report folder belongs. Every rank has to call this."""
     root, logger = str(trainer.log_dir or trainer.default_root_dir), trainer.logger
     if not (trainer.is_global_zero and isinstance(logger, (WandbLogger, MLFlowLogger, CometLogger))):
-        return posixpath.join(root, name)
+        return posixpath.join(root, LOG_PREFIX)
     if isinstance(logger, MLFlowLogger):  # which would read a folder in its file store as a broken experiment
         root, store = str(trainer.default_root_dir), logger.save_dir and Path(logger.save_dir).resolve()
         root = os.fspath(store.parent) if store and Path(root).resolve().is_relative_to(store) else root
     # These loggers' runs share one `log_dir`.
-    return posixpath.join(root, name, *([quote(str(logger.version), safe="")] if logger.version else []))
+    return posixpath.join(root, LOG_PREFIX, *([quote(str(logger.version), safe="")] if logger.version else []))
 
 
 def _claim_folder(trainer: Trainer, place: str, file: str, earlier: bytes | None) -> str:

@@ -49,9 +49,6 @@ class Stage(NamedTuple):
     monitor_mode: str
 
 
-TrialsByStage = list[tuple[Stage, list[Trial]]]
-
-
 @dataclass(frozen=True)
 class RangeTestResult:
     """The outcome of one range test. In a notebook it shows its figure.
@@ -161,7 +158,7 @@ class RangeTestResult:
         return cls.from_json(filesystem.cat_file(inner_path))
 
 
-def trials_by_stage(result: RangeTestResult) -> TrialsByStage:
+def trials_by_stage(result: RangeTestResult) -> list[tuple[Stage, list[Trial]]]:
     """Return each stage with its trials. A result of version 1 has no stages, and was judged like its sweep."""
     left = iter(result.trials)
     staged = [(stage, list(islice(left, stage.trials))) for stage in result.stages]

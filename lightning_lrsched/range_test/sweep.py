@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_lrsched.range_test.budget import BudgetTooSmallError, budget_in_updates
 from lightning_lrsched.range_test.curve import MIN_SWEEP_POINTS, DivergenceDetector, SweepAnalysis, analyze_sweep
+from lightning_lrsched.range_test.feedback import FULL_RUNS_ADVICE
 from lightning_lrsched.range_test.report import ProgressDisplay
 from lightning_lrsched.range_test.runner import Criterion, PointSpec, Runner, RunOutcome
 from lightning_lrsched.range_test.settings import Settings
@@ -21,7 +22,7 @@ _COARSEST, _BUDGET_SHARE = 24, 0.4  # points, and the most of a budget that the 
 _LEAST_FOR_A_TRIAL = 12  # updates, with its validation
 _LOADER_RUNS_THE_NETWORK = (
     "the training loader calls the model to make its batches, as in reinforcement learning, so a lower loss does not"
-    " mean a better rate. Only full runs at a few rates, compared by the task's own score, can settle it."
+    f" mean a better rate. {FULL_RUNS_ADVICE}"
 )
 
 

@@ -174,8 +174,8 @@ class TrialRunner:
         return runner.run(points, criterion, divergence, self._display.start(title, sign))
 
 
-def _short_trial_updates(peak: float, updates: int) -> _Updates:
-    return [(peak * share, None) for share in trial_shape(updates)]
+def _short_trial_updates(peak: float, count: int) -> _Updates:
+    return [(peak * share, None) for share in trial_shape(count)]
 
 
 class WeightMovement:
