@@ -1,1 +1,1 @@
-"""`LRRangeTestCallback` and `find_lr`. Start reading in `callback.py`, then `run.py` and `procedure.py`."""
+"""Find a learning rate with a range test. Start reading in `callback.py`, then `run.py` and `procedure.py`."""

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -30,9 +29,9 @@ from lightning_lrsched.schedules.durations import (
     parse_duration,
 )
 
-FORWARD_SHARE = 1 / 3  # of an update, for a validation batch with as many rows as a training batch
-_REPORT_SECONDS, _REPORT_SHARE = 1.5, 0.2  # kept back to draw and log the result: whichever is less
-_SLACK = 0.92  # a trial that the clock cuts short is wasted, so plans leave room for a slower pace
+VALIDATION_BATCH_COST = 1 / 3  # in updates, for a validation batch with as many rows as a training batch
+_REPORT_SECONDS, _REPORT_SHARE = 1.5, 0.2  # the smaller of the two is reserved for drawing and logging the result
+_PLANNED_SHARE = 0.92  # a trial that the clock cuts short is wasted, so plans leave room for slower updates
 
 
 class BudgetSpent(BaseException):
@@ -42,20 +41,9 @@ class BudgetSpent(BaseException):
 class BudgetTooSmallError(ValueError):
     """The budget cannot pay for a search."""
 
-    def __init__(self, budget: object, updates: float, needed: float | None, options: Sequence[str] = ()) -> None:
-        super().__init__(budget, updates, needed, options)
 
-    def __str__(self) -> str:
-        budget, updates, needed, options = self.args
-        lack = "ended within the sweep" if needed is None else f"the range test needs at least {math.ceil(needed)}"
-        return (
-            f"`budget={budget!r}` is too small: it pays for {math.floor(max(updates, 0))} updates, and {lack}."
-            f" Raise `budget`, {''.join(f'lower `{option}`, ' for option in options)}or leave it out."
-        )
-
-
-def read_budget(name: str, value: DurationLike) -> DurationLike:
-    """Check the argument, and keep it as it was written."""
+def as_budget(name: str, value: DurationLike) -> DurationLike:
+    """Check the `budget` argument, and return it as it was written."""
     try:
         return as_positive_duration(name, value)
     except AmbiguousDurationError:
@@ -68,24 +56,24 @@ def read_budget(name: str, value: DurationLike) -> DurationLike:
 
 
 def _measured_limit(budget: DurationLike | None, run: RunSize) -> tuple[Clock, float] | None:
-    """Return the clock and ticks of a budget that only the test itself can count."""
+    """Return the clock and the amount of a budget in samples, tokens or time, or None for any other budget."""
     amount, unit = given = parse_duration(budget or 0)
     if unit == "share" and run.max_time is not None:
         return TIME, float(amount * run.max_time)
     return None if given.measured_clock is None else (given.measured_clock, float(amount))
 
 
-def budget_in_updates(budget: DurationLike | None, run: RunSize, window: int) -> float:
-    """Return infinity without a budget, and for a measured one. Each update has a full `window` of batches."""
+def budget_in_updates(budget: DurationLike | None, run: RunSize, batches_per_update: int) -> float:
+    """Return the budget in updates, or infinity if there is no budget or it is in samples, tokens or time."""
     if budget is None or _measured_limit(budget, run):
         return math.inf
     run = run.as_automatic()
-    (amount, unit), length = parse_duration(budget), STEP.length(run)
+    amount, unit = parse_duration(budget)
     if unit in ("batch", "epoch"):
-        return Span(None, clock="batch", run=run).count(budget) // window
+        return Span(None, clock="batch", run=run).count(budget) // batches_per_update
     if unit != "share":
         return math.floor(amount)
-    if length is None:
+    if (length := STEP.length(run)) is None:
         raise ValueError(
             f"`budget={budget!r}` is a share of the run, whose length is unknown: {STEP.why_unknown(run)}."
             " Write it as in '2000 steps' or '10 min'."
@@ -94,7 +82,7 @@ def budget_in_updates(budget: DurationLike | None, run: RunSize, window: int) ->
 
 
 class Budget:
-    """A budget in updates.
+    """Counts updates against a limit. Subclasses count in other units.
 
     Attributes:
         limit: The whole budget, in `unit`.
@@ -114,32 +102,32 @@ class Budget:
         return self.cost
 
     @property
-    def pace(self) -> float:
+    def used_per_update(self) -> float:
         """How much of the budget one update uses."""
         return 1.0
 
-    def left(self) -> float:
+    def updates_left(self) -> float:
         """Return the number of updates that a plan can count on."""
         return self.limit - self.cost
 
-    def note_batch(self, batch: Any) -> None:
-        """Call with each training batch."""
+    def on_train_batch_start(self, batch: Any) -> None:
+        """Count the size of a training batch, if the budget is in samples or tokens."""
 
-    def note_training(self, updates: int) -> None:
-        """Call after each batch."""
+    def on_train_batch_end(self, updates: int) -> None:
+        """Count the updates that a training batch has made."""
         self.updates += updates
         self.cost += updates
         self._max_updates_in_batch = max(self._max_updates_in_batch, updates)
 
-    def note_validation(self, updates: float) -> None:
-        """Call before each batch, with the updates that it counts as."""
+    def on_validation_batch_start(self, updates: float) -> None:
+        """Count a validation batch as this many updates."""
         self.cost += updates
 
-    def note_validated(self) -> None:
-        """Call after each batch, and after the hooks that end a validation."""
+    def on_validation_progress(self) -> None:
+        """Time a validation batch, or the hooks that end a validation, if the budget is in time."""
 
-    def expect(self, used: float) -> None:
-        """Reserve this much for the parts of a validation other than its batches."""
+    def reserve(self, used: float) -> None:
+        """Reserve room for work that uses this much and cannot be interrupted, if the budget is in time."""
 
     def has_room(self, updates: float | None = None) -> bool:
         """Return whether the budget can pay for a batch that counts as `updates`, or else for a training batch."""
@@ -147,15 +135,15 @@ class Budget:
 
 
 class TimeBudget(Budget):
-    """A budget in time. Its reserve is for one more batch, the last restore and the report."""
+    """Counts seconds, and keeps a reserve for one more batch, the last restore and the report."""
 
     unit = "s"
 
-    def __init__(self, limit: float, keeps_a_reserve: bool = True) -> None:
+    def __init__(self, limit: float, keeps_reserve: bool = True) -> None:
         super().__init__(limit)
-        self._keeps_a_reserve = keeps_a_reserve
+        self._keeps_reserve = keeps_reserve
         self._start = self._last = time.monotonic()
-        self._longest = self._training_seconds = 0.0
+        self._longest_seconds = self._training_seconds = 0.0
         self._timed_updates = 0
         self._has_trained = False
 
@@ -164,29 +152,29 @@ class TimeBudget(Budget):
         return time.monotonic() - self._start
 
     @property
-    def pace(self) -> float:
+    def used_per_update(self) -> float:
         return max(self._training_seconds / max(self._timed_updates, 1), 1e-6)
 
-    def left(self) -> float:
-        slack = _SLACK if self._keeps_a_reserve else 1
-        return slack * self._seconds_left() / self.pace if self._timed_updates else math.inf
+    def updates_left(self) -> float:
+        slack = _PLANNED_SHARE if self._keeps_reserve else 1
+        return slack * self._seconds_left() / self.used_per_update if self._timed_updates else math.inf
 
-    def note_training(self, updates: int) -> None:
-        super().note_training(updates)
+    def on_train_batch_end(self, updates: int) -> None:
+        super().on_train_batch_end(updates)
         seconds = self._lap()
         if self._has_trained:  # the first batch may compile the model
-            self._longest = max(self._longest, seconds)
+            self._longest_seconds = max(self._longest_seconds, seconds)
             self._training_seconds += seconds
             self._timed_updates += updates
         self._has_trained = True
 
-    def note_validated(self) -> None:
+    def on_validation_progress(self) -> None:
         seconds = self._lap()
         if self._has_trained:
-            self.expect(seconds)
+            self.reserve(seconds)
 
-    def expect(self, used: float) -> None:
-        self._longest = max(self._longest, used)
+    def reserve(self, used: float) -> None:
+        self._longest_seconds = max(self._longest_seconds, used)
 
     def has_room(self, updates: float | None = None) -> bool:
         return self._seconds_left() > 0
@@ -196,22 +184,22 @@ class TimeBudget(Budget):
         return self._last - before
 
     def _seconds_left(self) -> float:
-        reserve = 2 * self._longest + min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
-        return self.limit - self.used - reserve * self._keeps_a_reserve
+        reserve = 2 * self._longest_seconds + min(_REPORT_SECONDS, _REPORT_SHARE * self.limit)
+        return self.limit - self.used - (reserve if self._keeps_reserve else 0)
 
 
 class BatchMeasurer:
-    """Counts samples and tokens as the run's schedule does. This rank's batch stands for those of the other ranks."""
+    """Counts samples and tokens as the run's schedule does. This rank's batch stands for every rank's batch."""
 
     def __init__(self, trainer: Trainer, first_batch: Any) -> None:
         self._trainer, self._first_batch = trainer, first_batch
 
-    def of(self, batch: Any, clock: Clock) -> int:
+    def size_of(self, batch: Any, clock: Clock) -> int:
         return int(batch_counter(self._trainer, clock)(batch)) * data_parallel_size(self._trainer)
 
     def first(self, clock: Clock) -> int:
         """Return the size of the batch that the run is about to train on."""
-        return max(self.of(self._first_batch, clock), 1)
+        return max(self.size_of(self._first_batch, clock), 1)
 
     def known_sizes(self) -> BatchSizes:
         known = {}
@@ -222,45 +210,50 @@ class BatchMeasurer:
 
 
 class DataBudget(Budget):
-    """A budget in samples or tokens. It keeps enough back for a batch that is twice as large as any so far."""
+    """Counts samples or tokens, and keeps a reserve for a batch that is twice as large as any so far."""
 
-    def __init__(self, limit: float, clock: Clock, sizes: BatchMeasurer, window: int) -> None:
+    def __init__(self, limit: float, clock: Clock, sizes: BatchMeasurer, batches_per_update: int) -> None:
         super().__init__(limit)
         self.unit, self._clock, self._sizes = clock.plural, clock, sizes
-        self._trained, self._largest = 0, sizes.first(clock)
-        self._first_pace = self._largest * window
+        self._trained, self._largest_batch = 0, sizes.first(clock)
+        self._first_update_size = self._largest_batch * batches_per_update
 
     @property
     def used(self) -> float:
-        return self._trained + (self.cost - self.updates) * self._first_pace
+        return self._trained + (self.cost - self.updates) * self._first_update_size
 
     @property
-    def pace(self) -> float:
-        return max(self._trained / self.updates, 1) if self.updates else self._first_pace
+    def used_per_update(self) -> float:
+        return max(self._trained / self.updates, 1) if self.updates else self._first_update_size
 
-    def left(self) -> float:
-        return _SLACK * (self.limit - self.used - 2 * self._largest) / self.pace
+    def updates_left(self) -> float:
+        return _PLANNED_SHARE * (self.limit - self.used - 2 * self._largest_batch) / self.used_per_update
 
-    def note_batch(self, batch: Any) -> None:
-        size = self._sizes.of(batch, self._clock)
-        self._trained, self._largest = self._trained + size, max(self._largest, size)
+    def on_train_batch_start(self, batch: Any) -> None:
+        size = self._sizes.size_of(batch, self._clock)
+        self._trained += size
+        self._largest_batch = max(self._largest_batch, size)
 
     def has_room(self, updates: float | None = None) -> bool:
-        return self.used + (2 * self._largest if updates is None else updates * self._first_pace) <= self.limit
+        needed = 2 * self._largest_batch if updates is None else updates * self._first_update_size
+        return self.used + needed <= self.limit
 
 
-def start_budget(budget: DurationLike | None, run: RunSize, window: int, sizes: BatchMeasurer) -> Budget:
+def start_budget(budget: DurationLike | None, run: RunSize, batches_per_update: int, sizes: BatchMeasurer) -> Budget:
     if (measured := _measured_limit(budget, run)) is None:
-        return Budget(budget_in_updates(budget, run, window))
+        return Budget(budget_in_updates(budget, run, batches_per_update))
     clock, ticks = measured
-    return TimeBudget(ticks / SECOND) if clock is TIME else DataBudget(ticks, clock, sizes, window)
+    return TimeBudget(ticks / SECOND) if clock is TIME else DataBudget(ticks, clock, sizes, batches_per_update)
 
 
-def size_of_coming_run(trainer: Trainer, tested: int, sizes: BatchMeasurer | None) -> RunSize | None:
-    """Return the run's size in joint updates of the `tested` optimizers, or None if only a batch can tell."""
+def upcoming_run_size(trainer: Trainer, num_optimizers: int, sizes: BatchMeasurer | None) -> RunSize | None:
+    """Return the size of the run, where one update is a step of each of the tested optimizers.
+
+    Returns None if a schedule stops the run after a number of samples or tokens, and `sizes` is not given.
+    """
     run, stop = get_run_size(trainer), scheduled_stop(trainer)
     if run.max_steps is not None and not run.accumulation:  # `max_steps` counts the steps of each optimizer
-        run = replace(run, max_steps=math.ceil(run.max_steps / tested))
+        run = replace(run, max_steps=math.ceil(run.max_steps / num_optimizers))
     if stop is None:
         return run
     length, clock = str(stop), stop.measured_clock

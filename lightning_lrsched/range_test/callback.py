@@ -1,4 +1,4 @@
-"""`LRRangeTestCallback`: its arguments, its results, and what it prepares before training starts."""
+"""Define `LRRangeTestCallback`. It prepares the fit, and leaves the work during training to `RangeTestRun`."""
 
 from collections.abc import Collection
 from functools import cached_property, partial
@@ -22,16 +22,16 @@ from lightning_lrsched._optim.carryover import (
 )
 from lightning_lrsched._optim.selector import OptimizerIndex
 from lightning_lrsched._sandbox.replay import batches_lost_on_resume
-from lightning_lrsched.range_test.apply import AppliedLR, unscheduled_parts
+from lightning_lrsched.range_test.apply import AppliedLR, find_unscheduled_groups
 from lightning_lrsched.range_test.hparams_log import HparamsLog
-from lightning_lrsched.range_test.hyperparameters import align_datamodule, has_other_lrs, set_module_lrs
+from lightning_lrsched.range_test.hyperparameters import set_module_lrs, sync_datamodule_hparams, user_has_changed_lrs
 from lightning_lrsched.range_test.other_callbacks import find_kept_callbacks
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.run import RangeTestRun, StopFit
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.state import RangeTestState
 
-_WITHOUT_A_RESTORE = (
+_ADVICE_IF_UNRESTORABLE = (
     "Find the rate in such a run of its own, with `stop_after=True` and the same batches in an update. Then train with"
     " that rate, without this callback."
 )
@@ -54,8 +54,8 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
         mode: How the rate rises: exponential, linear or power.
         method: The rule that makes the suggestion: auto, valley, steep, minimum, slide, walk_back, or a function of
             (rates, smoothed losses) that returns a rate.
-        trials: The most short runs with which auto refines the sweep's answer. 0 turns them off. By default 5, and
-            with a budget as many more as it pays for.
+        trials: The maximum number of short runs that refine auto's answer. 0 turns them off. By default 5, and
+            as many more as the budget pays for.
         budget: The most that the whole test may cost: "25%" of the run, "2000 steps", "50M tokens" or "10 min". It buys
             longer trials, with the run's own schedule, judged on validation data.
         apply: Make the suggestion the peak rate of the run, if `result.reliable` is true. "always" applies any
@@ -74,7 +74,7 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
         loss_source: Whose loss is recorded: training, or validation after each point.
         val_batches: The batches of each validation. With 0, a `budget` judges its trials by the training loss.
         smoothing: The running average: debiased, or plain (seeded with the first loss).
-        smoothing_weight: The weight of a new loss in it. By default 0.02 if debiased and 0.05 if plain.
+        smoothing_weight: The weight of a new loss in that average. By default 0.02 if debiased and 0.05 if plain.
         early_stop_threshold: When the loss has diverged: auto, a multiple of the best loss such as 4, or None to stop
             only at NaN and infinity.
         min_points: The points before a loss can count as the best or stop the sweep.
@@ -120,37 +120,38 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
     def _applied_lrs(self) -> list[float]:
         return self._state.applied_lrs()
 
-    @cached_property  # Lightning asks for it on every hook
+    @cached_property  # Lightning asks for the key on every hook
     @override
     def state_key(self) -> str:
         return self._generate_state_key(optimizer_idx=self.optimizer_idx)
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._state.as_data() if self.results else {}
+        return self._state.state_dict() if self.results else {}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state.load(state_dict)
+        self._state.load_state_dict(state_dict)
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._cleanup.callback(self._release)
+        self._cleanup.callback(self._release_references)
         if is_fast_dev_run(trainer):
             return
         if stage == "fit":
-            require_restorable(trainer, "The range test", _WITHOUT_A_RESTORE)
-            find_kept_callbacks(trainer, self._settings.callback_entries)
+            require_restorable(trainer, "The range test", _ADVICE_IF_UNRESTORABLE)
+            find_kept_callbacks(trainer, self._settings.callback_entries)  # raises early for a wrong entry
             if batches_done(trainer) == 0:  # a checkpoint's state is loaded after this
                 self._reset()
             if self._settings.apply:
                 restore_filled_tensors(pl_module)
-        if [test for test in _all_tests(trainer) if test._settings.apply][:1] == [self] and pl_module.hparams:
-            align_datamodule(trainer, _applied_hparams(trainer))
+        first_to_apply = next((test for test in _all_tests(trainer) if test._settings.apply), None)
+        if self is first_to_apply and pl_module.hparams:
+            sync_datamodule_hparams(trainer, _applied_hparams(trainer))
             self._hparams_log = HparamsLog(self._cleanup, trainer, partial(_applied_hparams, trainer))
 
-    def _release(self) -> None:
+    def _release_references(self) -> None:
         self._hparams_log = None
         for applied in self._state.applied.values():
             applied.close()
@@ -168,17 +169,20 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
             self._attach_applied_lrs(trainer, self._settings.selector.find(get_optimizers(trainer)))
 
     def _attach_applied_lrs(self, trainer: Trainer, indices: Collection[int]) -> None:
+        """Keep the rates of an earlier fit in force on the groups that no `LRScheduleCallback` schedules."""
         state, is_resume = self._state, trainer.ckpt_path is not None
-        if not is_resume and has_other_lrs(trainer.lightning_module, state.module_lrs):  # the user's value wins
+        if not is_resume and user_has_changed_lrs(trainer.lightning_module, state.module_lrs):  # the user's value wins
             state.module_lrs, state.applied = {}, {}
             for index in indices:
                 mark_as_set_by_user(get_optimizers(trainer)[index])
-        for index, groups in unscheduled_parts(trainer, indices).items():
+        for index, groups in find_unscheduled_groups(trainer, indices).items():
             state.built_at[index] = max(base_lrs(groups))
             if not is_resume:
                 if not state.results:
                     restore_originals(groups)
-                state.applied.setdefault(index, AppliedLR(BaseLRChange(0.0, 0.0))).attach(trainer, groups)
+                state.applied.setdefault(index, AppliedLR(BaseLRChange(built_at=0.0, current=0.0))).attach(
+                    trainer, groups
+                )
 
     @override
     def _start_run(self, trainer: Trainer) -> RangeTestRun:
@@ -194,10 +198,10 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
             self,
             self._settings,
             self._state,
-            self._hparams_log,
-            all_runs,
-            send_to_parent,
-            self._writes_reports,
+            hparams_log=self._hparams_log,
+            all_runs=all_runs,
+            on_state_change=send_to_parent,
+            writes_reports=self._writes_reports,
         )
 
     @override
@@ -225,10 +229,12 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
 
 
 def _all_tests(trainer: Trainer) -> list[LRRangeTestCallback]:
+    """Return the Trainer's range tests, in the order of their first optimizers."""
     return sorted(find_callbacks(trainer, LRRangeTestCallback), key=lambda test: test._settings.selector.indices(1)[0])
 
 
 def _applied_hparams(trainer: Trainer) -> dict[str, float]:
+    """Return the hyperparameters that any range test of the Trainer has changed, with their new values."""
     changed = [test._state.module_lrs.get("hparam", {}) for test in _all_tests(trainer) if test._settings.apply]
     return {name: value for values in changed for name, value in values.items()}
 

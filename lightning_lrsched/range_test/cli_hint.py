@@ -27,7 +27,7 @@ def repeat_hint(
 
     Args:
         names: The module's hyperparameters and attributes that set the rate.
-        module_factor: What the module's own rate was multiplied by. None if that alone would not repeat the run.
+        module_factor: The factor on the module's own rate. None if the factor alone would not repeat the run.
         base: The new largest base rate.
     """
     savers = [each for each in find_callbacks(trainer, Callback) if _saves_a_cli_config(each)]
@@ -61,7 +61,7 @@ def repeat_hint(
 
 
 def _saves_a_cli_config(callback: Callback) -> bool:
-    """The class is known by its name, because importing it would load jsonargparse."""
+    """Return whether this is a `SaveConfigCallback`. It goes by name, since an import would load jsonargparse."""
     classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(callback).__mro__}
     return any(f"{package}.cli.SaveConfigCallback" in classes for package in PACKAGES)
 

@@ -36,13 +36,13 @@ class FeedbackDetector:
         self._called: set[nn.Module] = set()
         self._first_layer: nn.Module | None = None
         self._input_sums: list[list[torch.Tensor | None]] = []  # the first layer's calls in each batch of this run
-        self._trials: list[list[str]] = []
+        self._trial_checksums: list[list[str]] = []
         self._trained: set[nn.Module] = set()
         self._optimizers_by_loss: list[set[int]] = []
         self._steps = 0
 
     def watch(self, patches: Patches) -> None:
-        """Watch a run from the checkpoint, until `patches` are undone."""
+        """Watch a run from the snapshot, until `patches` are undone."""
         self._input_sums = []
         if _is_compiled(self._module):  # a hook would make it compile a second time
             return
@@ -117,11 +117,13 @@ class FeedbackDetector:
         """Keep a checksum of the inputs of each batch of the trial that has just ended."""
         firsts = [calls[0] if calls else None for calls in self._input_sums]
         sums = [None if first is None else first.item() for first in firsts]
-        self._trials.append([f"{total} {len(calls)}" for total, calls in zip(sums, self._input_sums, strict=True)])
+        self._trial_checksums.append(
+            [f"{total} {len(calls)}" for total, calls in zip(sums, self._input_sums, strict=True)]
+        )
 
     def _inputs_depend_on_the_weights(self) -> bool:
         """Return whether two trials began with the same inputs and later had different ones, from the same loader."""
-        first, *others = self._trials or [[]]
+        first, *others = self._trial_checksums or [[]]
         # A trial's last batch may have ended in an error.
         pairs = [list(zip(first[:-1], other[:-1], strict=False)) for other in others if other[:1] == first[:1]]
         return any(one != other for batches in pairs for one, other in batches)
@@ -151,7 +153,7 @@ def _is_trainable(layer: nn.Module) -> bool:
 
 
 def _are_copies(one: nn.Module, other: nn.Module) -> bool:
-    """Compare their largest weights. A target network lags behind, so they need only point the same way."""
+    """Compare the two modules' largest weights. A target network lags, so only their directions have to agree."""
     first, second = (local_shard(max(part.parameters(), key=torch.numel).detach()).flatten() for part in (one, other))
     return float(torch.cosine_similarity(first.float(), second.float().to(first.device), dim=0)) > _MIN_COSINE_OF_COPIES
 
@@ -164,6 +166,6 @@ def _is_compiled(module: torch.nn.Module) -> bool:
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    """Return whether it is a dense, real tensor, and no stand-in of `vmap` or of a sharded model."""
+    """Return whether the value is a dense, real tensor, and no stand-in of `vmap` or of a sharded model."""
     is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
     return is_dense and not value.is_complex() and not torch._C._functorch.is_functorch_wrapped_tensor(value)

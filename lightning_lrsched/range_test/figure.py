@@ -61,15 +61,17 @@ def _new_panels(rounds: int) -> list["Axes"]:
 
 
 def _outcome(result: "RangeTestResult") -> str:
-    had = f"{result.configured_lr:.3g}" if result.configured_lr else None
+    configured = f"{result.configured_lr:.3g}" if result.configured_lr else None
     if result.suggestion is None:
-        return f"No suggestion: the rate stays at {had}" if had else "No suggestion"
-    found, doubt = f"{result.suggestion:.3g}", "" if result.reliable else ", though it is unreliable"
+        return f"No suggestion: the rate stays at {configured}" if configured else "No suggestion"
+    suggestion, caveat = f"{result.suggestion:.3g}", "" if result.reliable else ", though it is unreliable"
     if result.applied:
-        return f"Applied a learning rate of {found} (was {had}){doubt}"
+        return f"Applied a learning rate of {suggestion} (was {configured}){caveat}"
     if not result.reliable:
-        return f"The suggestion of {found} is unreliable" + (f": the rate stays at {had}" if had else "")
-    return f"Suggested learning rate: {found}" + (f" (configured: {had})" if had else "")
+        return f"The suggestion of {suggestion} is unreliable" + (
+            f": the rate stays at {configured}" if configured else ""
+        )
+    return f"Suggested learning rate: {suggestion}" + (f" (configured: {configured})" if configured else "")
 
 
 def _write_outcome(figure: "Figure", result: "RangeTestResult") -> None:
@@ -84,7 +86,7 @@ def _write_outcome(figure: "Figure", result: "RangeTestResult") -> None:
 
 
 def _draw_sweep(ax: "Axes", result: "RangeTestResult") -> None:
-    _cover(ax, [*result.lrs, result.configured_lr, result.suggestion, *(trial.lr for trial in result.trials)])
+    _set_x_range(ax, [*result.lrs, result.configured_lr, result.suggestion, *(trial.lr for trial in result.trials)])
     rates, values = finite_part(result.lrs, result.losses)
     ax.plot(rates, values, color=GREY, linewidth=0.7, alpha=0.7)
     ax.plot(rates, trend(values), color=BLUE, linewidth=1.8, label="sweep, centred median")
@@ -100,8 +102,8 @@ def _draw_sweep(ax: "Axes", result: "RangeTestResult") -> None:
 
 
 def _draw_trials(ax: "Axes", stage: "Stage", trials: "list[Trial]", result: "RangeTestResult") -> None:
-    """A trial that diverged, or is so bad that it would flatten the others, is a cross at the edge."""
-    _cover(ax, [result.suggestion, *(trial.lr for trial in trials)])
+    """Draw a round of trials. A trial that diverged, or would flatten the others, is a cross at the edge."""
+    _set_x_range(ax, [result.suggestion, *(trial.lr for trial in trials)])
     sign = _SIGNS[stage.monitor_mode]
     losses = sorted(sign * trial.loss for trial in trials if math.isfinite(trial.loss))
     worst = losses[0] + 20 * (losses[len(losses) // 2] - losses[0]) + abs(losses[0]) if losses else -math.inf
@@ -114,7 +116,7 @@ def _draw_trials(ax: "Axes", stage: "Stage", trials: "list[Trial]", result: "Ran
     ax.set_title(f"Trials of {stage.updates} updates", fontsize=10, y=1.0)
 
 
-def _cover(ax: "Axes", rates: list[float | None]) -> None:
+def _set_x_range(ax: "Axes", rates: list[float | None]) -> None:
     known = list(filter(None, rates)) or [1.0]
     ax.set_xscale("log")
     ax.set_xlim(min(known) / 1.6, max(known) * 1.6)

@@ -1,4 +1,4 @@
-"""The range test as one call."""
+"""Run the range test in one call, with a Trainer of its own."""
 
 import logging
 import os
@@ -72,8 +72,8 @@ def find_lr(
             and otherwise AdamW.
         loss_fn: A function of (output, target) for a plain module. By default mean squared error for float targets,
             and cross-entropy for class indices.
-        batch_size: For a dataset. A loader keeps its own.
-        shuffle: For a dataset. A loader keeps its own order.
+        batch_size: The batch size for a dataset. A loader keeps its own.
+        shuffle: Whether to shuffle a dataset. A loader keeps its own order.
         device: Where the test runs. By default CUDA, MPS or the CPU: the first that is there.
         run_steps: The updates of the run that the rate is for. A `budget` in percent is a share of them.
         output_dir: A folder for `result.json` and `curve.png`. Without one, nothing is written.
@@ -95,7 +95,7 @@ def find_lr(
             " Write them as in `optimizer=torch.optim.SGD, loss_fn=torch.nn.CrossEntropyLoss()`."
         )
     test = _UnpublishedTest(stop_after=True, **options)
-    if val_data is not None and test._settings.budget is None and not test._settings.validates:
+    if val_data is not None and test._settings.budget is None and not test._settings.validates_sweep:
         raise ValueError("`val_data` is only read with a `budget`, or with `loss_source='validation'`. Add one.")
     extra = dict(trainer_kwargs or {})
     given = as_tuple(extra.get("callbacks") or [])
@@ -105,29 +105,29 @@ def find_lr(
     # The callback restores what the test changes. This restores what the Trainer around it does: the move to the
     # device, the cleared gradients and the first batch. Only a module's start hooks could change the weights too.
     has_hooks = isinstance(model, LightningModule) and any(is_overridden(hook, model) for hook in _START_HOOKS)
-    before = Snapshot([model, optimizer, loss_fn], data=[data, val_data], store=MemoryStore() if has_hooks else None)
+    snapshot = Snapshot([model, optimizer, loss_fn], data=[data, val_data], store=MemoryStore() if has_hooks else None)
     try:
         module = model if isinstance(model, LightningModule) else as_lightning_module(model, loss_fn, package)
         if not model.training:  # a model in training mode keeps the layers that were frozen in it
             model.train()
         if optimizer is not None:
-            vars(module)["configure_optimizers"] = lambda: _built(optimizer, module)
+            vars(module)["configure_optimizers"] = lambda: _build_optimizer(optimizer, module)
         source = _as_loader("data", data, module, as_int("batch_size", batch_size), shuffle)
-        held_out = _as_loader("val_data", val_data, module, batch_size, shuffle=False)
-        if held_out is not None and isinstance(source, LightningDataModule):
+        val_source = _as_loader("val_data", val_data, module, batch_size, shuffle=False)
+        if val_source is not None and isinstance(source, LightningDataModule):
             raise ValueError("A LightningDataModule brings its own `val_dataloader`. Leave `val_data` out.")
         # Lightning warns if a module has this hook while a datamodule is in use.
         if isinstance(module, PlainModule) and not isinstance(source, LightningDataModule):
             vars(module)["on_before_batch_transfer"] = module.batch_to_float32
-        if held_out is not None and isinstance(module, PlainModule):
+        if val_source is not None and isinstance(module, PlainModule):
             vars(module)["validation_step"] = module.training_step
-        if held_out is not None and not is_overridden("validation_step", module):
+        if val_source is not None and not is_overridden("validation_step", module):
             raise ValueError("`val_data` needs a `validation_step` that returns or logs a loss. The module has none.")
-        with _quiet(package), _keeping_the_current_device():
+        with _hide_trainer_messages(package), _keeping_the_current_device():
             trainer = from_package(package, "Trainer")(**_trainer_arguments(package, test, device, run_steps, extra))
-            trainer.fit(module, source, held_out)
+            trainer.fit(module, source, val_source)
     finally:
-        before.restore()
+        snapshot.restore()
     if test.result is None:
         raise ValueError("The range test did not run, because `data` has no batches or `fast_dev_run` is set.")
     if output_dir is not None:
@@ -136,7 +136,7 @@ def find_lr(
     return test.result
 
 
-def _built(optimizer: Optimizer | Callable[..., Optimizer], module: nn.Module) -> Optimizer:
+def _build_optimizer(optimizer: Optimizer | Callable[..., Optimizer], module: nn.Module) -> Optimizer:
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not isinstance(optimizer, Optimizer):
         return optimizer(trainable)
@@ -148,7 +148,7 @@ def _built(optimizer: Optimizer | Callable[..., Optimizer], module: nn.Module) -
 
 
 def _as_loader(name: str, data: Any, module: LightningModule, batch_size: int, shuffle: bool) -> Any:
-    """Whatever can be indexed is a dataset of rows. Any other iterable already gives batches."""
+    """Wrap a dataset, which is anything that can be indexed, in a loader. Other iterables already give batches."""
     if isinstance(data, (DataLoader, CombinedLoader, LightningDataModule)):
         return data
     if isinstance(data, (tuple, Mapping, Tensor)):
@@ -180,7 +180,7 @@ def _trainer_arguments(
     return {
         "accelerator": chosen.type,
         "devices": [index if chosen.index is None else chosen.index] if chosen.type == "cuda" else 1,
-        # Both, because a module may size its own scheduler from either.
+        # A module may size its own scheduler from either limit.
         "max_epochs": as_int("run_steps", run_steps),
         "max_steps": as_int("run_steps", run_steps),
         "logger": False,
@@ -194,7 +194,7 @@ def _trainer_arguments(
 
 @contextmanager
 def _keeping_the_current_device() -> Iterator[None]:
-    """The Trainer makes its CUDA device the current one. Until CUDA is first used, that is number 0."""
+    """Restore the current CUDA device, which the Trainer changes. Until CUDA is first used, it is device 0."""
     is_in_use: Callable[[], bool] = torch.cuda.is_initialized
     index = torch.cuda.current_device() if is_in_use() else 0
     try:
@@ -205,19 +205,19 @@ def _keeping_the_current_device() -> Iterator[None]:
 
 
 @contextmanager
-def _quiet(package: str) -> Iterator[None]:
-    """The caller did not ask for a Trainer, and can do nothing about its tips."""
-    # Lightning's two packages share one function for this, which writes to the one that was imported last.
+def _hide_trainer_messages(package: str) -> Iterator[None]:
+    """Hide Lightning's tips. The caller did not ask for a Trainer, and can do nothing about them."""
+    # Lightning's two packages share one `rank_zero_info`, which uses the logger of the package imported last.
     loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in PACKAGES]
 
-    def is_ours(record: logging.LogRecord) -> bool:
+    def should_show(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO or record.getMessage().startswith(LOG_PREFIX)
 
     for logger in loggers:
-        logger.addFilter(is_ours)
+        logger.addFilter(should_show)
     try:
         with ignore_warnings(category=from_package(package, "utilities.warnings.PossibleUserWarning")):
             yield
     finally:
         for logger in loggers:
-            logger.removeFilter(is_ours)
+            logger.removeFilter(should_show)

@@ -1,4 +1,4 @@
-"""Keep the loggers' hyperparameters true when `apply` changes one of them."""
+"""Keep the loggers' hyperparameters up to date when `apply` changes one of them."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ from lightning_lrsched.range_test.hyperparameters import hparams_named_like_lr, 
 
 @NeverSaved.register
 class HparamsLog:
-    """Stands between the loggers and the calls of `log_hyperparams`, until `patches` are undone.
+    """Intercepts each logger's `log_hyperparams`, until `patches` are undone.
 
     Lightning logs the hyperparameters before the range test runs, and TensorBoard and MLflow keep the first value that
     they get. So in a fit the calls wait until `release`, and are then made with the applied rates.
@@ -77,7 +77,8 @@ class HparamsLog:
                 key = name.partition(".")[0]
             if key in params and stored.get(key, str(params[key])) != str(params[key]):
                 value = params.pop(key)
-                keys = (f"{key}_applied" + f"_{number}" * (number > 1) for number in count(1))
+                keys = (f"{key}_applied_{number}" if number > 1 else f"{key}_applied" for number in count(1))
                 free = next(each for each in keys if stored.get(each, str(value)) == str(value))
-                params |= {free: value} if name in applied else {}
+                if name in applied:
+                    params[free] = value
         return params

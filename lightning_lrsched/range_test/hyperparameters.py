@@ -27,11 +27,11 @@ _NUMBER = re.compile(r"\d*\.?\d+([eE]-?\d+)?")  # PyYAML reads `1e-3` as text
 _MAX_DEPTH, _MAX_WIDTH = 4, 256  # of the nested configs that are searched
 
 ModuleLRs = dict[str, dict[str, float]]
-"""Values by their holder ("attribute", "hparam" or "initial_hparam") and their dotted name."""
+"""Maps a holder ("attribute", "hparam" or "initial_hparam") and a dotted name to a value."""
 
 
 class LRSources(NamedTuple):
-    """The module's values from which `configure_optimizers` builds the tested rates.
+    """Names the module's values from which `configure_optimizers` builds the tested rates.
 
     Attributes:
         names: Their dotted names.
@@ -68,7 +68,7 @@ def _numbers(members: Mapping[Any, Any], depth: int = _MAX_DEPTH) -> Iterator[tu
                 yield from ((f"{name}.{inner}", number) for inner, number in _numbers(_members(value), depth - 1))
 
 
-def _read(module: LightningModule) -> ModuleLRs:
+def _read_numbers(module: LightningModule) -> ModuleLRs:
     return {place: dict(_numbers(holder)) for place, holder in _holders(module).items()}
 
 
@@ -100,7 +100,7 @@ def _unshare_hparams(module: Any) -> None:
 
 
 def write_numbers(holder: MutableMapping[str, Any], values: Mapping[str, float]) -> None:
-    """Set those of the dotted names that `holder` has."""
+    """Write each value whose dotted name exists in `holder`."""
     for name in values.keys() & dict(_numbers(holder)).keys():
         first, *rest = name.split(".")
         holder[first] = _replaced(holder[first], rest, values[name])
@@ -114,8 +114,8 @@ def set_module_lrs(module: LightningModule, rates: ModuleLRs) -> None:
             write_numbers(holder, rates.get(place, {}))
 
 
-def align_datamodule(trainer: Trainer, applied: Collection[str]) -> None:
-    """Give the datamodule the module's rates where it has saved the same arguments. Lightning refuses two values."""
+def sync_datamodule_hparams(trainer: Trainer, applied: Collection[str]) -> None:
+    """Copy the module's rates to a datamodule with the same hyperparameters. Lightning raises if the two differ."""
     module, datamodule = trainer.lightning_module, vars(trainer).get("datamodule")
     names = {*applied, *hparams_named_like_lr(module)}
     rates = {name: value for name, value in _numbers(_initial_hparams(module)) if name in names}
@@ -127,9 +127,9 @@ def align_datamodule(trainer: Trainer, applied: Collection[str]) -> None:
             write_numbers(holder, rates)
 
 
-def has_other_lrs(module: LightningModule, rates: ModuleLRs) -> bool:
+def user_has_changed_lrs(module: LightningModule, rates: ModuleLRs) -> bool:
     """Return whether the user has changed one of the values since they were written."""
-    now = _read(module) if rates else {}
+    now = _read_numbers(module) if rates else {}
     return any(now[place].get(name, rate) != rate for place in rates for name, rate in rates[place].items())
 
 
@@ -137,7 +137,7 @@ def scaled_module_lrs(module: LightningModule, names: Collection[str], factor: f
     """Return the named values, multiplied by `factor`."""
     return {
         place: {name: round_lr(value * factor) for name, value in values.items() if name in names}
-        for place, values in _read(module).items()
+        for place, values in _read_numbers(module).items()
     }
 
 
@@ -160,7 +160,7 @@ def find_lr_sources(trainer: Trainer, indices: Sequence[int]) -> LRSources:
     """
     module = trainer.lightning_module
     _unshare_hparams(module)
-    values = _read(module)
+    values = _read_numbers(module)
     hparams, attributes = values["hparam"], values["attribute"]
     bases = [base for index in indices for base in original_base_lrs(get_optimizers(trainer)[index])]
     named = {name: hparams[name] for name in hparams_named_like_lr(module)}
@@ -175,15 +175,18 @@ def find_lr_sources(trainer: Trainer, indices: Sequence[int]) -> LRSources:
         if list(named.values()).count(value) == 1:
             candidates[name] += [other for other in attributes if attributes[other] == value and other not in hparams]
 
-    before = _built_with(trainer, indices, ()) if candidates else None
+    before = _forecast_with_doubled(trainer, indices, ()) if candidates else None
     found, are_complete = ([], False) if before is None else _choose_candidates(trainer, indices, before, candidates)
-    is_from_the_cli = "configure_optimizers" in vars(module)  # whose `--optimizer` knows nothing of the module
+    is_from_the_cli = "configure_optimizers" in vars(module)  # LightningCLI's `--optimizer` ignores the module
     if not found and not is_from_the_cli and (before is None or _keeps_an_optimizer_factory(module)):
+        # Doubling cannot tell here, so trust a number that has both the name and the value of a rate.
         found, are_complete = [name for name in named if named[name] in bases], True
     names = [*found, *(other for name in found for other in candidates[name] if _RATE_NAME.search(other))]
     others = [index for index in range(len(trainer.optimizers)) if index not in indices]
     doubled = [each for name in found for each in candidates[name]]
-    are_shared = bool(others and found) and _built_with(trainer, others, doubled) != _built_with(trainer, others, ())
+    are_shared = bool(others and found) and _forecast_with_doubled(trainer, others, doubled) != _forecast_with_doubled(
+        trainer, others, ()
+    )
     return LRSources(list(dict.fromkeys(names)), bool(found) and are_complete, are_shared)
 
 
@@ -192,18 +195,22 @@ def _choose_candidates(
 ) -> tuple[list[str], bool]:
     """Return the candidates that each double more of the rates, and whether together they double every peak."""
     found: list[str] = []
-    best, all_of_them = (0, 0), _count_scaled(before, before, 1)
-    # Twice, because a floor such as `min_lr` shows its effect only once the peak's hyperparameter is doubled.
+    best, complete = (0, 0), _count_scaled(before, before, 1)
+    # Loop twice, because a floor such as `min_lr` shows its effect only once the peak's hyperparameter is doubled.
     for name in list(candidates) * 2:
-        if name not in found and best != all_of_them:
-            after = _built_with(trainer, indices, [each for key in (*found, name) for each in candidates[key]])
+        if name not in found and best != complete:
+            after = _forecast_with_doubled(
+                trainer, indices, [each for key in (*found, name) for each in candidates[key]]
+            )
             if (count := _count_scaled(before, after or [], 2)) > best:
                 found, best = [*found, name], count
-    return found, best[0] == all_of_them[0]
+    return found, best[0] == complete[0]
 
 
-def _built_with(trainer: Trainer, indices: Sequence[int], doubled: Collection[str]) -> list[LRForecast] | None:
-    """Return the rates of newly built optimizers, or None if the module cannot build new ones."""
+def _forecast_with_doubled(
+    trainer: Trainer, indices: Sequence[int], doubled: Collection[str]
+) -> list[LRForecast] | None:
+    """Build new optimizers with the named values doubled, and return their rates, or None if that fails."""
     module = trainer.lightning_module
     with suppress(Exception), Patches() as patches, ignore_warnings():
         for place, values in scaled_module_lrs(module, doubled, 2).items():

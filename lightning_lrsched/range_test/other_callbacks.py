@@ -34,7 +34,7 @@ def as_callback_entries(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(item.strip() if isinstance(item, str) else item for item in items)
 
 
-def _is_of_its_class(callback: Callback, item: Any) -> bool:
+def _matches_class(callback: Callback, item: Any) -> bool:
     if isinstance(item, str):
         return any(kind.__name__ == item for kind in type(callback).__mro__)
     return isinstance(callback, item if isinstance(item, type) else type(item))
@@ -42,19 +42,19 @@ def _is_of_its_class(callback: Callback, item: Any) -> bool:
 
 def find_kept_callbacks(trainer: Trainer, entries: Sequence[Any]) -> list[Callback]:
     """Return the Trainer's callbacks that `with_callbacks` names."""
-    found = [callback for item in entries for callback in _matches(trainer, item)]
+    found = [callback for item in entries for callback in _callbacks_for_entry(trainer, item)]
     for callback in found:
         if isinstance(callback, (Checkpoint, PortableCallback)):
             raise ValueError(
-                f"`with_callbacks` names {type(callback).__name__}, which must not hear the test: it would"
+                f"`with_callbacks` names {type(callback).__name__}, which must stay silent in the test: it would"
                 f" {'save its weights' if isinstance(callback, Checkpoint) else 'set its rates'}. Leave it out."
             )
     return found
 
 
-def _matches(trainer: Trainer, item: Any) -> list[Callback]:
+def _callbacks_for_entry(trainer: Trainer, item: Any) -> list[Callback]:
     name = item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
-    alike = [callback for callback in find_callbacks(trainer, Callback) if _is_of_its_class(callback, item)]
+    alike = [callback for callback in find_callbacks(trainer, Callback) if _matches_class(callback, item)]
     if not alike:
         present = [type(callback).__name__ for callback in find_callbacks(trainer, Callback)]
         raise ValueError(f"`with_callbacks` names {name}, but the Trainer has only {present}. Add it there too.")
@@ -71,7 +71,7 @@ def _matches(trainer: Trainer, item: Any) -> list[Callback]:
 
 def missing_callbacks(callbacks: Sequence[Callback], entries: Sequence[Any]) -> list[Callback]:
     """Return the instances that a Trainer needs beside `callbacks`, to have all that `with_callbacks` names."""
-    missing = [item for item in entries if not any(_is_of_its_class(callback, item) for callback in callbacks)]
+    missing = [item for item in entries if not any(_matches_class(callback, item) for callback in callbacks)]
     try:
         return [item() if isinstance(item, type) else item for item in missing if not isinstance(item, str)]
     except TypeError as error:
@@ -90,7 +90,7 @@ def silent_gradient_callbacks(trainer: Trainer, entries: Sequence[Any]) -> list[
 
 
 class _Marker(PortableCallback):
-    """Reports the tensors that the callback before or after it can change in each hook."""
+    """Stands next to an observed callback, and reports the tensors that the callback can change in each hook."""
 
     def __init__(self, report: Callable[[str, Callable[[], list[torch.Tensor]]], None]) -> None:
         self._report = report
@@ -114,23 +114,23 @@ class _Marker(PortableCallback):
 
 @NeverSaved.register
 class CallbackObserver:
-    """Observes the user's silenced callbacks during the next update. Every rank has to make one.
+    """Observes the user's silenced callbacks during the next update. Every rank has to create an observer.
 
     Args:
         entries: The entries of `with_callbacks`.
 
     Attributes:
-        before_the_step: Called once, after all callbacks have run their next `on_train_batch_start`.
-        on_change: Called on every rank if a change is seen later, with the names from `changers`.
-        is_active: Whether it is still observing.
+        before_step: Is called once, after all callbacks have run their next `on_train_batch_start`.
+        on_change: Is called on every rank if a change is seen later, with the names from `changing_callbacks`.
+        is_active: Whether the observer's markers are still among the Trainer's callbacks.
     """
 
     def __init__(self, trainer: Trainer, entries: Sequence[Any]) -> None:
         self._trainer = trainer
         self.on_change: Callable[[list[str]], None] | None = None
-        self.before_the_step: Callable[[], None] | None = None
+        self.before_step: Callable[[], None] | None = None
         self._before: list[torch.Tensor] = []
-        self._changers: list[str] = []
+        self._changing_callbacks: list[str] = []
         self._batches = 0
         observed = set(map(id, _silent_callbacks(trainer, entries, _OBSERVED_HOOKS)))
         self.is_active = on_any_rank(trainer, bool(observed))
@@ -139,7 +139,7 @@ class CallbackObserver:
             callbacks: list[Callback] = []
             for callback in originals:
                 callbacks += self._between_markers(callback) if id(callback) in observed else [callback]
-            vars(trainer)["callbacks"] = [*callbacks, _Marker(self._decide)]
+            vars(trainer)["callbacks"] = [*callbacks, _Marker(self._after_all_callbacks)]
             self._marker_ids = {id(each) for each in vars(trainer)["callbacks"]} - set(map(id, originals))
 
     def _between_markers(self, callback: Callback) -> list[Callback]:
@@ -148,34 +148,29 @@ class CallbackObserver:
 
         def after(hook: str, read: Callable[[], list[torch.Tensor]]) -> None:
             if has_user_hook(callback, [hook]) and not _are_equal(self._before, read()):
-                self._changers.append(type(callback).__name__)
+                self._changing_callbacks.append(type(callback).__name__)
             self._before = []
 
         return [_Marker(before), callback, _Marker(after)]
 
-    def changers(self) -> list[str] | None:
-        """Return the names of this rank's callbacks that have changed something so far, or None if no rank has one."""
-        return (
-            list(dict.fromkeys(self._changers))
-            if self.is_active and on_any_rank(self._trainer, bool(self._changers))
-            else None
-        )
+    def changing_callbacks(self) -> list[str] | None:
+        """Return the names of this rank's callbacks that have changed a tensor so far, or None if no rank has any."""
+        if self.is_active and on_any_rank(self._trainer, bool(self._changing_callbacks)):
+            return list(dict.fromkeys(self._changing_callbacks))
+        return None
 
-    def _decide(self, hook: str, _read: Any) -> None:
-        """Run after all other callbacks, before the training step and before the optimizer's step."""
+    def _after_all_callbacks(self, hook: str, _read: Any) -> None:
+        """Report a change, and stop observing at the first change or the first optimizer step."""
         if not self.is_active or hook not in ("on_train_batch_start", "on_before_optimizer_step"):
             return
-        if (call := self.before_the_step) is not None:
-            self.before_the_step = None
+        if (call := self.before_step) is not None:
+            self.before_step = None
             call()
         self._batches += hook == "on_train_batch_start"
-        names = self.changers()
+        names = self.changing_callbacks()
         # A module that steps its raw optimizer never calls the optimizer's hook.
-        if (
-            names is not None
-            or hook == "on_before_optimizer_step"
-            or self._batches > self._trainer.accumulate_grad_batches
-        ):
+        has_missed_the_step = self._batches > self._trainer.accumulate_grad_batches
+        if names is not None or hook == "on_before_optimizer_step" or has_missed_the_step:
             self.close()
         if names is not None and self.on_change is not None:
             self.on_change(names)
@@ -202,7 +197,7 @@ def _gradient_norms(module: LightningModule) -> list[torch.Tensor]:
 
 
 def _are_equal(before: list[torch.Tensor], after: list[torch.Tensor]) -> bool:
-    """A value that was NaN before counts as unchanged."""
+    """Compare the tensors. A value that was NaN before counts as unchanged."""
     return len(before) == len(after) and all(
         old.shape == new.shape and bool(((old == new.to(old.device)) | (old != old)).all())
         for old, new in zip(before, after, strict=True)

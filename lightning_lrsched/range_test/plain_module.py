@@ -49,27 +49,27 @@ class PlainModule(_Module):
     def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Tensor] | None) -> None:
         super().__init__()
         self.model, self._loss_fn = model, loss_fn
-        # Behind torch.compile's and PEFT's wrappers, whose `forward` takes anything.
+        # Look behind torch.compile's and PEFT's wrappers, whose `forward` takes anything.
         inner: Any = next(iter(model.children())) if type(model).__name__ == "OptimizedModule" else model
         inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
         parameters = inspect.signature(inner.forward).parameters.values()
-        self._accepted = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self._forward_arguments = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self._has_doubles = any(each.dtype == torch.float64 for each in (*model.parameters(), *model.buffers()))
 
-    def _columns(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+    def _split_row(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
         """Return the model's inputs, and the key of the target."""
         target = next((key for key in _TARGET_KEYS if key in row), None)
-        inputs = {key: value for key, value in row.items() if key in self._accepted and key != target}
+        inputs = {key: value for key, value in row.items() if key in self._forward_arguments and key != target}
         others = [key for key, value in row.items() if key != target and not _is_text(value)]
-        if not inputs and (self._accepted or not others) and len(others) != 1:
+        if not inputs and (self._forward_arguments or not others) and len(others) != 1:
             raise ValueError(
-                f"None of the batch's keys {list(row)} is an argument of `forward` ({self._accepted})."
+                f"None of the batch's keys {list(row)} is an argument of `forward` ({self._forward_arguments})."
                 " Rename them, or wrap the model in a LightningModule that passes the batch as it expects."
             )
         return inputs or {key: row[key] for key in others}, target
 
     def _value_to_float32(self, value: Any) -> Any:
-        """Python's and numpy's floats would become float64, which MPS lacks and a float32 model refuses."""
+        """Convert Python's and numpy's floats. They would become float64, which MPS and a float32 model refuse."""
         is_double = isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype == np.float64)
         return np.asarray(value, np.float64 if self._has_doubles else np.float32) if is_double else value
 
@@ -85,7 +85,7 @@ class PlainModule(_Module):
         """Stack rows, without the spare columns, which may be text or ragged."""
         if not isinstance(rows[0], Mapping):
             return default_collate(apply_to_collection(list(rows), (float, np.ndarray), self._value_to_float32))
-        inputs, target = self._columns(rows[0])
+        inputs, target = self._split_row(rows[0])
         try:
             keys = [*inputs, *([target] if target else [])]
             return {
@@ -103,7 +103,7 @@ class PlainModule(_Module):
         elif isinstance(batch, (tuple, list)) and len(batch) == 2 and isinstance(batch[0], Mapping):
             output, target = self._call_by_name({**batch[0], "labels": batch[1]})
         elif isinstance(batch, (tuple, list)) and len(batch) > 1:
-            labels = {"labels": batch[-1]} if "labels" in self._accepted[len(batch) - 1 :] else {}
+            labels = {"labels": batch[-1]} if "labels" in self._forward_arguments[len(batch) - 1 :] else {}
             output, target = self.model(*batch[:-1], **labels), batch[-1]
         else:
             output, target = self.model(batch[0] if isinstance(batch, (tuple, list)) else batch), None
@@ -126,11 +126,11 @@ class PlainModule(_Module):
         return default_loss(output, target)
 
     def _call_by_name(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
-        inputs, key = self._columns(batch)
+        inputs, key = self._split_row(batch)
         target = None if key is None else batch[key]
-        if self._accepted and not inputs.keys() & set(self._accepted):
+        if self._forward_arguments and not inputs.keys() & set(self._forward_arguments):
             return self.model(*inputs.values()), target
-        if key is not None and (name := next((n for n in (key, "labels") if n in self._accepted), None)):
+        if key is not None and (name := next((n for n in (key, "labels") if n in self._forward_arguments), None)):
             inputs[name] = target
         return self.model(**inputs), target
 
@@ -139,13 +139,13 @@ class PlainModule(_Module):
         return torch.optim.AdamW([parameter for parameter in self.parameters() if parameter.requires_grad])
 
 
-class _InTheUsualPackage(PlainModule, from_package(PACKAGES[0], "LightningModule")):  # type: ignore[misc]
+class _LightningPlainModule(PlainModule, from_package(PACKAGES[0], "LightningModule")):  # type: ignore[misc]
     pass
 
 
-class _InTheOtherPackage(PlainModule, from_package(PACKAGES[-1], "LightningModule")):  # type: ignore[misc]
+class _PytorchLightningPlainModule(PlainModule, from_package(PACKAGES[-1], "LightningModule")):  # type: ignore[misc]
     pass
 
 
 def as_lightning_module(model: nn.Module, loss_fn: Callable[[Any, Any], Tensor] | None, package: str) -> PlainModule:
-    return (_InTheUsualPackage if package == PACKAGES[0] else _InTheOtherPackage)(model, loss_fn)
+    return (_LightningPlainModule if package == PACKAGES[0] else _PytorchLightningPlainModule)(model, loss_fn)

@@ -15,7 +15,7 @@ from lightning_lrsched._lightning.schedulers import forecast_lrs
 from lightning_lrsched._lightning.trainer import get_optimizers
 from lightning_lrsched._optim.groups import MOMENTUM, require_momentum
 from lightning_lrsched._sandbox.sandbox import open_sandbox
-from lightning_lrsched.range_test.budget import BatchMeasurer, TimeBudget, size_of_coming_run, start_budget
+from lightning_lrsched.range_test.budget import BatchMeasurer, TimeBudget, start_budget, upcoming_run_size
 from lightning_lrsched.range_test.curve import SweepAnalysis, finite_part, sweep_rates
 from lightning_lrsched.range_test.hyperparameters import LRSources, find_lr_sources
 from lightning_lrsched.range_test.reliability import assess_reliability, budget_advice
@@ -42,29 +42,33 @@ def run_test(
     Returns:
         The result, which is the same on every rank, and the module's values to change if the result is applied.
     """
-    tested, sizes = settings.selector.optimizers(get_optimizers(trainer)), BatchMeasurer(trainer, batch)
-    run = size_of_coming_run(trainer, len(tested), sizes)
+    tested = settings.selector.optimizers(get_optimizers(trainer))
+    sizes = BatchMeasurer(trainer, batch)
+    run = upcoming_run_size(trainer, len(tested), sizes)
     assert run is not None
-    for optimizer in tested.values() if settings.momentum is not None else ():
-        require_momentum(optimizer)
-    budget, test = start_budget(settings.budget, run, trainer.accumulate_grad_batches, sizes), None
+    if settings.momentum is not None:
+        for optimizer in tested.values():
+            require_momentum(optimizer)
+    budget = start_budget(settings.budget, run, trainer.accumulate_grad_batches, sizes)
     if settings.budget is None and not settings.stop_after and (timer := find_timer(trainer)) is not None:
         # A sweep of the user's own size cannot be made coarser, so it may use all of that share.
         seconds = _SHARE_OF_MAX_TIME * time_limit(timer) / len(settings.epochs)
-        budget = TimeBudget(seconds, keeps_a_reserve=settings.is_default("num_steps"))
+        budget = TimeBudget(seconds, keeps_reserve=settings.is_default("num_steps"))
     lrs = sweep_rates(settings.min_lr, settings.last_lr, settings.points(run, sizes), settings.mode, settings.power)
-    run_length, per_batch = STEP.length(run.as_automatic()), sizes.known_sizes()
+    run_length, batch_sizes = STEP.length(run.as_automatic()), sizes.known_sizes()
     peaks = {optimizer: forecast_lrs(trainer, optimizer).peaks for optimizer in tested.values()}
+    test: _RangeTest | None = None
     with closing(RankGroup(trainer)) as ranks:
         try:
             with open_sandbox(trainer, batch, settings.checkpoint_dir, settings.dataloader) as sandbox:
-                ranks.any()
-                # The ranks' loaders may differ in length.
+                ranks.any()  # raises if another rank has failed
+                # The ranks' loaders may differ in length, so all ranks follow the first rank's plan.
                 lrs, run_length, budget.limit = ranks.first_value((lrs, run_length, budget.limit))
                 runner = Runner(sandbox, ranks, budget, settings, peaks)
                 test = _RangeTest(runner, list(tested), print_line)
                 updates_left = run_length and run_length - sandbox.adapter.step_tracker().completed
-                result = ranks.first_value(test.run(lrs, updates_left, per_batch))  # a user's rule may differ by rank
+                result = test.run(lrs, updates_left, batch_sizes)
+                result = ranks.first_value(result)  # a user's rule may differ by rank
                 sources = LRSources()
                 if result.applied:
                     runner.rewind()
@@ -97,16 +101,18 @@ class _RangeTest:
         momentum = max(map(heavy_ball_momentum, runner.tested))  # read before the sweep writes its own
         lacks_decay = runner.ranks.first_value(trains_afterwards and has_no_decay(trainer, optimizer, batch_sizes))
         schedule: TrialSchedule | None = None
-        if settings.budget is not None and settings.searches:
+        if settings.budget is not None and settings.runs_trials:
             schedule = choose_trial_schedule(trainer, optimizer, batch_sizes, trains_afterwards)
             schedule = runner.ranks.first_value(schedule)
-            if settings.val_batches and not settings.validates:
+            if settings.val_batches and not settings.validates_sweep:
                 runner.rewind()
-                runner.validation.probe(runner.left())
+                runner.validation.probe(runner.updates_left())
         if runner.validation.is_usable:  # `monitor` then names a validation metric, which judges only the long trials
             criterion = Criterion()
         else:
-            criterion = Criterion(settings.monitor, settings.sign, settings.val_batches if settings.validates else 0)
+            criterion = Criterion(
+                settings.monitor, settings.sign, settings.val_batches if settings.validates_sweep else 0
+            )
 
         with closing(self._start_display(len(lrs), criterion, schedule)) as display:
             sweep = Sweep(runner, lrs, criterion)
@@ -123,7 +129,7 @@ class _RangeTest:
             )
             self._search = search = Search(context)
             may_learn = search.suggestion or (context.sweep.may_hide_a_fall and not self._has_wrong_mode(sweep))
-            if settings.searches and may_learn:
+            if settings.runs_trials and may_learn:
                 self._trials.run(search, context, schedule, sweep.extra_updates)
         return self._result(sweep, context, search.suggestion)
 
@@ -136,7 +142,7 @@ class _RangeTest:
         runner, settings, budget = self._runner, self._settings, self._runner.budget
         if settings.budget is None:
             total = points * settings.updates_per_point
-            if settings.searches:
+            if settings.runs_trials:
                 total += settings.max_trials * (settings.trial_steps or DEFAULT_TRIAL_STEPS)
             return ProgressDisplay(runner.trainer, total, "updates", lambda: budget.updates)
         judged_by = runner.validation.name if runner.validation.is_usable else runner.name_of(criterion)
@@ -189,7 +195,7 @@ class _RangeTest:
             advice=budget_advice(auto, context, settings, budget.cost) if auto and not warning else None,
             configured_lr=context.configured_lr,
             reliable=reliable,
-            applied=settings.applies(lr, reliable),
+            applied=settings.should_apply(lr, reliable),
         )
 
     def _explain_no_suggestion(

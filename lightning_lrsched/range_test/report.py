@@ -29,10 +29,11 @@ LOG_PREFIX = "lr_range_test"
 
 
 class ProgressDisplay:
-    """One progress bar for a whole test, beside the Trainer's own. `done` returns how much of `total` is done."""
+    """Shows one progress bar for a whole test, beside the Trainer's own. `done` returns how much of `total` is done."""
 
     def __init__(self, trainer: Trainer, total: int, unit: str, done: Callable[[], float]) -> None:
-        self._total, self._done, self._bar, self._task = total, done, None, None
+        self._total, self._done = total, done
+        self._bar, self._task = None, None  # tqdm's bar, or Rich's task
         # Rich's display owns the terminal while it runs, and would garble another bar.
         self._rich: Any = getattr(trainer.progress_bar_callback, "progress", None)
         if trainer.is_global_zero and self._rich is not None and self._rich.console.is_terminal:
@@ -65,7 +66,7 @@ class ProgressDisplay:
             self._bar.close()
 
 
-def _good(good_range: tuple[float, float] | None) -> str:
+def _describe_range(good_range: tuple[float, float] | None) -> str:
     return f", good from {good_range[0]:.2g} to {good_range[1]:.2g}" if good_range else ""
 
 
@@ -74,9 +75,8 @@ def _counted(count: int, noun: str) -> str:
 
 
 def describe_best_so_far(suggestion: float, good_range: tuple[float, float], trials: int) -> str:
-    return (
-        f"stopped after the sweep and {_counted(trials, 'trial')}; best rate so far {suggestion:.3g}{_good(good_range)}"
-    )
+    best = f"best rate so far {suggestion:.3g}{_describe_range(good_range)}"
+    return f"stopped after the sweep and {_counted(trials, 'trial')}; {best}"
 
 
 def describe_trials(result: RangeTestResult) -> list[str]:
@@ -94,7 +94,7 @@ def _headline(result: RangeTestResult) -> str:
     cost = f"{_counted(len(result.lrs), 'point')}{trials}, {_counted(result.updates, 'update')}"
     if result.suggestion is None:
         return f"no suggestion ({cost})"
-    verdict = _good(result.good_range) if result.reliable else ", but unreliable"
+    verdict = _describe_range(result.good_range) if result.reliable else ", but unreliable"
     return f"suggested lr {result.suggestion:.3g}{verdict} ({result.method}; {cost})"
 
 
@@ -116,7 +116,7 @@ def describe_outcome(
     return f"{line}\n{hint}" if hint else line
 
 
-def warn_of_result(result: RangeTestResult, was_to_be_applied: bool) -> None:
+def warn_about_result(result: RangeTestResult, was_to_be_applied: bool) -> None:
     """Give the result's warning, if it has one, and say which rate the run trains at."""
     parts = [result.warning]
     if not result.applied and (was_to_be_applied or result.suggestion is None):
@@ -152,11 +152,13 @@ def publish_result(
     Args:
         path: The file of an earlier version of this result, which is overwritten.
     """
-    result, earlier = results[-1], results[0].to_json().encode() if len(results) > 1 else None
-    place, file = _report_place(trainer), f"result{suffix}.json"
+    result = results[-1]
+    earlier = results[0].to_json().encode() if len(results) > 1 else None
+    place, file = _report_path(trainer), f"result{suffix}.json"
     if not trainer.is_global_zero:
         return None
-    figure, step = cache(lambda: RenderedFigure(result.plot())), logging_step(trainer)
+    figure = cache(lambda: RenderedFigure(result.plot()))  # drawn on first use, where a failure is only a warning
+    step = logging_step(trainer)
     with warn_on_failure(f"the range test's report to {place!r}"):
         drawn = figure()  # first, since a parallel run could claim the folder for as long as it is empty
         folder = posixpath.dirname(path) if path else _claim_folder(trainer, place, file, earlier)
@@ -182,14 +184,15 @@ def _log_summary_and_sweep(writer: Any, result: RangeTestResult, suffix: str, st
     writer.flush()
 
 
-def _report_place(trainer: Trainer) -> str:
+def _report_path(trainer: Trainer) -> str:
     """Return the path at which the report folder belongs. Every rank has to call this."""
     root, logger = str(trainer.log_dir or trainer.default_root_dir), trainer.logger
     if not (trainer.is_global_zero and isinstance(logger, (WandbLogger, MLFlowLogger, CometLogger))):
         return posixpath.join(root, LOG_PREFIX)
     if isinstance(logger, MLFlowLogger):  # which would read a folder in its file store as a broken experiment
-        root, store = str(trainer.default_root_dir), logger.save_dir and Path(logger.save_dir).resolve()
-        root = os.fspath(store.parent) if store and Path(root).resolve().is_relative_to(store) else root
+        root = str(trainer.default_root_dir)
+        if logger.save_dir and Path(root).resolve().is_relative_to(store := Path(logger.save_dir).resolve()):
+            root = os.fspath(store.parent)
     # These loggers' runs share one `log_dir`.
     return posixpath.join(root, LOG_PREFIX, *([quote(str(logger.version), safe="")] if logger.version else []))
 
@@ -198,7 +201,7 @@ def _claim_folder(trainer: Trainer, place: str, file: str, earlier: bytes | None
     """Return a folder of this run that lacks `file`: `place`, or else the first free `place-v<n>`.
 
     Args:
-        earlier: A file that this run has written before, by which a resumed run knows its folder.
+        earlier: The content of this run's first result file, by which a resumed run recognizes its folder.
     """
     folder: str | None = get_context(trainer).report_folders.get(place)
     filesystem, _ = fsspec.core.url_to_fs(place)
@@ -211,6 +214,7 @@ def _claim_folder(trainer: Trainer, place: str, file: str, earlier: bytes | None
 
 
 def _try_to_claim(filesystem: Any, path: str, file: str, earlier: bytes | None) -> bool:
+    """Create the folder if it is missing, and return whether it is empty or belongs to this run."""
     if not filesystem.exists(path):
         try:
             filesystem.makedirs(path, exist_ok=False)

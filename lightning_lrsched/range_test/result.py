@@ -1,4 +1,4 @@
-"""What a range test found, and its stored form."""
+"""Define the result of a range test, and convert it to and from JSON."""
 
 import json
 import math
@@ -33,7 +33,7 @@ FORMAT_VERSION = 3
 
 
 class Trial(NamedTuple):
-    """A short run from the checkpoint: its peak rate, the judged value (infinite if it diverged) and its length."""
+    """Describes a short run: its peak rate, the judged value (infinite if the run diverged) and its length."""
 
     lr: float
     loss: float
@@ -41,7 +41,7 @@ class Trial(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The next `trials` trials, all of `updates` updates, and the value that they were judged by."""
+    """Describes a round of `trials` trials of `updates` updates each, and the value that they were judged by."""
 
     trials: int
     updates: int
@@ -51,7 +51,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class RangeTestResult:
-    """The outcome of one range test. In a notebook it shows its figure.
+    """Holds the outcome of one range test. In a notebook it shows its figure.
 
     >>> result = RangeTestResult(0.01, lrs=[0.001, 0.01, 0.1], losses=[2.0, 1.0, 9.0], smoothed=[2.0, 1.5, 4.0])
     >>> RangeTestResult.from_json(result.to_json()) == result
@@ -66,14 +66,14 @@ class RangeTestResult:
         method: The rule that made the suggestion.
         lrs: The rate of each point, for the group with the largest base.
         losses: The raw value of each point.
-        smoothed: Their running average, which the customary rules read.
+        smoothed: The running average of `losses`, which the customary rules read.
         rules: Every rule's answer, by name.
         trials: The trials, in the order in which they ran.
         updates: The updates that the whole test made.
-        epoch: The epoch at whose start it ran.
-        optimizer_idx: The optimizer that it tested, or a list of several.
+        epoch: The epoch at whose start the test ran.
+        optimizer_idx: The optimizer that was tested, or a list of several.
         judged_by: The name of the value in `losses`.
-        monitor_mode: "max" if a higher one is better, and otherwise "min".
+        monitor_mode: "max" if a higher value is better, and otherwise "min".
         stages: The trials' lengths and judged values, in the order in which they ran.
         cost: The updates, plus a third of an update for each validation batch of the training batch's size.
         extrapolation: How many times longer the run is than the trials that the suggestion rests on, if that is known.
@@ -124,8 +124,8 @@ class RangeTestResult:
     def to_json(self) -> str:
         """Return strict JSON, in which a loss that is not finite is the text "nan", "inf" or "-inf"."""
         record = {"version": FORMAT_VERSION, **asdict(self)}
-        record |= {name: list(map(_strict, record[name])) for name in ("losses", "smoothed")}
-        record["trials"] = [trial._asdict() | {"loss": _strict(trial.loss)} for trial in self.trials]
+        record |= {name: list(map(_to_strict_json, record[name])) for name in ("losses", "smoothed")}
+        record["trials"] = [trial._asdict() | {"loss": _to_strict_json(trial.loss)} for trial in self.trials]
         record["stages"] = [stage._asdict() for stage in self.stages]
         lines = [f"  {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in record.items()]
         return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -169,25 +169,26 @@ def trials_by_stage(result: RangeTestResult) -> list[tuple[Stage, list[Trial]]]:
 
 
 def _with_reliable(values: dict[str, Any]) -> dict[str, Any]:
-    """A result from before version 3 counts as reliable if it has a suggestion and no warning."""
+    """Add `reliable` to a result from before version 3. It is true if there is a suggestion and no warning."""
     return {"reliable": values["suggestion"] is not None and values["warning"] is None} | values
 
 
-def _strict(value: float) -> Any:
+def _to_strict_json(value: float) -> Any:
     return value if math.isfinite(value) else str(value)
 
 
-def _range(name: str, value: Any) -> tuple[float, float]:
+def _as_range(name: str, value: Any) -> tuple[float, float]:
     low, high = value
     return as_positive(name, low, high=as_positive(name, high)), float(high)
 
 
-_count = partial(as_int, low=0)
-_mode = partial(as_choice, choices=("min", "max"))
+_as_count = partial(as_int, low=0)
+_as_mode = partial(as_choice, choices=("min", "max"))
+# For each version of the format, this holds the function that checks and converts each field.
 _READERS: dict[int, dict[str, Callable[[str, Any], Any]]] = {}
 _READERS[1] = {
     "suggestion": optional(as_positive),
-    "good_range": optional(_range),
+    "good_range": optional(_as_range),
     "stop_reason": as_str,
     "error": optional(as_str),
     "warning": optional(as_str),
@@ -196,24 +197,27 @@ _READERS[1] = {
     **dict.fromkeys(("losses", "smoothed"), lambda name, losses: [float(loss) for loss in losses]),
     "rules": lambda name, rules: {rule: optional(as_positive)(name, rate) for rule, rate in rules.items()},
     "trials": lambda name, trials: [
-        Trial(as_positive(name, trial["lr"]), float(trial["loss"]), _count(name, trial["updates"])) for trial in trials
+        Trial(as_positive(name, trial["lr"]), float(trial["loss"]), _as_count(name, trial["updates"]))
+        for trial in trials
     ],
-    **dict.fromkeys(("updates", "epoch", "optimizer_idx"), _count),
+    **dict.fromkeys(("updates", "epoch", "optimizer_idx"), _as_count),
 }
 _READERS[2] = _READERS[1] | {
     "judged_by": as_str,
-    "monitor_mode": _mode,
+    "monitor_mode": _as_mode,
     "stages": lambda name, stages: tuple(
         Stage(
             as_int(name, stage["trials"]),
             as_int(name, stage["updates"]),
             as_str(name, stage["judged_by"]),
-            _mode(name, stage["monitor_mode"]),
+            _as_mode(name, stage["monitor_mode"]),
         )
         for stage in stages
     ),
     **dict.fromkeys(("cost", "extrapolation"), optional(as_float)),
     "advice": optional(as_str),
-    "optimizer_idx": lambda name, at: [_count(name, each) for each in at] if isinstance(at, list) else _count(name, at),
+    "optimizer_idx": lambda name, at: (
+        [_as_count(name, each) for each in at] if isinstance(at, list) else _as_count(name, at)
+    ),
 }
 _READERS[3] = _READERS[2] | {"configured_lr": optional(as_float), "reliable": as_bool, "applied": optional(as_bool)}

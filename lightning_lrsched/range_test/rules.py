@@ -1,6 +1,6 @@
-"""The customary rules for reading a rate off a curve, as pure functions of (rates, smoothed losses).
+"""Read a rate off a curve by the customary rules, which are pure functions of (rates, smoothed losses).
 
-Each reads the curve up to its first non-finite point, and gives None where it has no answer.
+Each rule reads the curve up to its first non-finite point, and gives None where it has no answer.
 
 >>> lrs, losses = [1e-4, 1e-3, 1e-2, 1e-1, 1.0], [2.0, 1.9, 1.0, 0.8, 5.0]
 >>> minimum(lrs, losses), steep(lrs, losses)
@@ -19,7 +19,7 @@ __all__ = ["minimum", "slide", "steep", "valley", "walk_back"]
 
 
 def valley(lrs: ArrayLike, losses: ArrayLike) -> float | None:
-    """About half way along the longest strictly falling subsequence.
+    """Return the rate about half way along the longest strictly falling subsequence.
 
     >>> valley([1, 2, 3, 4, 5, 6, 7], [9, 9, 8, 7, 6, 5, 9])
     2.0
@@ -36,7 +36,7 @@ def valley(lrs: ArrayLike, losses: ArrayLike) -> float | None:
 
 
 def steep(lrs: ArrayLike, losses: ArrayLike) -> float | None:
-    """Where the slope against the logarithm of the rate is most negative, by central differences.
+    """Return the rate with the most negative slope against the logarithm of the rate, by central differences.
 
     >>> steep([1, 10, 100, 1000], [4, 3, 0, 1])
     10.0
@@ -51,7 +51,7 @@ def steep(lrs: ArrayLike, losses: ArrayLike) -> float | None:
 
 
 def minimum(lrs: ArrayLike, losses: ArrayLike) -> float | None:
-    """A tenth of the rate at the lowest loss.
+    """Return a tenth of the rate at the lowest loss.
 
     >>> minimum([1, 10, 100], [3, 1, 2])
     1.0
@@ -61,7 +61,7 @@ def minimum(lrs: ArrayLike, losses: ArrayLike) -> float | None:
 
 
 def slide(lrs: ArrayLike, losses: ArrayLike, width: int = 15, threshold: float = 0.005) -> float | None:
-    """fastai's rule: slide a window of `width` points leftwards while the slopes at its ends differ by `threshold`.
+    """Slide a window of `width` points leftwards while the slopes at its ends differ by `threshold`, like fastai.
 
     >>> slide([1, 2, 3, 4, 5, 6], [5, 4, 3, 2, 4, 9], width=2)
     2.0
@@ -76,9 +76,9 @@ def slide(lrs: ArrayLike, losses: ArrayLike, width: int = 15, threshold: float =
 
 
 def walk_back(lrs: ArrayLike, losses: ArrayLike, loss_share: float = 0.9, rate_ratio: float = 10) -> float | None:
-    """Left from the lowest loss, until the loss is clearly higher or the rate `rate_ratio` times lower.
+    """Walk left from the lowest loss, until the loss is clearly higher or the rate `rate_ratio` times lower.
 
-    It compares losses by their ratio, so it has no answer unless all are positive.
+    This rule compares losses by their ratio, so it has no answer unless all are positive.
 
     >>> walk_back([1, 2, 3, 4, 5], [9, 9, 2.1, 2, 9])
     3.0

@@ -1,4 +1,4 @@
-"""The one operation behind the sweep and the trials: train from the snapshot at given rates, and return the losses."""
+"""Train from the snapshot at given rates, and return the losses. The sweep and the trials both build on this."""
 
 import math
 import traceback
@@ -30,12 +30,13 @@ from lightning_lrsched.range_test.other_callbacks import find_kept_callbacks
 from lightning_lrsched.range_test.settings import Settings
 from lightning_lrsched.range_test.validation import Validation, set_optimizer_mode
 
-_MAX_IDLE_WINDOWS, _MAX_IDLE_BY_HAND = 100, 1024
+# The test gives up after this many accumulation windows, or batches of manual optimization, without an update.
+_MAX_IDLE_WINDOWS, _MAX_IDLE_MANUAL_BATCHES = 100, 1024
 _UPDATES_TO_FIND_A_MONITOR = 20  # a module may log its value only now and then
 
 
 class Criterion(NamedTuple):
-    """The value by which rates are compared.
+    """Names the value by which rates are compared.
 
     Attributes:
         monitor: The logged name, or None for the step's loss.
@@ -49,7 +50,7 @@ class Criterion(NamedTuple):
 
 
 class PointSpec(NamedTuple):
-    """The updates that give one loss together, each as (rate, momentum or None). A validation may follow them."""
+    """Lists the updates of one point on a curve, each as (rate, momentum or None). A validation may follow them."""
 
     updates: Sequence[tuple[float, float | None]]
     validates: bool = False
@@ -57,7 +58,7 @@ class PointSpec(NamedTuple):
 
 @dataclass
 class RunOutcome:
-    """One loss for each point that was reached. If the module's own error ended the run, the last loss is NaN."""
+    """Holds a loss for each point that was reached. If the module's error ended the run, the last loss is NaN."""
 
     losses: list[float] = field(default_factory=list)
     diverged: bool = False
@@ -66,7 +67,7 @@ class RunOutcome:
 
 
 class _BatchIterator(Iterator[tuple[Any, int, int]]):
-    """The iterator that a `training_step(self, dataloader_iter)` receives."""
+    """Stands in for the iterator that a `training_step(self, dataloader_iter)` receives."""
 
     done = False
 
@@ -75,7 +76,8 @@ class _BatchIterator(Iterator[tuple[Any, int, int]]):
         self.fetched, self.batch = 0, None
 
     def __next__(self) -> tuple[Any, int, int]:
-        self.batch, index = next(self._batches), self.fetched % (self.length or self.fetched + 1)
+        self.batch = next(self._batches)
+        index = self.fetched % self.length if self.length else self.fetched
         self.fetched += 1
         return self.batch, index, 0
 
@@ -101,12 +103,13 @@ class Runner(PortableCallback):
     ) -> None:
         self.sandbox, self.ranks, self.budget, self.settings = sandbox, ranks, budget, settings
         self.trainer = trainer = sandbox.trainer
-        self.tested, self._adapter, self._steps = list(peaks), sandbox.adapter, sandbox.adapter.step_tracker()
+        self.tested = list(peaks)
+        self._adapter, self._step_tracker = sandbox.adapter, sandbox.adapter.step_tracker()
         self._total_norm = TotalNorm(trainer.strategy.root_device)
         self._total_norm.exclude_nonfinite(self._weight_norms())
         self.validation = Validation(sandbox, ranks, budget, settings)
         others = [other for other in self._adapter.optimizers if other not in peaks]
-        self._others = [(other, base_lrs(other)) for other in others if has_lr(other)]
+        self._untested = [(other, base_lrs(other)) for other in others if has_lr(other)]
         self.has_other_optimizers = bool(others)
         self.feedback = FeedbackDetector(trainer.lightning_module)
         self.configured_lr = top = max(map(max, peaks.values()))
@@ -116,11 +119,12 @@ class Runner(PortableCallback):
         self._momentum: float | None = None
         self._has_seen_a_loss = self._is_spent = self._has_nonfinite_weights = False
         # Batch indices stay within an epoch, as the module expects, but skip a short last window.
-        epoch, self._window = batches_per_epoch(trainer), trainer.accumulate_grad_batches
-        self._period = None if epoch is None else epoch // self._window * self._window or epoch
+        epoch = batches_per_epoch(trainer)
+        self._batches_per_update = window = trainer.accumulate_grad_batches
+        self._epoch_length = None if epoch is None else (epoch - epoch % window or epoch)
         # A module that accumulates by hand may take a whole epoch for one update.
-        by_hand = not trainer.lightning_module.automatic_optimization
-        self._max_idle = max(epoch or 0, _MAX_IDLE_BY_HAND) if by_hand else _MAX_IDLE_WINDOWS * self._window
+        is_manual = not trainer.lightning_module.automatic_optimization
+        self._max_idle_batches = max(epoch or 0, _MAX_IDLE_MANUAL_BATCHES) if is_manual else _MAX_IDLE_WINDOWS * window
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
@@ -152,7 +156,7 @@ class Runner(PortableCallback):
             LR.write(optimizer, [self._lr * ratio for ratio in ratios])
             if self._momentum is not None:
                 MOMENTUM.write(optimizer, repeat(self._momentum))
-        for other, bases in self._others:
+        for other, bases in self._untested:
             LR.write(other, bases)
 
     def tested_weights(self) -> list[torch.Tensor]:
@@ -165,9 +169,11 @@ class Runner(PortableCallback):
     def _weights_are_finite(self) -> Tensor:
         return self._total_norm.of(self._weight_norms()).isfinite()
 
-    def left(self) -> float:
+    def updates_left(self) -> float:
         """Return the updates that the budget has left, on the rank with the fewest."""
-        return math.inf if self.budget.limit == math.inf else float(min(self.ranks.all_gather(self.budget.left())))
+        if self.budget.limit == math.inf:
+            return math.inf
+        return float(min(self.ranks.all_gather(self.budget.updates_left())))
 
     def name_of(self, criterion: Criterion) -> str:
         """Return the criterion's name for the reports."""
@@ -193,14 +199,15 @@ class Runner(PortableCallback):
         for optimizer, ratios in self._ratios.items():
             if len(set(ratios)) > 1:
                 unshare_lr_tensors(optimizer)
-        self._index, self._has_nonfinite_weights = self._adapter.batches_in_open_window, False
+        self._batch_idx = self._adapter.batches_in_open_window
+        self._has_nonfinite_weights = False
         self._is_spent = self.ranks.any(not self.budget.has_room())
         self.counter = count_updates(self.trainer, self.tested)
         with closing(self.counter), closing(self.sandbox.source.batches()) as batches:
-            iterator = _BatchIterator(batches, self._period)
+            iterator = _BatchIterator(batches, self._epoch_length)
             for point in points:
                 try:
-                    loss = self._train(iterator, point, criterion) if point.updates else 0.0
+                    loss = self._train_point(iterator, point, criterion) if point.updates else 0.0
                     if point.validates and self._has_nonfinite_weights:
                         loss = math.nan
                     elif point.validates and math.isfinite(loss):
@@ -221,88 +228,92 @@ class Runner(PortableCallback):
                     break
         return outcome
 
-    def _train(self, iterator: _BatchIterator, point: PointSpec, criterion: Criterion) -> float:
+    def _train_point(self, iterator: _BatchIterator, point: PointSpec, criterion: Criterion) -> float:
         """Return the mean loss over the batches of the point's updates."""
         first, has_scaler = self.counter.count, self._adapter.has_scaler
         goal = first + len(point.updates)
         losses: list[float] = []
-        unread: list[torch.Tensor] = []
-        weights: list[int] = []
+        unread: list[torch.Tensor] = []  # losses that are still on the device
+        batch_sizes: list[int] = []
         patience = _UPDATES_TO_FIND_A_MONITOR if criterion.monitor else 0
-        for _ in range(self._max_idle * len(point.updates)):
+        for _ in range(self._max_idle_batches * len(point.updates)):
             if self._is_spent:
                 raise BudgetSpent
-            made, attempts = self.counter.count, self._steps.completed
+            made, attempts = self.counter.count, self._step_tracker.completed
             self._lr, self._momentum = point.updates[min(made, goal - 1) - first]
             if self._has_nonfinite_weights:  # on a device, NaN can trip an assert that ends the process
                 return math.nan
-            loss, weight = self._one_batch(iterator, criterion)
-            self.budget.note_training(self.counter.on_batch_end() - made)
+            loss, size = self._train_on_next_batch(iterator, criterion)
+            self.budget.on_train_batch_end(self.counter.on_batch_end() - made)
             if loss is not None:
                 unread.append(loss)
-                weights.append(weight)
+                batch_sizes.append(size)
                 self._has_seen_a_loss = True
             elif not self._has_seen_a_loss and self.counter.count >= goal + patience:
                 break
-            has_stepped = self.counter.count > made or self._steps.completed > attempts
-            is_done, are_finite = bool(weights) and self.counter.count >= goal, True
+            has_stepped = self.counter.count > made or self._step_tracker.completed > attempts
+            is_done = bool(batch_sizes) and self.counter.count >= goal
+            are_finite = True
             if has_stepped or is_done:
-                *read, are_finite = _read(unread, self._weights_are_finite())
+                *read, are_finite = _read_from_device(unread, self._weights_are_finite())
                 losses, unread = losses + read, []
             self._vote(are_finite)
             if is_done:
-                return self.ranks.mean(losses, weights)
+                return self.ranks.mean(losses, batch_sizes)
             may_have_skipped = has_scaler or self._adapter.update_count is not None
             if losses and has_stepped and self.counter.count == made and may_have_skipped:
                 # A scaler skips every update once the loss is not finite. DeepSpeed also skips one without a scaler.
-                if not math.isfinite(mean := self.ranks.mean(losses, weights)):
+                if not math.isfinite(mean := self.ranks.mean(losses, batch_sizes)):
                     return mean
                 if not has_scaler or self._adapter.scaler_is_at_minimum:
                     return math.inf
         if losses and has_scaler:
             return math.inf
-        raise ValueError(self._why_no_point(criterion, has_updated=self.counter.count >= goal))
+        raise ValueError(self._explain_missing_loss(criterion, has_updated=self.counter.count >= goal))
 
     def _vote(self, are_finite: bool) -> None:
-        wish = Status.FINE if self.budget.has_room() else Status.WANTS_TO_STOP
-        worst = self.ranks.vote(wish if are_finite else Status.HAS_BROKEN_WEIGHTS)
-        self._is_spent, self._has_nonfinite_weights = worst is Status.WANTS_TO_STOP, worst is Status.HAS_BROKEN_WEIGHTS
+        """Agree with the other ranks on whether the budget is spent or the weights are no longer finite."""
+        status = Status.FINE if self.budget.has_room() else Status.WANTS_TO_STOP
+        worst = self.ranks.vote(status if are_finite else Status.HAS_BROKEN_WEIGHTS)
+        self._is_spent = worst is Status.WANTS_TO_STOP
+        self._has_nonfinite_weights = worst is Status.HAS_BROKEN_WEIGHTS
 
-    def _one_batch(self, iterator: _BatchIterator, criterion: Criterion) -> tuple[torch.Tensor | None, int]:
+    def _train_on_next_batch(self, iterator: _BatchIterator, criterion: Criterion) -> tuple[torch.Tensor | None, int]:
+        """Return the batch's loss, or None if the step gave no loss, and the batch's size."""
         trainer = self.trainer
         if trainer.received_sigterm:
             raise from_package_of(trainer, "utilities.exceptions.SIGTERMException")
-        index = self._index % self._period if self._period else self._index
-        self._index += 1
+        index = self._batch_idx % self._epoch_length if self._epoch_length else self._batch_idx
+        self._batch_idx += 1
         self._write_lrs()
         if takes_dataloader_iter(trainer):
             with self.feedback.phase("step"):
                 outputs = train_on_batch(trainer, iterator.batch, index, iterator)
-            weight = batch_size(iterator.batch)
-            self.budget.note_batch(iterator.batch)
+            size = batch_size(iterator.batch)
+            self.budget.on_train_batch_start(iterator.batch)
         else:
             with self.feedback.phase("fetch"):
                 batch = next(iterator)[0]
             batch = _to_device(trainer, batch)
-            weight = batch_size(batch)
-            self.budget.note_batch(batch)
+            size = batch_size(batch)
+            self.budget.on_train_batch_start(batch)
             with self.feedback.phase("step"):
                 outputs = train_on_batch(trainer, batch, index, None)
         if criterion.monitor is not None and not criterion.val_batches:
             loss = _take_logged(trainer, criterion.monitor)
             loss = None if loss is None else criterion.sign * loss
         elif (loss := outputs.get("loss")) is not None and trainer.lightning_module.automatic_optimization:
-            loss = loss * self._window  # Lightning has divided it
-        elif loss is None and criterion.val_batches:
+            loss = loss * self._batches_per_update  # Lightning has divided the loss by this
+        elif loss is None and criterion.val_batches:  # validation judges the point, so the step needs no loss
             loss = torch.zeros((), device=trainer.strategy.root_device)
-        return None if loss is None else loss.detach().mean(), weight
+        return None if loss is None else loss.detach().mean(), size
 
-    def _why_no_point(self, criterion: Criterion, has_updated: bool) -> str:
+    def _explain_missing_loss(self, criterion: Criterion, has_updated: bool) -> str:
         logged = names_logged_in_training(self.trainer)
         if not has_updated:
             return (
-                f"Optimizer {self.settings.optimizer_idx} made no update in {self._max_idle} batches, so its rate"
-                " cannot be tested now. If it joins later, name that epoch with `at_epochs=`."
+                f"Optimizer {self.settings.optimizer_idx} made no update in {self._max_idle_batches} batches, so its"
+                " rate cannot be tested now. If it joins later, name that epoch with `at_epochs=`."
             )
         if criterion.monitor is not None:
             cure = "For a validation metric, add `loss_source='validation'`, or a `budget` with `method='auto'`."
@@ -338,10 +349,10 @@ class Runner(PortableCallback):
             frame.f_globals.get("__name__", "").startswith("torch.distributions.")
             for frame, _ in traceback.walk_tb(error.__traceback__)
         )
-        return divergence.is_exploding or (is_range_check and divergence.has_moved) or not self._weights_are_finite()
+        return divergence.is_exploding or (is_range_check and divergence.has_fallen) or not self._weights_are_finite()
 
 
-def _read(losses: list[torch.Tensor], flag: torch.Tensor) -> list[Any]:
+def _read_from_device(losses: list[torch.Tensor], flag: torch.Tensor) -> list[Any]:
     """Read the losses and the flag together. This is the only wait for the device in an update."""
     return torch.stack([*losses, flag.to(losses[0].device) if losses else flag]).tolist()
 
@@ -361,9 +372,9 @@ def _take_logged(trainer: Trainer, key: str) -> torch.Tensor | None:
     for entry, metric in results.items():
         if key in (metric.meta.name, f"{metric.meta.name}_step", f"{metric.meta.name}_epoch"):
             del results[entry]
-            by_epoch_alone = metric.is_tensor and not metric.meta.on_step
+            is_epoch_only = metric.is_tensor and not metric.meta.on_step
             value = (
-                metric.value / getattr(metric, "cumulated_batch_size", 1) if by_epoch_alone else metric._forward_cache
+                metric.value / getattr(metric, "cumulated_batch_size", 1) if is_epoch_only else metric._forward_cache
             )
             return value if isinstance(value, torch.Tensor) else None
     return None

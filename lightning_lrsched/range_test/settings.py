@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
+from fractions import Fraction
 from functools import partial
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ from lightning_lrsched._arguments import (
 )
 from lightning_lrsched._lightning.imports import Callback
 from lightning_lrsched._optim.selector import GroupSelector, as_optimizer_idx
-from lightning_lrsched.range_test.budget import BatchMeasurer, read_budget
+from lightning_lrsched.range_test.budget import BatchMeasurer, as_budget
 from lightning_lrsched.range_test.curve import Smoother
 from lightning_lrsched.range_test.other_callbacks import as_callback_entries
 from lightning_lrsched.range_test.rules import RULES
@@ -36,37 +37,36 @@ from lightning_lrsched.schedules.durations import DurationLike, as_positive_dura
 
 _MAX_POINTS = 1_000_000
 MAX_TRIALS = 100
-_DEFAULT_MAX_LR, _HIGHEST_LR = 10.0, 1000.0  # without a `max_lr`: where the sweep ends, and how far `auto` may go on
-_SCORES = re.compile(
+_DEFAULT_MAX_LR = 10.0
+_HIGHEST_LR = 1000.0  # without a `max_lr`, `auto` may go on up to this rate while the loss has not risen
+_SCORE_WORDS = re.compile(
     r"acc|accuracy|top\d|f1|auc|auroc|m?ap|m?iou|precision|recall|bleu|rouge\w*|psnr|ssim|r2|reward|spearman|pearson"
 )
-_COSTS = re.compile(r"loss|err|error|nll|mse|rmse|mae|perplexity|ppl|wer|cer|neg|negative|minus")
-_DEFAULT_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
+_LOSS_WORDS = re.compile(r"loss|err|error|nll|mse|rmse|mae|perplexity|ppl|wer|cer|neg|negative|minus")
+_DEFAULT_SMOOTHING_WEIGHT = {"debiased": 0.02, "plain": 0.05}  # fastai's and torch-lr-finder's
 
 
 def _one_of(*choices: str, **aliases: str) -> Callable[[str, Any], str]:
     return partial(as_choice, choices=choices, aliases=aliases)
 
 
-def _method(name: str, value: Any) -> Any:
+def _as_method(name: str, value: Any) -> Any:
     value = import_object(name, value) if is_import_path(value) else value
-    return (
-        value if callable(value) else as_choice(name, value, ["auto", *RULES], {"steepest": "steep", "min": "minimum"})
-    )
+    if callable(value):
+        return value
+    return as_choice(name, value, ["auto", *RULES], {"steepest": "steep", "min": "minimum"})
 
 
-def _threshold(name: str, value: Any) -> float | str | None:
+def _as_threshold(name: str, value: Any) -> float | str | None:
     word = str(to_builtin(value)).strip().lower()
     if word in ("none", "off", "false"):  # YAML reads `off` as False
         return None
-    return (
-        as_choice(name, word, ["auto"], {"on": "auto", "true": "auto"})
-        if word.isalpha()
-        else as_float(name, value, low=1)
-    )
+    if word.isalpha():
+        return as_choice(name, word, ["auto"], {"on": "auto", "true": "auto"})
+    return as_float(name, value, low=1)
 
 
-def _apply(name: str, value: Any) -> bool | str:
+def _as_apply(name: str, value: Any) -> bool | str:
     if str(to_builtin(value)).strip().lower() == "always":
         return "always"
     try:
@@ -75,21 +75,22 @@ def _apply(name: str, value: Any) -> bool | str:
         raise ValueError(f"`{name}` must be true or false, or 'always', got {value!r}.") from None
 
 
-def _epochs(name: str, value: Any) -> list[int]:
-    return sorted({_count(name, epoch) for epoch in as_tuple(value)})
+def _as_epochs(name: str, value: Any) -> list[int]:
+    return sorted({_as_count(name, epoch) for epoch in as_tuple(value)})
 
 
 def _option(default: Any, read: Callable[[str, Any], Any]) -> Any:
+    """Declare a field with the function that checks and converts its value."""
     return field(default=default, metadata={"read": read})
 
 
-_Named = str | type[Callback] | Callback
-_count = partial(as_int, low=0)
+_CallbackEntry = str | type[Callback] | Callback
+_as_count = partial(as_int, low=0)
 
 
 @dataclass
 class Settings:
-    """The arguments of `LRRangeTestCallback`, whose docstring says what each one means."""
+    """Holds the arguments of `LRRangeTestCallback`, whose docstring says what each one means."""
 
     min_lr: float = _option(1e-7, as_positive)
     max_lr: float | None = _option(None, optional(as_positive))
@@ -98,10 +99,10 @@ class Settings:
     mode: Literal["exponential", "linear", "power"] | str = _option(
         "exponential", _one_of("exponential", "linear", "power", exp="exponential")
     )
-    method: str | Callable[..., float | None] = _option("auto", _method)
+    method: str | Callable[..., float | None] = _option("auto", _as_method)
     trials: Count | None = _option(None, optional(partial(as_int, low=0, high=MAX_TRIALS)))
-    budget: DurationLike | None = _option(None, optional(read_budget))
-    apply: bool | Literal["always"] | str = _option(False, _apply)
+    budget: DurationLike | None = _option(None, optional(as_budget))
+    apply: bool | Literal["always"] | str = _option(False, _as_apply)
     stop_after: bool = _option(False, as_bool)
     on_failure: Literal["warn", "error"] | str = _option(
         "warn", _one_of("warn", "error", warning="warn", **{"raise": "error"})
@@ -119,16 +120,16 @@ class Settings:
     loss_source: Literal["training", "validation"] | str = _option(
         "training", _one_of("training", "validation", train="training", val="validation")
     )
-    val_batches: Count = _option(8, _count)
+    val_batches: Count = _option(8, _as_count)
     smoothing: Literal["debiased", "plain"] | str = _option("debiased", _one_of("debiased", "plain"))
     smoothing_weight: float | None = _option(None, optional(partial(as_positive, high=1)))
-    early_stop_threshold: float | bool | str | None = _option("auto", _threshold)
-    min_points: Count = _option(5, _count)
-    skip_start: Count = _option(0, _count)
-    skip_end: Count = _option(0, _count)
-    at_epochs: Count | Sequence[Count] = _option(0, _epochs)
+    early_stop_threshold: float | bool | str | None = _option("auto", _as_threshold)
+    min_points: Count = _option(5, _as_count)
+    skip_start: Count = _option(0, _as_count)
+    skip_end: Count = _option(0, _as_count)
+    at_epochs: Count | Sequence[Count] = _option(0, _as_epochs)
     checkpoint_dir: str | os.PathLike[str] | None = None
-    with_callbacks: Sequence[_Named] | _Named | None = _option(None, as_callback_entries)
+    with_callbacks: Sequence[_CallbackEntry] | _CallbackEntry | None = _option(None, as_callback_entries)
 
     def __post_init__(self) -> None:
         check_sizes(vars(self) | {"dataloader": None})
@@ -141,7 +142,7 @@ class Settings:
             raise ValueError(f"`dataloader` takes a loader, got {self.dataloader!r}. Wrap a dataset in `DataLoader`.")
         if self.monitor_mode == "max" and self.monitor is None:
             raise ValueError("`monitor_mode='max'` is for a score. Name it, as in `monitor='val_acc'`.")
-        if self.validates and not self.val_batches:
+        if self.validates_sweep and not self.val_batches:
             raise ValueError("`loss_source='validation'` needs `val_batches` of 1 or more.")
         if not self.at_epochs:
             raise ValueError("`at_epochs` is empty, so the test would never run. Write `at_epochs=[0]`.")
@@ -150,7 +151,7 @@ class Settings:
                 f"`num_steps={self.num_steps!r}` is a time. To limit the test's time, pass it as `budget`."
             )
         if parse_duration(self.num_steps).unit in ("tick", "step"):
-            self.points(RunSize())
+            self.points(RunSize())  # raises for too few or too many points
 
     @property
     def epochs(self) -> tuple[int, ...]:
@@ -169,12 +170,12 @@ class Settings:
         """Return whether the option has its default value. A saved config spells out every default."""
         return bool(getattr(self, name) == getattr(Settings, name))
 
-    def applies(self, suggestion: float | None, reliable: bool) -> bool:
+    def should_apply(self, suggestion: float | None, reliable: bool) -> bool:
         """Return whether a result is to replace the configured rate."""
         return suggestion is not None and (self.apply == "always" or (bool(self.apply) and reliable))
 
     @property
-    def searches(self) -> bool:
+    def runs_trials(self) -> bool:
         """Whether trials follow the sweep."""
         return self.method == "auto" and self.trials != 0
 
@@ -184,7 +185,7 @@ class Settings:
         return DEFAULT_TRIALS if self.trials is None else self.trials
 
     @property
-    def validates(self) -> bool:
+    def validates_sweep(self) -> bool:
         """Whether the sweep is judged on validation data."""
         return self.loss_source == "validation"
 
@@ -201,8 +202,8 @@ class Settings:
     @property
     def highest_lr(self) -> float:
         """The highest rate that the test may try or suggest."""
-        is_open = self.searches and self.mode == "exponential" and self.max_lr is None
-        return _HIGHEST_LR if is_open else self.last_lr
+        may_extend = self.runs_trials and self.mode == "exponential" and self.max_lr is None
+        return _HIGHEST_LR if may_extend else self.last_lr
 
     def points(self, run: RunSize, sizes: BatchMeasurer | None = None) -> int:
         """Return the points of the sweep. A duration with a unit counts the updates of all points together."""
@@ -214,7 +215,7 @@ class Settings:
         if length.measured_clock and sizes:  # by the size of the first batch
             given = f"{math.ceil(amount / sizes.first(length.measured_clock))} batches"
         updates = Span(STEP.length(run), run=run).count(given)
-        points = int(amount) if unit == "tick" else -(-updates // self.updates_per_point)
+        points = int(amount) if unit == "tick" else math.ceil(Fraction(updates, self.updates_per_point))
         if not 2 <= points <= _MAX_POINTS:
             raise ValueError(
                 f"`num_steps={self.num_steps!r}` is {points} point(s), but a sweep has from 2 to {_MAX_POINTS:,}."
@@ -224,24 +225,24 @@ class Settings:
 
     def smoother(self) -> Smoother:
         debiased = self.smoothing == "debiased"
-        return Smoother(self.smoothing_weight or _DEFAULT_WEIGHT[self.smoothing], debiased)
+        return Smoother(self.smoothing_weight or _DEFAULT_SMOOTHING_WEIGHT[self.smoothing], debiased)
 
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[a-z]+\d?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
 
 
-def names_a_score(name: str) -> bool:
-    """Return whether a higher value is better, by the sound of its name."""
-    return any(map(_SCORES.fullmatch, _words(name))) and not any(map(_COSTS.fullmatch, _words(name)))
+def is_score_name(name: str) -> bool:
+    """Return whether a metric's name, such as `val_acc`, suggests that a higher value is better."""
+    return any(map(_SCORE_WORDS.fullmatch, _words(name))) and not any(map(_LOSS_WORDS.fullmatch, _words(name)))
 
 
 def check_monitor_mode(settings: Settings) -> str | None:
     """Return a warning if the monitor's name says that `monitor_mode` is the wrong way round."""
     words = _words(settings.monitor or "")
-    is_cost, is_score = (any(map(kind.fullmatch, words)) for kind in (_COSTS, _SCORES))
-    if settings.monitor_mode == "min" and names_a_score(settings.monitor or ""):
+    is_loss, is_score = (any(map(kind.fullmatch, words)) for kind in (_LOSS_WORDS, _SCORE_WORDS))
+    if settings.monitor_mode == "min" and is_score_name(settings.monitor or ""):
         return f"`monitor={settings.monitor!r}` is read as a loss. If higher is better, set `monitor_mode='max'`."
-    if settings.monitor_mode == "max" and is_cost and not is_score and not {"neg", "negative", "minus"} & set(words):
+    if settings.monitor_mode == "max" and is_loss and not is_score and not {"neg", "negative", "minus"} & set(words):
         return f"`monitor={settings.monitor!r}` is read as a score. If lower is better, set `monitor_mode='min'`."
     return None

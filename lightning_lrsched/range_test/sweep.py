@@ -1,9 +1,8 @@
-"""Run the sweep: as fine as the budget allows, and on past the default `max_lr` while the loss has not risen."""
+"""Run the sweep: with as many points as the budget allows, and past its planned end while the loss has not risen."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 import numpy as np
 
@@ -17,35 +16,45 @@ from lightning_lrsched.range_test.trial_round import MIN_TRIALS
 from lightning_lrsched.schedules.clocks import RunSize
 from lightning_lrsched.schedules.durations import parse_duration
 
-_MORE_POINTS = 0.25  # the share by which a sweep may grow past `max_lr`
-_COARSEST, _BUDGET_SHARE = 24, 0.4  # points, and the most of a budget that the default sweep takes
-_LEAST_FOR_A_TRIAL = 12  # updates, with its validation
+_MAX_EXTENSION = 0.25  # the share by which a sweep may grow past `max_lr`
+_MIN_DEFAULT_POINTS = 24
+_BUDGET_SHARE = 0.4  # the largest share of a budget that the default sweep takes
+_MIN_TRIAL_COST = 12  # in updates, including the trial's validation
 _LOADER_RUNS_THE_NETWORK = (
     "the training loader calls the model to make its batches, as in reinforcement learning, so a lower loss does not"
     f" mean a better rate. {FULL_RUNS_ADVICE}"
 )
 
 
-def check_budget(settings: Settings, run: RunSize, window: int) -> None:
+def check_budget(settings: Settings, run: RunSize, batches_per_update: int) -> None:
     """Refuse a budget that is known to be too small. What validation and time cost shows only in the test."""
-    updates = budget_in_updates(settings.budget, run, window)
+    updates = budget_in_updates(settings.budget, run, batches_per_update)
     points = 2 if parse_duration(settings.num_steps).measured_clock else settings.points(run)
     _affordable_points(settings, points, settings.updates_per_point, updates)
 
 
-def _least_for_trials(settings: Settings) -> int:
-    trials = min(settings.max_trials, MIN_TRIALS) if settings.searches else 0
-    return trials * (settings.trial_steps or _LEAST_FOR_A_TRIAL)
+def _min_updates_for_trials(settings: Settings) -> int:
+    trials = min(settings.max_trials, MIN_TRIALS) if settings.runs_trials else 0
+    return trials * (settings.trial_steps or _MIN_TRIAL_COST)
 
 
 def _affordable_points(settings: Settings, points: int, point_cost: float, updates: float) -> int:
     """Return the points of the sweep under a budget of `updates`. Only the default sweep is made coarser."""
-    fewest, for_trials = _COARSEST if settings.is_default("num_steps") else points, _least_for_trials(settings)
+    fewest = _MIN_DEFAULT_POINTS if settings.is_default("num_steps") else points
+    for_trials = _min_updates_for_trials(settings)
     if updates < (needed := fewest * point_cost + for_trials):
-        raised = [name for name in ("num_steps", "updates_per_point", "trial_steps") if not settings.is_default(name)]
-        raise BudgetTooSmallError(settings.budget, updates, needed, raised + ["val_batches"] * settings.validates)
+        options = [name for name in ("num_steps", "updates_per_point", "trial_steps") if not settings.is_default(name)]
+        options += ["val_batches"] if settings.validates_sweep else []
+        raise _too_small(settings, updates, f"the range test needs at least {math.ceil(needed)}", options)
     share = min(_BUDGET_SHARE * updates if for_trials else updates, updates - for_trials)
     return max(math.floor(min(share / point_cost, points)), fewest)
+
+
+def _too_small(settings: Settings, updates: float, problem: str, options: Sequence[str] = ()) -> BudgetTooSmallError:
+    return BudgetTooSmallError(
+        f"`budget={settings.budget!r}` is too small: it pays for {math.floor(max(updates, 0))} updates, and {problem}."
+        f" Raise `budget`, {''.join(f'lower `{option}`, ' for option in options)}or leave it out."
+    )
 
 
 class Sweep:
@@ -60,7 +69,8 @@ class Sweep:
     outcome: RunOutcome
 
     def __init__(self, runner: Runner, planned: list[float], criterion: Criterion) -> None:
-        self._runner, self._settings, self._planned, self.criterion = runner, runner.settings, planned, criterion
+        self._runner, self._settings, self._planned = runner, runner.settings, planned
+        self.criterion = criterion
         self.lrs: list[float] = []
         self.losses: list[float] = []
         self.extra_updates = 0
@@ -68,29 +78,31 @@ class Sweep:
         self._loader_runs_the_network = False
 
     def run(self, display: ProgressDisplay) -> None:
-        runner, settings, show = self._runner, self._settings, display.start("Sweeping the rate", self.criterion.sign)
+        runner, settings = self._runner, self._settings
+        show = display.start("Sweeping the rate", self.criterion.sign)
 
         def on_point(rate: float, loss: float) -> None:
             self.lrs.append(rate)
             self.losses.append(loss)
-            self.extra_updates += settings.updates_per_point * (rate > settings.last_lr)
+            if rate > settings.last_lr:
+                self.extra_updates += settings.updates_per_point
             show(rate, loss)
 
         divergence = DivergenceDetector(
             settings.early_stop_threshold, settings.min_points, settings.smoother(), runner.has_other_optimizers
         )
-        points = (
-            PointSpec([(rate, settings.momentum)] * settings.updates_per_point, settings.validates)
-            for rate in takewhile(lambda _: not self._must_stop_for_the_loader(), self._rates())
-        )
-        self.outcome = runner.run(points, self.criterion, divergence, on_point)
+        self.outcome = runner.run(self._points(), self.criterion, divergence, on_point)
         if self.outcome.is_cut_short:
-            raise BudgetTooSmallError(settings.budget, runner.budget.cost, None)
+            raise _too_small(settings, runner.budget.cost, "ended within the sweep")
 
-    def _must_stop_for_the_loader(self) -> bool:
-        """A loader that acts with the sweep's weights may hand the batches that it has made to the real run."""
-        self._loader_runs_the_network = self._runner.ranks.any(self._runner.feedback.loader_runs_the_network)
-        return self._loader_runs_the_network
+    def _points(self) -> Iterator[PointSpec]:
+        runner, settings = self._runner, self._settings
+        for rate in self._rates():
+            # A loader that calls the model could hand batches that the sweep's weights have made to the real run.
+            self._loader_runs_the_network = runner.ranks.any(runner.feedback.loader_runs_the_network)
+            if self._loader_runs_the_network:
+                return
+            yield PointSpec([(rate, settings.momentum)] * settings.updates_per_point, settings.validates_sweep)
 
     def _rates(self) -> Iterator[float]:
         """Yield the rates. The first few points show what a point costs, and so how many the budget pays for."""
@@ -99,22 +111,20 @@ class Sweep:
         before = runner.budget.used
         yield from rates[1:MIN_SWEEP_POINTS]
         if runner.budget.limit < math.inf and len(rates) > MIN_SWEEP_POINTS:
-            measured = (runner.budget.used - before) / runner.budget.pace / (MIN_SWEEP_POINTS - 1)
-            self._point_cost, whole = runner.ranks.first_value((measured, runner.left() + runner.budget.cost))
+            measured = (runner.budget.used - before) / runner.budget.used_per_update / (MIN_SWEEP_POINTS - 1)
+            self._point_cost, whole = runner.ranks.first_value((measured, runner.updates_left() + runner.budget.cost))
             points = _affordable_points(settings, len(rates), self._point_cost, whole)
-            chosen = (
-                np.linspace(MIN_SWEEP_POINTS - 1, len(rates) - 1, points - MIN_SWEEP_POINTS + 1).round().astype(int)
-            )
-            rates = rates[:MIN_SWEEP_POINTS] + [rates[index] for index in chosen[1:]]
+            indices = np.linspace(MIN_SWEEP_POINTS - 1, len(rates) - 1, points - MIN_SWEEP_POINTS + 1)
+            rates = rates[:MIN_SWEEP_POINTS] + [rates[round(index)] for index in indices[1:]]
         yield from rates[MIN_SWEEP_POINTS:]
         analysis = self.analyze(diverged=False)
         if analysis.never_rose and (analysis.problem is None or analysis.may_hide_a_fall):
-            yield from self._past_the_end(rates[-1], rates[-1] / rates[-2], round(_MORE_POINTS * len(rates)))
+            yield from self._extra_rates(rates[-1], rates[-1] / rates[-2], round(_MAX_EXTENSION * len(rates)))
 
-    def _past_the_end(self, rate: float, factor: float, most: int) -> Iterator[float]:
-        needed = _least_for_trials(self._settings) + self._point_cost
-        for _ in range(most):
-            if (rate := rate * factor) > self._settings.highest_lr or self._runner.left() < needed:
+    def _extra_rates(self, rate: float, factor: float, max_points: int) -> Iterator[float]:
+        needed = _min_updates_for_trials(self._settings) + self._point_cost
+        for _ in range(max_points):
+            if (rate := rate * factor) > self._settings.highest_lr or self._runner.updates_left() < needed:
                 return
             yield rate
 
@@ -127,5 +137,5 @@ class Sweep:
         if self._loader_runs_the_network:
             return SweepAnalysis(_LOADER_RUNS_THE_NETWORK)
         analysis = analyze_sweep(self.lrs[self.kept], self.losses[self.kept], diverged)
-        is_by_update = not self._settings.validates and self._runner.counter.count <= len(self.lrs)
+        is_by_update = not self._settings.validates_sweep and self._runner.counter.count <= len(self.lrs)
         return replace(analysis, by_update=list(zip(self.lrs, self.losses, strict=True))) if is_by_update else analysis

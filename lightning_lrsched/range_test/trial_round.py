@@ -1,4 +1,4 @@
-"""Analyze a round of trials of one length. Rates are in decades (log10), and trials lie on whole quarter decades."""
+"""Analyze a round of trials of one length. A "decade" is log10 of a rate, and a trial runs at 10 ** (quarter / 4)."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,18 @@ import numpy as np
 
 from lightning_lrsched.range_test.curve import SIGNIFICANT, SweepAnalysis
 
-DEFAULT_TRIAL_STEPS, MIN_TRIALS = 50, 3  # the updates in a short trial, and the trials that can bracket a rate
-_RISE, _FALL = 0.15, 0.25  # shares of a short trial
-_MIN_PAIRS, _UNMOVED = 4, 10  # at a rate this many times below a trial's, the sweep stands for the untrained model
-_CLEAR = 2.0  # standard errors
-_CLEAN_SWEEP = 10  # a fall of this many times the noise
-_BARELY_MOVED = 0.05  # a distance
+DEFAULT_TRIAL_STEPS = 50
+MIN_TRIALS = 3  # the fewest trials that can bracket a rate
+_WARMUP_SHARE, _DECAY_SHARE = 0.15, 0.25  # of a short trial
+_MIN_PAIRS = 4  # the fewest batches on which a trial is compared with the sweep one by one
+_UNTRAINED_RATIO = 10  # at a rate this many times below a trial's, the sweep stands for the untrained model
+_CLEAR_DIFFERENCE = 2.0  # in standard errors
+_CLEAN_SWEEP_RATIO = 10  # a sweep is clean if the loss falls by this many times the noise
+_SMALL_DISTANCE = 0.05  # as a multiple of the weights' norm
 
 
 class TrialResult(NamedTuple):
-    """One finished trial.
+    """Describes one finished trial.
 
     Attributes:
         loss: The value by which the trial is judged. Lower is better, and a trial that diverged has infinity.
@@ -40,14 +42,14 @@ class TrialResult(NamedTuple):
 
 
 def trial_shape(updates: int) -> list[float]:
-    """Return a quick rise, a long hold that tests whether the rate is stable, and a fall that lets the loss settle."""
-    rise, fall = math.ceil(_RISE * updates), math.ceil(_FALL * updates)
+    """Return each update's share of the peak rate: a warmup, a long hold that exposes instability, and a decay."""
+    rise, fall = math.ceil(_WARMUP_SHARE * updates), math.ceil(_DECAY_SHARE * updates)
     return [min((index + 1) / rise, 1.0, (updates - index) / fall) for index in range(updates)]
 
 
 def last_quarter(losses: Sequence[float]) -> Sequence[float]:
     """Return the losses of a trial's last quarter. All trials see the same batches, so their noise cancels."""
-    return losses[-math.ceil(_FALL * len(losses)) :]
+    return losses[-math.ceil(_DECAY_SHARE * len(losses)) :]
 
 
 def _in_standard_errors(differences: Sequence[float], error: float | None = None) -> float:
@@ -56,7 +58,7 @@ def _in_standard_errors(differences: Sequence[float], error: float | None = None
 
 
 class TrialRound:
-    """Trials of one length, in the order of their rates.
+    """Compares trials of one length, and keeps them in the order of their rates.
 
     Args:
         untrained: The untrained model's score on the value that the trials are judged by.
@@ -67,10 +69,11 @@ class TrialRound:
         self.updates = trials[0].updates
         self.best = min(self.trials, key=lambda trial: trial.loss)
         self._best_index = self.trials.index(self.best)
-        self.fall, self._is_judged_like_the_sweep = untrained - self.best.loss, untrained == sweep.start
-        self.decades = np.array([trial.quarter for trial in self.trials]) / 4
+        self._fall = untrained - self.best.loss
+        self._is_judged_like_the_sweep = untrained == sweep.start
+        self._decades = np.array([trial.quarter for trial in self.trials]) / 4
 
-    def gain(self, trial: TrialResult) -> float:
+    def _improvement(self, trial: TrialResult) -> float:
         """Return how far the trial's loss fell below the untrained model's, in standard errors."""
         count = max(len(last_quarter(trial.losses)), min(len(trial.losses) // 2, 2 * _MIN_PAIRS))
         sweep, ending = self._sweep, trial.losses[-count:]
@@ -78,7 +81,11 @@ class TrialRound:
             return -math.inf
         # A comparison on the same batches has far less noise.
         swept = sweep.by_update[trial.updates - len(ending) : trial.updates]
-        pairs = [before - after for (lr, before), after in zip(swept, ending, strict=False) if lr * _UNMOVED < trial.lr]
+        pairs = [
+            before - after
+            for (lr, before), after in zip(swept, ending, strict=False)
+            if lr * _UNTRAINED_RATIO < trial.lr
+        ]
         if len(pairs) >= _MIN_PAIRS and len(trial.losses) == trial.updates:
             return _in_standard_errors(pairs)
         error = sweep.noise * math.sqrt(len(trial.losses) / trial.updates / len(ending) + sweep.start_variance)
@@ -86,17 +93,17 @@ class TrialRound:
 
     def is_harmful(self, trial: TrialResult) -> bool:
         """Return whether the trial ended clearly worse than it began."""
-        return self.gain(trial) < -_CLEAR
+        return self._improvement(trial) < -_CLEAR_DIFFERENCE
 
     @property
     def loss_has_fallen(self) -> bool:
         """Whether any trial has lowered the sweep's kind of loss by more than noise."""
-        return max(map(self.gain, self.trials)) > SIGNIFICANT
+        return max(map(self._improvement, self.trials)) > SIGNIFICANT
 
     @property
     def has_learnt(self) -> bool:
         """Whether the best trial has improved the judged value too, and without ruining the loss."""
-        if not (self.fall > 0 and self.loss_has_fallen) or self.is_harmful(self.best):
+        if not (self._fall > 0 and self.loss_has_fallen) or self.is_harmful(self.best):
             return False
         # A value that is no loss can favour a rate at which most of a lower rate's progress is lost.
         falls = [self._loss_fall(trial) for trial in self.trials[: self._best_index + 1] if math.isfinite(trial.loss)]
@@ -107,68 +114,76 @@ class TrialRound:
 
     @property
     def is_on_a_plateau(self) -> bool:
-        """Whether the weights could move far at no cost. They cannot in a model that is already trained."""
-        return any(trial.distance > _BARELY_MOVED and not self.is_harmful(trial) for trial in self.trials)
+        """Whether the weights could move far at no cost. That is not so in a model that is already trained."""
+        return any(trial.distance > _SMALL_DISTANCE and not self.is_harmful(trial) for trial in self.trials)
 
     @property
-    def is_level(self) -> bool:
+    def predicts_a_constant(self) -> bool:
         """Whether a decade of rates ends at one loss just below the start, as a constant prediction does."""
         ending = np.array(last_quarter(self.best.losses))
         alike = [
             trial.quarter
             for trial in self.trials
             if len(trial.losses) == len(self.best.losses) and math.isfinite(trial.loss)
-            if _in_standard_errors(last_quarter(trial.losses) - ending) < _CLEAR
+            if _in_standard_errors(last_quarter(trial.losses) - ending) < _CLEAR_DIFFERENCE
         ]
         return max(alike) - min(alike) >= 4 and self.hardly_fell
 
     @property
     def hardly_fell(self) -> bool:
         """Whether the best trial's loss ended within the noise of a single batch from where it began."""
-        return self._loss_fall(self.best) < _CLEAR * self._sweep.noise
+        return self._loss_fall(self.best) < _CLEAR_DIFFERENCE * self._sweep.noise
 
     @property
-    def open_side(self) -> int:
+    def unbracketed_side(self) -> int:
         """-1 if no trial lies below the best, 1 if none lies above it, and 0 if it is bracketed."""
         return -1 if self.best is self.trials[0] else 1 if self.best is self.trials[-1] else 0
 
-    def height(self, decades: np.ndarray | float) -> np.ndarray:
+    def lost_share(self, decades: np.ndarray | float) -> np.ndarray:
         """Return the share of the best trial's improvement that is lost at a rate, interpolated between the trials."""
-        heights = np.minimum([(trial.loss - self.best.loss) / self.fall for trial in self.trials], 1)
-        return np.asarray(np.interp(decades, self.decades, heights))
+        shares = np.minimum([(trial.loss - self.best.loss) / self._fall for trial in self.trials], 1)
+        return np.asarray(np.interp(decades, self._decades, shares))
 
     @property
-    def vertex(self) -> float:
+    def _vertex(self) -> float:
         """The lowest point of the parabola through the best trial and its neighbours, in decades."""
-        if self.open_side:
+        if self.unbracketed_side:
             return self.best.quarter / 4
-        places = self.decades[self._best_index - 1 :][:3]
-        slopes, middles = np.diff(self.height(places)) / np.diff(places), (places[1:] + places[:-1]) / 2
+        places = self._decades[self._best_index - 1 :][:3]
+        slopes, middles = np.diff(self.lost_share(places)) / np.diff(places), (places[1:] + places[:-1]) / 2
         return float(np.interp(0, slopes, middles))
 
     @property
     def best_decade(self) -> float:
-        """The vertex, but no higher than where a clean sweep has turned upward, unless a trial got lower than that."""
+        """The vertex, capped at the floor of a clean sweep that has reached a lower loss than any trial."""
         sweep = self._sweep
-        is_clean = sweep.problem is None and not sweep.never_rose and _CLEAN_SWEEP * sweep.noise < self.fall
-        is_capped = is_clean and self._is_judged_like_the_sweep and self.fall < sweep.fall
-        return min(self.vertex, sweep.floor) if is_capped else self.vertex
+        is_clean = sweep.problem is None and not sweep.never_rose and _CLEAN_SWEEP_RATIO * sweep.noise < self._fall
+        is_capped = is_clean and self._is_judged_like_the_sweep and self._fall < sweep.fall
+        return min(self._vertex, sweep.floor) if is_capped else self._vertex
 
     def next_quarter(self, lowest: int, highest: int) -> int | None:
-        """Go outward until the best trial has a worse one on each side, and then into the gaps beside it."""
+        """Return the rate of the next trial in quarter decades, or None if no useful rate is left.
+
+        Trials go outward until the best trial has a worse neighbour on each side, and then fill the gaps beside it.
+        """
         first, last, best = self.trials[0], self.trials[-1], self.best.quarter
-        wanted = []
+        candidates = []
         if not self.loss_has_fallen:  # the order of the trials is noise, so go by how far the weights moved
             if self.is_harmful(first) or first.distance > 1:
-                wanted.append(first.quarter - min(max(round(4 * math.log10(max(first.distance, 1))), 4), 8))
+                quarters_too_high = round(4 * math.log10(max(first.distance, 1)))
+                candidates.append(first.quarter - min(max(quarters_too_high, 4), 8))
             elif not self.is_harmful(last):
-                wanted.append(last.quarter + (2 if last.distance > _BARELY_MOVED else 4))
+                candidates.append(last.quarter + (2 if last.distance > _SMALL_DISTANCE else 4))
         stride = 2 if len(self.trials) < 3 else 4
-        wanted += [best - stride] * (self.best is first) + [best + stride] * (self.best is last)
-        wanted = [min(max(quarter, lowest), highest) for quarter in wanted]
+        if self.best is first:
+            candidates.append(best - stride)
+        if self.best is last:
+            candidates.append(best + stride)
+        candidates = [min(max(quarter, lowest), highest) for quarter in candidates]
         neighbours = self.trials[max(self._best_index - 1, 0) : self._best_index + 2]
         gaps = [trial.quarter - best for trial in sorted(neighbours, key=lambda trial: trial.loss)]
-        wanted += [best + gap // 2 for gap in [wide for wide in gaps if abs(wide) > 2] + gaps]
-        wanted += [best - 2, best + 2]
+        wide_gaps = [gap for gap in gaps if abs(gap) > 2]
+        candidates += [best + gap // 2 for gap in wide_gaps + gaps]
+        candidates += [best - 2, best + 2]
         known = {trial.quarter for trial in self.trials}
-        return next((quarter for quarter in wanted if quarter not in known and lowest <= quarter <= highest), None)
+        return next((quarter for quarter in candidates if quarter not in known and lowest <= quarter <= highest), None)

@@ -1,4 +1,4 @@
-"""Run the trials that the search asks for: a round of short ones, and a round of longer ones if there is a budget."""
+"""Run the trials that the search asks for: short trials first, and then longer trials if there is a budget."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +24,7 @@ from lightning_lrsched.range_test.trial_round import DEFAULT_TRIAL_STEPS, TrialR
 from lightning_lrsched.schedules.base import FALLS
 from lightning_lrsched.schedules.clocks import BatchSizes
 
-_MAX_POINTS = 100  # in a trial: each point waits for the device
+_MAX_POINTS = 100  # in one trial, because each point waits for the device
 _SHAPE_POINTS = 4000
 _USUAL_WARMUP = 0.05
 _SAMPLED_WEIGHTS = 50_000
@@ -33,7 +33,7 @@ _Updates = Sequence[tuple[float, float | None]]  # the rate and the momentum of 
 
 
 class TrialSchedule(NamedTuple):
-    """The schedule of a budget's trials, with its name for the console."""
+    """Holds the schedule of a budget's trials, with its name for the console."""
 
     name: str
     shape: ScheduleShape
@@ -45,34 +45,33 @@ class TrialSchedule(NamedTuple):
 
 
 def choose_trial_schedule(
-    trainer: Trainer, optimizer: Optimizer, per_batch: BatchSizes, trains_on: bool
+    trainer: Trainer, optimizer: Optimizer, batch_sizes: BatchSizes, trains_afterwards: bool
 ) -> TrialSchedule:
-    """Return the run's own schedule. A usual one stands in if that cannot be known, or the rate is for a later run."""
-    is_scheduled = lr_schedules(trainer, get_optimizers(trainer).index(optimizer)) or find_schedulers(
-        trainer, optimizer
-    )
-    if trains_on and not is_scheduled:
+    """Return the run's schedule, or a warmup and a cosine if it is unknown or the rate is for a later run."""
+    index = get_optimizers(trainer).index(optimizer)
+    is_scheduled = lr_schedules(trainer, index) or find_schedulers(trainer, optimizer)
+    if trains_afterwards and not is_scheduled:
         return TrialSchedule("a constant rate, as the run has no schedule", ScheduleShape([1.0]))
     with suppress(Exception):  # a scheduler may need arguments or groups that only the real run has
-        if (shape := upcoming_shape(trainer, optimizer, _SHAPE_POINTS, per_batch)) and max(shape.lr_shares) > 0:
+        if (shape := upcoming_shape(trainer, optimizer, _SHAPE_POINTS, batch_sizes)) and max(shape.lr_shares) > 0:
             return TrialSchedule("the run's schedule", shape)
     rise = round(_USUAL_WARMUP * _SHAPE_POINTS)
     fall = [FALLS["cosine"](index / (_SHAPE_POINTS - rise)) for index in range(_SHAPE_POINTS - rise)]
     return TrialSchedule("a 5% warmup and a cosine", ScheduleShape([index / rise for index in range(rise)] + fall))
 
 
-def has_no_decay(trainer: Trainer, optimizer: Optimizer, per_batch: BatchSizes) -> bool:
+def has_no_decay(trainer: Trainer, optimizer: Optimizer, batch_sizes: BatchSizes) -> bool:
     """Return whether the run will end near its peak rate. Another library's scheduler is taken to lower the rate."""
     if find_schedulers(trainer, optimizer):
         return False
-    return choose_trial_schedule(trainer, optimizer, per_batch, trains_on=True).shape.lr_shares[-1] > 0.5
+    return choose_trial_schedule(trainer, optimizer, batch_sizes, trains_afterwards=True).shape.lr_shares[-1] > 0.5
 
 
 class TrialRunner:
-    """Runs trials from the snapshot. Construct it before the weights have changed.
+    """Runs trials from the snapshot. Create it before the sweep changes the weights.
 
     Attributes:
-        done: Each finished trial, with the value that was judged as it was measured.
+        done: Each finished trial, with its value as it was measured, so a score keeps its sign.
         stages: The length and the judged value of each round.
     """
 
@@ -90,13 +89,13 @@ class TrialRunner:
             schedule: The schedule of a budget's trials. None without a budget.
             extra_updates: The updates with which the sweep went past its planned end. The trials pay for them.
         """
-        settings, left = self._settings, self._runner.left()
+        settings, left = self._settings, self._runner.updates_left()
         # A second round is worthwhile only if its trials are at least as long as those of the first round.
         pays_for_two_rounds = left >= 2 * DEFAULT_TRIALS * DEFAULT_TRIAL_STEPS
         if schedule is None or (settings.trials is None and settings.trial_steps is None and pays_for_two_rounds):
             if settings.trial_steps is None:
                 left = min(left, settings.max_trials * DEFAULT_TRIAL_STEPS - extra_updates)
-            if context.run_length and search.suggestion:  # without one, a short run needs trials as much as a long run
+            if context.run_length and search.suggestion:  # a sweep without an answer needs all its trials
                 left = min(left, context.run_length / 2)
             plan = short_round(settings.max_trials, settings.trial_steps, left)
             self._run_round(search, plan, self._sweep_criterion, _short_trial_updates)
@@ -106,19 +105,22 @@ class TrialRunner:
     def _run_long_round(self, search: Search, context: SearchContext, schedule: TrialSchedule) -> None:
         runner, settings, criterion = self._runner, self._settings, self._sweep_criterion
         if runner.validation.is_usable:
-            criterion = Criterion(settings.monitor, settings.sign, runner.validation.affordable_batches(runner.left()))
-        untrained, overhead = context.sweep.start, 0.0
+            criterion = Criterion(
+                settings.monitor, settings.sign, runner.validation.affordable_batches(runner.updates_left())
+            )
+        untrained, overhead = context.sweep.start, 0.0  # the overhead is the cost of one validation, in updates
         if criterion.val_batches:
             before = runner.budget.used
             outcome = self._run(iter([PointSpec((), validates=True)]), criterion, "Validating")
             if outcome.is_cut_short:
                 return
-            overhead = max(runner.ranks.all_gather((runner.budget.used - before) / runner.budget.pace))
+            overhead = max(runner.ranks.all_gather((runner.budget.used - before) / runner.budget.used_per_update))
             if outcome.diverged:  # the untrained model has no finite value
-                criterion, overhead = self._sweep_criterion, overhead * settings.validates
+                criterion = self._sweep_criterion
+                overhead = overhead if settings.validates_sweep else 0.0
             else:
                 untrained = outcome.losses[0]
-        length = settings.trial_steps or search.long_trial_length(settings.trials, runner.left(), overhead)
+        length = settings.trial_steps or search.long_trial_length(settings.trials, runner.updates_left(), overhead)
         search.start_round(untrained, follows_the_schedule=True)
         self._run_round(search, RoundPlan(settings.trials or MAX_TRIALS, length), criterion, schedule.updates, overhead)
 
@@ -131,7 +133,7 @@ class TrialRunner:
         overhead: float = 0.0,
     ) -> None:
         count, cost = 0, plan.length + overhead - 1e-6  # rounding must not cost the last trial
-        while count < plan.trials and cost <= self._runner.left() and (lr := search.ask()):
+        while count < plan.trials and cost <= self._runner.updates_left() and (lr := search.ask()):
             if (trial := self._run_trial(lr, shape(lr, plan.length), criterion)) is None:
                 break
             search.tell(trial)
@@ -141,28 +143,32 @@ class TrialRunner:
             self.stages.append(Stage(count, plan.length, self._runner.name_of(criterion), mode))
 
     def _run_trial(self, lr: float, updates: _Updates, criterion: Criterion) -> TrialResult | None:
-        """Return None if the budget has ended the trial."""
+        """Run one trial, and return its result, or None if the budget has cut it short."""
         outcome = self._run(self._points(updates, criterion), criterion, f"Trial at {lr:.2g}")
         if outcome.is_cut_short:
             return None
         self._runner.feedback.end_trial()
         losses = outcome.losses
-        loss = math.inf if outcome.diverged else losses[-1] if criterion.val_batches else fmean(last_quarter(losses))
-        if criterion.val_batches and not outcome.diverged:
-            losses = losses[-1:] if self._settings.validates else losses[:-1]
+        if outcome.diverged:
+            loss = math.inf
+        elif criterion.val_batches:
+            loss = losses[-1]
+            # These are compared with the sweep, so keep only the sweep's kind of loss.
+            losses = losses[-1:] if self._settings.validates_sweep else losses[:-1]
+        else:
+            loss = fmean(last_quarter(losses))
         norms = self._runner.ranks.all_gather(self._movement.norms())
         self.done.append(Trial(lr, criterion.sign * loss, self._runner.counter.count))
-        return TrialResult(
-            lr, len(updates), loss, losses, *relative_distances(norms, [rate / lr for rate, _ in updates])
-        )
+        distance, late_distance = relative_distances(norms, [rate / lr for rate, _ in updates])
+        return TrialResult(lr, len(updates), loss, losses, distance, late_distance)
 
     def _points(self, updates: _Updates, criterion: Criterion) -> Iterator[PointSpec]:
-        """Go by the count of updates, because one batch may make several."""
+        """Yield a trial's points. They follow the counter of updates, because one batch may make several updates."""
         size, is_past_the_middle = math.ceil(len(updates) / _MAX_POINTS), False
         while (done := self._runner.counter.count) < len(updates):
             if done >= len(updates) // 2 and not is_past_the_middle:
                 is_past_the_middle = True
-                self._movement.mark_the_middle()
+                self._movement.mark_middle()
             yield PointSpec(updates[done : done + size])
         if criterion.val_batches:
             yield PointSpec((), validates=True)
@@ -179,7 +185,7 @@ def _short_trial_updates(peak: float, count: int) -> _Updates:
 
 
 class WeightMovement:
-    """Measures how far a trial moves a sample of this rank's weights. Construct it before they have changed."""
+    """Measures how far a trial moves a sample of this rank's weights. Create it before the weights change."""
 
     def __init__(self, weights: Callable[[], Iterable[torch.Tensor]]) -> None:
         self._weights = weights
@@ -193,7 +199,7 @@ class WeightMovement:
         stride = sum(each.numel() for each in shards) // _SAMPLED_WEIGHTS | 1
         return [each.reshape(-1)[::stride].to("cpu", torch.float32, copy=True) for each in shards]
 
-    def mark_the_middle(self) -> None:
+    def mark_middle(self) -> None:
         """Call this when half of a trial's updates are made."""
         self._middle = self._sample()
 
@@ -208,7 +214,7 @@ def _norm(tensors: Iterable[torch.Tensor]) -> float:
 
 
 def _distance(before: list[torch.Tensor], after: list[torch.Tensor]) -> float:
-    """Weights that have been made or replaced in between give 0."""
+    """Return the distance between two samples, or 0 if weights were added or reshaped in between."""
     is_alike = [each.shape for each in before] == [each.shape for each in after]
     return _norm(new - old for old, new in zip(before, after, strict=True)) if is_alike else 0.0
 

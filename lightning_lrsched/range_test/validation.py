@@ -18,10 +18,10 @@ from lightning_lrsched._lightning.usage import batch_size
 from lightning_lrsched._patches import Patches
 from lightning_lrsched._sandbox.replay import can_rewind, replace_loaders
 from lightning_lrsched._sandbox.sandbox import Sandbox
-from lightning_lrsched.range_test.budget import FORWARD_SHARE, Budget, BudgetSpent
-from lightning_lrsched.range_test.settings import Settings, names_a_score
+from lightning_lrsched.range_test.budget import VALIDATION_BATCH_COST, Budget, BudgetSpent
+from lightning_lrsched.range_test.settings import Settings, is_score_name
 
-_PLAIN_LOSS = re.compile(r"val(id(ation)?)?[\W_]loss|loss[\W_]val(id(ation)?)?|loss", re.IGNORECASE)
+_USUAL_LOSS_NAME = re.compile(r"val(id(ation)?)?[\W_]loss|loss[\W_]val(id(ation)?)?|loss", re.IGNORECASE)
 _MAX_SHARE_OF_ONE_VALIDATION = 0.05  # of the budget
 _TOO_COSTLY = f"one validation would take over {_MAX_SHARE_OF_ONE_VALIDATION:.0%} of the budget"
 _SHARE_OF_ALL_VALIDATIONS = 0.12  # of the budget that is left for the long trials
@@ -88,7 +88,7 @@ class Validation:
         batches = 1 if settings.is_default("val_batches") else min(settings.val_batches, self._available_batches)
         if self._ranks.any(used + (batches - 1) * self._used_per_batch > max_share * budget.limit):
             return _TOO_COSTLY
-        budget.expect(used - self._used_per_batch)
+        budget.reserve(used - self._used_per_batch)
         return None
 
     def _try_one_batch(self) -> str | None:
@@ -117,23 +117,23 @@ class Validation:
         """Return the number of batches on which each long trial is validated."""
         batches: float = self._settings.val_batches
         if self._settings.is_default("val_batches"):
-            batch_cost = max(self._ranks.all_gather(self._used_per_batch / self._budget.pace))
+            batch_cost = max(self._ranks.all_gather(self._used_per_batch / self._budget.used_per_update))
             batches = _SHARE_OF_ALL_VALIDATIONS * updates_left / _PLANNED_VALIDATIONS / max(batch_cost, 1e-9)
         return max(math.floor(min(batches, self._available_batches)), 1)
 
     def before_batch(self, batch: Any) -> None:
         """Charge the batch to the budget, or raise `BudgetSpent`."""
-        cost = FORWARD_SHARE * (1 if batch is None else batch_size(batch) / self._sandbox.batch_size)
+        cost = VALIDATION_BATCH_COST * (1 if batch is None else batch_size(batch) / self._sandbox.batch_size)
         is_over = cost > self._max_batch_cost or not self._budget.has_room(cost)
         # The ranks' loaders may differ in length, so they cannot meet at every batch of a long validation.
         if (self._sandbox.trainer.world_size == 1 or self._max_batch_cost < math.inf) and self._ranks.any(is_over):
             raise BudgetSpent
         self._used_before_batch = self._budget.used
-        self._budget.note_validation(cost)
+        self._budget.on_validation_batch_start(cost)
 
     def after_batch(self, outputs: Any, batch: Any) -> None:
         """Keep the loss that the step has returned."""
-        self._budget.note_validated()
+        self._budget.on_validation_progress()
         self._used_by_last_batches += self._budget.used - self._used_before_batch
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
@@ -145,19 +145,21 @@ class Validation:
         self._returned.clear()
         self._used_by_last_batches = 0.0
         self._loop.run(batches, lambda loaders: self._sampled_loaders(loaders, batches))
-        self._budget.note_validated()
+        self._budget.on_validation_progress()
         logged = {key: each for key, each in trainer.callback_metrics.items() if is_logged_in_validation(trainer, key)}
         self._logged_names = sorted(logged)
         if not self._has_chosen_key:
-            if _is_a_logged_score(self._returned, logged):
+            if _equals_a_logged_score(self._returned, logged):
                 self._returned.clear()
-            self._key, self._has_chosen_key = _name_of_the_loss(list(logged), bool(self._returned)), True
-        found = self._returned if self._key is None else [(logged[self._key], 1)] if self._key in logged else []
+            self._key, self._has_chosen_key = _choose_loss_name(list(logged), bool(self._returned)), True
+        found = self._returned
+        if self._key is not None:
+            found = [(logged[self._key], 1)] if self._key in logged else []
         if self._ranks.any(not found):
             raise _NoValueError(
                 f"`loss_source='validation'` needs a validation loader, and a `validation_step` that returns its loss"
-                f" or logs {self._settings.monitor or 'val_loss'!r}. The logged metrics are {sorted(trainer.callback_metrics)}:"
-                " name one with `monitor=`."
+                f" or logs {self._settings.monitor or 'val_loss'!r}. The logged metrics are"
+                f" {sorted(trainer.callback_metrics)}: name one with `monitor=`."
             )
         return self._ranks.mean(torch.stack([value for value, _ in found]).tolist(), [rows for _, rows in found])
 
@@ -169,42 +171,40 @@ class Validation:
         return [shuffled if shuffled is not None and len(shuffled) > batches else loader for loader, shuffled in pairs]
 
 
-def _is_a_logged_score(returned: list[tuple[torch.Tensor, int]], logged: dict[str, torch.Tensor]) -> bool:
-    """Lightning ignores what `validation_step` returns, so some return their accuracy."""
+def _equals_a_logged_score(returned: list[tuple[torch.Tensor, int]], logged: dict[str, torch.Tensor]) -> bool:
+    """Return whether `validation_step` returns a score. Lightning ignores the value, so it may be an accuracy."""
     mean = sum(float(value) * rows for value, rows in returned) / max(sum(rows for _, rows in returned), 1)
-    scores = [float(value) for name, value in logged.items() if names_a_score(name)]
+    scores = [float(value) for name, value in logged.items() if is_score_name(name)]
     return any(math.isclose(mean, score, rel_tol=1e-4) for score in scores)
 
 
-def _name_of_the_loss(names: list[str], has_returned: bool) -> str | None:
+def _choose_loss_name(names: list[str], has_returned: bool) -> str | None:
     """Prefer a name such as `val_loss` or `val/loss`, then what the step returns (None), then the only logged loss."""
     bare = {name.partition("/dataloader_idx_")[0].removesuffix("_epoch"): name for name in sorted(names, reverse=True)}
     if "val_loss" in names:
         return "val_loss"
-    if plain := [name for name in names if _PLAIN_LOSS.fullmatch(name)]:
+    if plain := [name for name in names if _USUAL_LOSS_NAME.fullmatch(name)]:
         return max(plain, key=len)
     losses = [name for stem, name in bare.items() if "loss" in stem.lower()]
     return losses[0] if len(losses) == 1 and not has_returned else None
 
 
 def set_optimizer_mode(trainer: Trainer, mode: Literal["train", "eval"]) -> None:
-    """Switch a schedule-free optimizer, since the callback that usually does so is silent now."""
+    """Switch a schedule-free optimizer, since the callback that usually switches it is silent now."""
     for optimizer in trainer.optimizers:
         if all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")):
             getattr(optimizer, mode)()
 
 
 class _ValidationLoop:
-    """A validation loop that shares nothing with the Trainer's, and takes its place until `patches` are undone."""
+    """Replaces the Trainer's validation loop by a new loop that shares nothing with it, until `patches` are undone."""
 
     def __init__(self, patches: Patches, trainer: Trainer) -> None:
         self._patches, self._trainer = patches, trainer
-        kind, states = (
-            from_package_of(trainer, "loops.evaluation_loop._EvaluationLoop"),
-            from_package_of(trainer, "trainer.states"),
-        )
+        loop_class = from_package_of(trainer, "loops.evaluation_loop._EvaluationLoop")
+        states = from_package_of(trainer, "trainer.states")
         stage = states.TrainerFn.FITTING, states.RunningStage.VALIDATING
-        self._loop = kind(trainer, *stage, False, inference_mode=False)
+        self._loop = loop_class(trainer, *stage, verbose=False, inference_mode=False)
         self._loop._data_source = trainer.fit_loop.epoch_loop.val_loop._data_source
 
     def loaders(self) -> list[tuple[Any, float]]:
@@ -238,6 +238,6 @@ def _shuffled(loader: Any) -> Any:
         return None
     rows = np.random.default_rng(0).permutation(list(batches.sampler)).tolist()
     shuffled = copy.copy(loader)
-    # Not by attribute, which a DataLoader forbids. The copy starts workers of its own.
+    # A DataLoader forbids setting these attributes. The copy starts workers of its own.
     vars(shuffled).update(batch_sampler=BatchSampler(rows, batches.batch_size, batches.drop_last), _iterator=None)
     return shuffled

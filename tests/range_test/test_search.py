@@ -67,8 +67,8 @@ def test_a_configured_rate_that_the_trials_cannot_tell_from_the_best_is_the_sugg
 
 def test_a_start_that_is_unstable_under_momentum_gives_a_guess_that_moves_the_weights():
     found = answer(distance=0.005, momentum=0.9)
-    assert (found.doubt, found.lr) == ("unstable start", 0.1)
-    assert answer(distance=0.005).doubt is None
+    assert (found.unreliable_reason, found.lr) == ("unstable start", 0.1)
+    assert answer(distance=0.005).unreliable_reason is None
 
 
 def test_distances_are_told_from_the_weights():
@@ -78,7 +78,7 @@ def test_distances_are_told_from_the_weights():
     for index, rows in enumerate(torch.arange(80).split(8)):
         weights.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach())
         if index == 5:
-            movement.mark_the_middle()
+            movement.mark_middle()
         optimizer.zero_grad()
         model.loss((X[rows], Y[rows])).backward()
         optimizer.step()

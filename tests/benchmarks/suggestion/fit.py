@@ -11,7 +11,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import minimize
 
-from lightning_lrsched.range_test.search import Corrections, Evidence, evidence_of, range_scale
+from lightning_lrsched.range_test.search import Corrections, TrialStatistics, range_scale, trial_statistics
 
 from . import replay
 from .grid import SEEDS, Truth, constant_rate_truth
@@ -58,8 +58,8 @@ def rows_of(name, seed):
                 "task": name,
                 "kind": kind,
                 "family": next(key for key, words in FAMILIES.items() if any(word in name for word in words.split())),
-                "evidence": evidence_of(scope, search.last_round) if has_learnt else Evidence(*[0] * 7),
-                "doubt": (search.suggestion.doubt or "") if has_learnt else "no trials",
+                "evidence": trial_statistics(scope, search.last_round) if has_learnt else TrialStatistics(*[0] * 7),
+                "doubt": (search.suggestion.unreliable_reason or "") if has_learnt else "no trials",
                 "configured": math.log10(task.habitual_lr),
                 "best": math.log10(truth.best_lr),
                 "excess": excess,
@@ -71,7 +71,7 @@ def rows_of(name, seed):
 class Runs:
     def __init__(self, rows):
         vars(self).update({key: np.array([row[key] for row in rows]) for key in rows[0]})
-        self.evidence = Evidence(*self.evidence.astype(float).T)
+        self.evidence = TrialStatistics(*self.evidence.astype(float).T)
         # The cost is smoothed over the rates, because each point of the grid is a single noisy run.
         self.cost = gaussian_filter1d(np.log1p(np.minimum(self.excess, 3)), 1, mode="nearest")
 

@@ -32,7 +32,7 @@ def _run(task, seed, rates, validates=False):
         for loss in losses(task, model, optimizer, rates, seed + OTHER_BATCHES):
             seen.append(loss)
             if len(seen) == len(rates) // 2:
-                movement.mark_the_middle()
+                movement.mark_middle()
         traits = heavy_ball_momentum(optimizer), has_fixed_steps(optimizer)
         return seen, before, validates and validation_loss(task, model), movement.norms(), traits
 

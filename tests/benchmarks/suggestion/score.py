@@ -45,7 +45,7 @@ def our_runs(task, seed, replays):
     for budget, limit in limits(task).items():
         if replays:
             found = replay.search(task, seed, budget and limit)[0].answer
-            is_reliable, cost = found is not None and not found.doubt, limit
+            is_reliable, cost = found is not None and not found.unreliable_reason, limit
             lr = found.suggestion if is_reliable else task.habitual_lr
         else:
             found, lr = finders.applied(task, seed, budget)
