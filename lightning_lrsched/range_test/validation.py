@@ -4,7 +4,7 @@ import copy
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +15,6 @@ from lightning_lrsched._lightning.distributed import PeerError, RankGroup, Statu
 from lightning_lrsched._lightning.imports import Trainer, from_package_of, rank_zero_warn
 from lightning_lrsched._lightning.trainer import is_logged_in_validation
 from lightning_lrsched._lightning.usage import batch_size
-from lightning_lrsched._patches import Patches
 from lightning_lrsched._sandbox.replay import can_rewind, replace_loaders
 from lightning_lrsched._sandbox.sandbox import Sandbox
 from lightning_lrsched.range_test.budget import VALIDATION_BATCH_COST, Budget, BudgetSpent
@@ -59,7 +58,13 @@ class Validation:
         return self._key or "validation loss"
 
     def reset_loop(self) -> None:
-        self._loop = _ValidationLoop(self._sandbox.patches, self._sandbox.trainer)
+        """Build a validation loop that shares nothing with the Trainer's loop."""
+        trainer = self._sandbox.trainer
+        loop_class = from_package_of(trainer, "loops.evaluation_loop._EvaluationLoop")
+        states = from_package_of(trainer, "trainer.states")
+        stage = states.TrainerFn.FITTING, states.RunningStage.VALIDATING
+        self._loop = loop_class(trainer, *stage, verbose=False, inference_mode=False)
+        self._loop._data_source = trainer.fit_loop.epoch_loop.val_loop._data_source
 
     def probe(self, updates_left: float) -> None:
         """Validate on one batch, to learn whether that gives a value and what it costs."""
@@ -67,11 +72,8 @@ class Validation:
         self.is_usable = self.problem is None
 
     def _find_problem(self, updates_left: float) -> str | None:
-        settings, budget, loaders = self._settings, self._budget, self._loop.loaders()
-        # The real run would find a stream used up if the test read from it.
-        are_rewindable = all(can_rewind(loader) for loader, _ in loaders)
-        longest = max((batches for _, batches in loaders), default=0) if are_rewindable else 0
-        self._available_batches = min(self._ranks.all_gather(longest))
+        settings, budget = self._settings, self._budget
+        self._available_batches = min(self._ranks.all_gather(self._count_batches()))
         if not self._available_batches:
             return "there is no validation loader that can be read twice"
         self.reset_loop()
@@ -90,6 +92,14 @@ class Validation:
             return _TOO_COSTLY
         budget.reserve(used - self._used_per_batch)
         return None
+
+    def _count_batches(self) -> float:
+        """Return the longest loader's batches, or 0 if the test would use up a stream that the run needs."""
+        if not self._sandbox.trainer.enable_validation:
+            return 0
+        self._loop.setup_data()
+        loaders = getattr(self._loop._combined_loader, "flattened", ())
+        return max(self._loop.max_batches, default=0) if all(map(can_rewind, loaders)) else 0
 
     def _try_one_batch(self) -> str | None:
         try:
@@ -144,7 +154,7 @@ class Validation:
         trainer = self._sandbox.trainer
         self._returned.clear()
         self._used_by_last_batches = 0.0
-        self._loop.run(batches, lambda loaders: self._sampled_loaders(loaders, batches))
+        self._run_loop(batches)
         self._budget.on_validation_progress()
         logged = {key: each for key, each in trainer.callback_metrics.items() if is_logged_in_validation(trainer, key)}
         self._logged_names = sorted(logged)
@@ -162,6 +172,22 @@ class Validation:
                 f" {sorted(trainer.callback_metrics)}: name one with `monitor=`."
             )
         return self._ranks.mean(torch.stack([value for value, _ in found]).tolist(), [rows for _, rows in found])
+
+    def _run_loop(self, batches: int) -> None:
+        """Run our loop in place of the Trainer's. The next restore puts the Trainer's loop back."""
+        trainer, patches = self._sandbox.trainer, self._sandbox.patches
+        first_iteration = trainer._logger_connector._first_loop_iter
+        patches.set(vars(trainer.fit_loop.epoch_loop), "val_loop", self._loop)
+        patches.set(vars(trainer), "limit_val_batches", batches)
+        trainer.validating = True
+        self._loop.setup_data()
+        if (loaders := self._loop._combined_loader) is not None:
+            self._loop._combined_loader = replace_loaders(loaders, self._sampled_loaders(loaders.flattened, batches))
+        set_optimizer_mode(trainer, "eval")
+        self._loop.run()
+        set_optimizer_mode(trainer, "train")
+        trainer.training = True
+        trainer._logger_connector._first_loop_iter = first_iteration
 
     def _sampled_loaders(self, loaders: list[Any], batches: int) -> list[Any]:
         """Shuffle a loader of which only a part is used, since its rows may be sorted."""
@@ -194,41 +220,6 @@ def set_optimizer_mode(trainer: Trainer, mode: Literal["train", "eval"]) -> None
     for optimizer in trainer.optimizers:
         if all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")):
             getattr(optimizer, mode)()
-
-
-class _ValidationLoop:
-    """Replaces the Trainer's validation loop by a new loop that shares nothing with it, until `patches` are undone."""
-
-    def __init__(self, patches: Patches, trainer: Trainer) -> None:
-        self._patches, self._trainer = patches, trainer
-        loop_class = from_package_of(trainer, "loops.evaluation_loop._EvaluationLoop")
-        states = from_package_of(trainer, "trainer.states")
-        stage = states.TrainerFn.FITTING, states.RunningStage.VALIDATING
-        self._loop = loop_class(trainer, *stage, verbose=False, inference_mode=False)
-        self._loop._data_source = trainer.fit_loop.epoch_loop.val_loop._data_source
-
-    def loaders(self) -> list[tuple[Any, float]]:
-        """Return each loader, with the number of its batches that the run validates on."""
-        if not self._trainer.enable_validation:
-            return []
-        self._loop.setup_data()
-        return list(zip(getattr(self._loop._combined_loader, "flattened", ()), self._loop.max_batches, strict=True))
-
-    def run(self, batches: int, sample: Callable[[list[Any]], list[Any]]) -> None:
-        """Validate on the first `batches` of the loaders that `sample` returns for the real ones."""
-        trainer, connector = self._trainer, self._trainer._logger_connector
-        first_iteration = connector._first_loop_iter
-        epoch_loop: Any = trainer.fit_loop.epoch_loop
-        self._patches.set(vars(epoch_loop), "val_loop", self._loop)
-        self._patches.set(vars(trainer), "limit_val_batches", batches)
-        trainer.validating = True
-        self._loop.setup_data()
-        if (loaders := self._loop._combined_loader) is not None:
-            self._loop._combined_loader = replace_loaders(loaders, sample(loaders.flattened))
-        set_optimizer_mode(trainer, "eval")
-        self._loop.run()
-        set_optimizer_mode(trainer, "train")
-        trainer.training, connector._first_loop_iter = True, first_iteration
 
 
 def _shuffled(loader: Any) -> Any:
