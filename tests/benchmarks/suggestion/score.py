@@ -44,16 +44,17 @@ def our_runs(task, seed, replays):
     """What `apply=True` trains at, and what `apply="always"` would."""
     for budget, limit in limits(task).items():
         if replays:
-            found = replay.search(task, seed, budget and limit)[0].answer
+            found = replay.search(task, seed, budget and limit)[0].suggestion
             is_reliable, cost = found is not None and not found.unreliable_reason, limit
-            lr = found.suggestion if is_reliable else task.habitual_lr
+            suggestion = found and found.lr
+            lr = suggestion if is_reliable else task.habitual_lr
         else:
             found, lr = finders.applied(task, seed, budget)
-            is_reliable, cost = found.reliable, found.cost
+            suggestion, is_reliable, cost = found.suggestion, found.reliable, found.cost
         answer = {"lr": lr, "range": found and found.good_range, "is_reliable": is_reliable}
         yield row(OURS, budget) | answer | {"cost": cost, "limit": limit}
         if budget is None:
-            yield {"finder": '`apply="always"`', "lr": (found and found.suggestion) or task.habitual_lr}
+            yield {"finder": '`apply="always"`', "lr": suggestion or task.habitual_lr}
     yield row(HABIT, None) | {"lr": task.habitual_lr, "limit": 0}
 
 
