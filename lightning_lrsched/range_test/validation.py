@@ -177,7 +177,8 @@ class Validation:
         """Run our loop in place of the Trainer's. The next restore puts the Trainer's loop back."""
         trainer, patches = self._sandbox.trainer, self._sandbox.patches
         first_iteration = trainer._logger_connector._first_loop_iter
-        patches.set(vars(trainer.fit_loop.epoch_loop), "val_loop", self._loop)
+        epoch_loop: Any = trainer.fit_loop.epoch_loop
+        patches.set(vars(epoch_loop), "val_loop", self._loop)
         patches.set(vars(trainer), "limit_val_batches", batches)
         trainer.validating = True
         self._loop.setup_data()

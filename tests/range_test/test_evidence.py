@@ -47,7 +47,7 @@ class Classifier(Job):
 
 DOUBTFUL = {
     "BYOL": (Byol, "`teacher`, a frozen copy"),
-    "SimSiam": (SimSiam, "goes on falling"),
+    "SimSiam": (SimSiam, "judge the trials by a score"),
     "SimSiam with AdamW": (partial(SimSiam, lr=1e-3, optimizer=torch.optim.AdamW), "goes on falling"),
     "DQN": (Dqn, "`target`, a frozen copy"),
     "A2C": (ActorCritic, "inputs depend on its weights"),
