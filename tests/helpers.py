@@ -114,7 +114,7 @@ def our_warnings():
 
 
 @contextmanager
-def told(pattern):
+def one_warning(pattern):
     """Exactly one warning of ours, which matches."""
     with our_warnings() as texts:
         yield
@@ -122,7 +122,7 @@ def told(pattern):
 
 
 @contextmanager
-def untold():
+def no_warning():
     with our_warnings() as texts:
         yield
     assert texts == [], texts

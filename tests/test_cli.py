@@ -11,8 +11,8 @@ import pytest
 from lightning_lrsched.cli import LRSchedCLI
 from tests import cli_app
 from tests.helpers import FIXTURES, console, cosine, python
+from tests.lr_schedule.test_clocks import ByHand
 from tests.package import NAME, Trainer
-from tests.scheduling.test_clocks import ByHand
 
 SCHEDULE = "--trainer.callbacks+=lightning_lrsched.LRScheduleCallback"
 RANGE_TEST = "--trainer.callbacks+=lightning_lrsched.LRRangeTestCallback"

@@ -9,9 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_lrsched._lightning.run_length import batch_tracker
 from lightning_lrsched._lightning.trainer import adapter_for
 from tests.helpers import Model, fit, loader
+from tests.lr_schedule.test_clocks import ByHand
+from tests.lr_schedule.test_run_length import every_epoch
 from tests.package import Callback
-from tests.scheduling.test_clocks import ByHand
-from tests.scheduling.test_run_length import every_epoch
 
 ON_THE_TRAINER = [
     *(f"fit_loop.{name}" for name in ("_combined_loader._iterator.iterators", "epoch_progress.current.processed")),

@@ -11,10 +11,10 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
-from tests.helpers import Model, cosine, fit, loader, rates, untold
+from tests.helpers import Model, cosine, fit, loader, no_warning, rates
+from tests.lr_schedule.test_plateau import Stuck
 from tests.measured import At
 from tests.package import Callback
-from tests.scheduling.test_plateau import Stuck
 from tests.stored_objects import all_callbacks, train
 
 COPIES = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))]
@@ -105,7 +105,7 @@ def test_a_copy_of_a_used_callback_starts_a_new_run_afresh(duplicate, moment):
     if moment == "after it":
         test, schedule = (copies := [duplicate(callbacks)])[0]
         assert (test.results, schedule.last_lr) == (callbacks[0].results, [0])
-    with untold():
+    with no_warning():
         assert rates(copies[-1], loader(6)) == pytest.approx([0.25 * cosine(t, 6) for t in range(6)])
 
 

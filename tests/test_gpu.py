@@ -9,10 +9,10 @@ from torch.utils.data import TensorDataset
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback, find_lr
 from tests.guard.runs import Learner, Scaled, States, Stream, assert_same, at, guarded, held_out_loss, poison
-from tests.helpers import Model, X, Y, cosine, fit, told
+from tests.helpers import Model, X, Y, cosine, fit, one_warning
+from tests.lr_schedule.test_clocks import Overflows, ticks
 from tests.package import MixedPrecision
 from tests.range_test.scenarios import SCENARIOS, SHORT, differences
-from tests.scheduling.test_clocks import Overflows, ticks
 from tests.test_accelerators import Vae, digits, is_called_by_us, scheduled_and_logged, train_compiled
 
 pytestmark = pytest.mark.gpu
@@ -144,5 +144,5 @@ def test_an_rnn_with_dropout_keeps_its_bits(make):
 
 
 def test_a_test_in_mid_run_says_that_it_changes_the_dropout_of_cudnn():
-    with told("cuDNN keeps the random state"):
+    with one_warning("cuDNN keeps the random state"):
         fit(Recurrent(), LRRangeTestCallback(num_steps=5, method=lambda *_: 0.1, at_epochs=1), max_epochs=2, **CUDA)

@@ -14,7 +14,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
-from tests.helpers import Model, console, every_step, fit, loader, our_warnings, untold
+from tests.helpers import Model, console, every_step, fit, loader, no_warning, our_warnings
 from tests.package import LearningRateMonitor, loggers
 from tests.range_test.scenarios import Gan
 
@@ -179,7 +179,7 @@ def test_the_files_are_written_without_a_logger():
 def two_reports(new_logger, after_each=lambda: None, **options):
     """The paths that the console gives for two runs in one folder. Each holds its own run's result."""
     tests = [LRRangeTestCallback(num_steps=points, method=lambda *_: 0.1) for points in (3, 4)]
-    with console() as lines, untold():
+    with console() as lines, no_warning():
         for test in tests:
             fit(Model(), test, loader(1), logger=new_logger(), **options)
             after_each()

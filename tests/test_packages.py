@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, find_lr
 from lightning_lrsched.cli import LRSchedCLI
-from tests.helpers import QUIET, X, Y, cosine, loader, untold
+from tests.helpers import QUIET, X, Y, cosine, loader, no_warning
 from tests.package import PACKAGES
 
 TRAINER = QUIET | {"accelerator": "cpu", "max_epochs": 1}
@@ -60,7 +60,7 @@ def test_a_checkpoint_of_one_package_resumes_under_the_other(order):
         return model.lrs, test.result
 
     first, second = map(import_module, PACKAGES[::order])
-    with untold():
+    with no_warning():
         (_, result), (rest, resumed) = run(first), run(second, f"{first.__name__}/step=4.ckpt")
     assert rest == pytest.approx([0.25 * cosine(t, 10) for t in range(4, 10)]) and resumed == result
 

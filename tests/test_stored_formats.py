@@ -22,7 +22,7 @@ from lightning_lrsched import (
 from lightning_lrsched.schedules import Cosine, OneCycle
 from tests.guard.runs import guarded, held_out_loss
 from tests.helpers import FIXTURES, Model, cosine, fit, loader, our_warnings, rates
-from tests.scheduling.test_plateau import Stuck
+from tests.lr_schedule.test_plateau import Stuck
 from tests.stored_objects import all_callbacks, all_curves, callbacks_with_rare_options, train
 from tests.stored_runs import RUNS, SAVED_AT, UPDATES
 

@@ -10,7 +10,7 @@ from lightning_lrsched.guard import updates
 from lightning_lrsched.schedules import Linear, Piecewise
 from tests.guard.reinforcement import Dqn, Reinforce
 from tests.guard.runs import Learner, States, Stream, assert_same, at, explode, guarded, held_out_loss, kill, poison
-from tests.helpers import fit, untold
+from tests.helpers import fit, no_warning
 from tests.measured import At
 from tests.package import pl
 
@@ -57,7 +57,7 @@ HEALTHY = {
 def test_a_change_that_is_made_on_purpose_is_no_failure(name):
     def run(*guard):
         (callbacks, options), model = HEALTHY[name](), Weighted()
-        with untold():
+        with no_warning():
             fit(model, [*callbacks, *guard], options.pop("data", Stream(400)), **options)
         return model.state_dict(), model.lrs
 
@@ -71,7 +71,7 @@ def test_a_change_that_is_made_on_purpose_is_no_failure(name):
 def test_reinforcement_learning_has_the_same_bits(make):
     def run(*guard):
         agent = make(0)
-        with untold():
+        with no_warning():
             fit(agent, guard, agent.train_dataloader(), max_steps=min(agent.updates, 800))
         return agent.state_dict()
 

@@ -12,7 +12,7 @@ from lightning_lrsched.guard import detector
 from lightning_lrsched.guard import run as guard_run
 from lightning_lrsched.schedules import CosineRestarts, Linear
 from tests.guard.runs import TEACHER, Learner, LongGan, Stream, assert_same, at, explode, fp16, guarded, mislabel
-from tests.helpers import console, fit, loader, untold
+from tests.helpers import console, fit, loader, no_warning
 from tests.range_test.scenarios import SCENARIOS, trace
 
 
@@ -83,7 +83,7 @@ HEALTHY = {
 def test_no_rollback_and_the_same_bits(name):
     def run(*guard):
         model, callbacks, spoil, options = HEALTHY[name]()
-        with untold():
+        with no_warning():
             fit(model, [*callbacks, *guard], Stream(400, spoil), **options)
         return model.state_dict(), model.lrs, torch.get_rng_state()
 
@@ -122,7 +122,7 @@ def test_a_gan_is_watched_for_nan_alone():
         return model.state_dict()
 
     guard = LRGuardCallback()
-    with untold(), console() as lines:
+    with no_warning(), console() as lines:
         assert_same(run(guard), run())
     assert guard.rollbacks == [] and sum("only NaN and inf count" in line for line in lines) == 1
 

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer, seed_everything
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
-from tests.helpers import console, cosine, untold
+from tests.helpers import console, cosine, no_warning
 
 pytestmark = pytest.mark.integrations
 
@@ -73,7 +73,7 @@ LIBRARIES = [neuralforecast, darts, pytorch_forecasting]
 
 def forecast_and_result(library, callbacks):
     """The result is found as a user would find it, since the library may have trained with copies."""
-    with console() as lines, untold():
+    with console() as lines, no_warning():
         forecast = library(callbacks)
     (path,) = re.findall(r"saved to (.*)", "\n".join(lines))
     return forecast, RangeTestResult.load(path)
@@ -129,7 +129,7 @@ def test_neuralforecast_saves_loads_and_fits_again(used):
     forecaster = neuralforecast_model(both())
     forecaster.save("saved")
     assert NeuralForecast.load("saved").predict().equals(forecaster.predict())
-    with untold():
+    with no_warning():
         forecaster.fit()
     peak = forecaster.models[0].trainer_kwargs["callbacks"][0].result.suggestion
     assert used[-UPDATES:] == pytest.approx([peak * cosine(t, UPDATES) for t in range(UPDATES)])

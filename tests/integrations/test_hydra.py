@@ -8,8 +8,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from lightning_lrsched import LRScheduleCallback, Plateau, schedules
 from tests.helpers import Model, cosine, loader, rates
+from tests.lr_schedule.test_plateau import Stuck
 from tests.range_test.test_with_callbacks import Doubles
-from tests.scheduling.test_plateau import Stuck
 
 pytestmark = pytest.mark.integrations
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, find_lr, make_scheduler
-from tests.helpers import Model, cosine, fit, loader, on_ranks, our_warnings, untold
+from tests.helpers import Model, cosine, fit, loader, no_warning, on_ranks, our_warnings
 from tests.package import CSVLogger
 from tests.range_test.scenarios import digest
 from tests.test_loggers import column
@@ -47,7 +47,7 @@ def test_fabric_trains_saves_and_resumes(package, before_setup):
         fabric.save("fabric.ckpt", state)
         return model.lrs
 
-    with untold():
+    with no_warning():
         assert train(4) + train(6, "fabric.ckpt") == pytest.approx(WARMED_COSINE)
 
 
@@ -64,7 +64,7 @@ def test_transformers_trainer_trains_logs_and_resumes(used):
         trainer.train(checkpoint)
         return [row["learning_rate"] for row in trainer.state.log_history if "learning_rate" in row]
 
-    with untold():
+    with no_warning():
         assert train() == train("output/checkpoint-4") == pytest.approx(WARMED_COSINE)
     assert used == pytest.approx(WARMED_COSINE + WARMED_COSINE[4:])
 

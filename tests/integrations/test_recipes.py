@@ -7,7 +7,7 @@ import pytest
 from lightning.pytorch import seed_everything
 from torch import nn
 
-from tests.helpers import ROOT, loader, untold
+from tests.helpers import ROOT, loader, no_warning
 from tests.integrations.test_forecasting import time_series
 from tests.integrations.test_other_loops import tiny_bert
 from tests.test_examples import RECIPES, blocks
@@ -27,6 +27,6 @@ def test_a_recipe_trains_at_a_rate_that_moves(title, code, used, monkeypatch):
     Path("trainer.yaml").write_text(*blocks(RECIPES, "yaml"))
     given = {"model": Classifier(), "net": nn.Linear(8, 2), "loader": loader(16, 32), "data": time_series()}
     given["bert"], given["rows"] = tiny_bert()
-    with untold():
+    with no_warning():
         exec(compile(code, title, "exec"), given | {"__name__": "docs"})
     assert len(used) >= 40 and len(set(used)) > 10 and len(TITLED) == len(blocks(RECIPES, "python"))

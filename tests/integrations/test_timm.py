@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lightning_lrsched import LRScheduleCallback
-from tests.helpers import Model, fit, loader, rates, untold
-from tests.scheduling.test_replace_scheduler import Scheduled
+from tests.helpers import Model, fit, loader, no_warning, rates
+from tests.lr_schedule.test_replace_scheduler import Scheduled
 
 pytestmark = pytest.mark.integrations
 
@@ -55,6 +55,6 @@ def test_a_wrapped_one_ends_with_the_run(timm, name, by_epoch, has_prefix):
 
 def test_a_replaced_one_gives_its_peak(timm):
     model = Scheduled(lambda optimizer: timm.CosineLRScheduler(optimizer, 10, warmup_t=3, warmup_lr_init=1e-6))
-    with untold():
+    with no_warning():
         fit(model, LRScheduleCallback("constant", replace_scheduler=True))
     assert model.lrs == [0.1] * 10

@@ -7,8 +7,8 @@ from torch.optim import lr_scheduler as sched
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
 from lightning_lrsched.schedules import Piecewise
 from tests.helpers import Model, every_step, fit, loader, our_warnings, rates
+from tests.lr_schedule.test_hyperparameters import TwoParts, Unfreeze
 from tests.package import ModelCheckpoint
-from tests.scheduling.test_values import TwoParts, Unfreeze
 
 FOUND = 0.3
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult, find_lr
 from lightning_lrsched.range_test import budget as budgets
-from tests.helpers import Model, X, Y, cosine, fit, loader, on_ranks, our_warnings, told, untold
+from tests.helpers import Model, X, Y, cosine, fit, loader, no_warning, on_ranks, one_warning, our_warnings
 from tests.package import is_overridden
 from tests.range_test.scenarios import SCENARIOS, Scenario, differences
 
@@ -214,7 +214,7 @@ def test_too_little_time_is_an_error_at_the_start_and_a_warning_in_mid_run(clock
     with pytest.raises(ValueError, match="`budget='30 s'` is too small"):
         search("30 s", model, stop_after=False)
     assert CLOCK.now <= 30
-    with told("too small.*keeps the configured rate"):
+    with one_warning("too small.*keeps the configured rate"):
         search("30 s", model, stop_after=False, at_epochs=1, trainer={"max_steps": 110})
     assert model.lrs == [0.5] * 110
 
@@ -233,7 +233,7 @@ def test_slow_validation_hooks_leave_the_time_to_trials_on_the_training_loss(clo
 
 
 def test_a_budget_that_ends_before_the_first_trial_says_so(clock):
-    with told("ended before the first trial"):
+    with one_warning("ended before the first trial"):
         result = search("80 s", EndsSlowly(), monitor="val_loss")
     assert CLOCK.now <= 80 and not result.trials
 
@@ -266,9 +266,9 @@ class NeedsAllBatches(Validates):
 
 
 def test_an_error_in_a_validation_that_nobody_asked_for_is_a_warning():
-    with told("Only one class is present.*`val_batches=0`"):
+    with one_warning("Only one class is present.*`val_batches=0`"):
         result = search(200, NeedsAllBatches())
-    with untold():
+    with no_warning():
         assert search(200, NeedsAllBatches(), val_batches=0).suggestion == pytest.approx(result.suggestion, rel=0.3)
     assert result.stages[-1].judged_by == "training loss" and not ROWS
 
@@ -307,13 +307,13 @@ def test_a_winner_that_ruins_the_training_loss_is_not_believed():
         def validation_step(self, batch, batch_idx):
             return -torch.tensor(math.log10(max(self.peak, 1e-30)))
 
-    with told("learnt nothing"):
+    with one_warning("learnt nothing"):
         assert search(1000, ReturnsAScore()).suggestion == pytest.approx(1e-2, rel=0.5)
 
 
 @pytest.mark.slow
 def test_trials_are_judged_on_validation_data_where_there_is_some():
-    with untold():
+    with no_warning():
         validated, plain = search(2000), search(2000, Remembers())
     assert 5e-4 < validated.suggestion < 2e-3 and plain.suggestion == pytest.approx(1e-2, rel=0.3)
     assert [result.stages[-1].judged_by for result in (validated, plain)] == ["val_loss", "training loss"]
@@ -346,7 +346,7 @@ def test_a_validation_stream_is_left_for_the_run():
 
 @pytest.mark.parametrize("options", [{"budget": 1500}, {"budget": None, "loss_source": "validation"}], ids=str)
 def test_a_score_is_maximised(options):
-    with untold():
+    with no_warning():
         result = search(monitor="val_acc", monitor_mode="MAX", **options)
     best = max(result.trials[-result.stages[-1].trials :], key=lambda trial: trial.loss)
     assert result.suggestion == pytest.approx(10**-2.5, rel=0.3) and best.loss == pytest.approx(1, abs=0.07)
@@ -357,7 +357,7 @@ def test_a_score_is_maximised(options):
 
 @pytest.mark.parametrize("options", [{"budget": 700}, {"budget": None, "loss_source": "validation"}], ids=str)
 def test_a_score_that_is_read_as_a_loss_names_the_option(options):
-    with told("`monitor_mode='max'`"):
+    with one_warning("`monitor_mode='max'`"):
         search(monitor="val_acc", **options)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
 from lightning_lrsched.range_test import budget as budgets
 from tests.guard.reinforcement import ActorCritic, Dqn, Reinforce
-from tests.helpers import QUIET, Model, X, Y, console, fit, loader, on_ranks, our_warnings, told, untold
+from tests.helpers import QUIET, Model, X, Y, console, fit, loader, no_warning, on_ranks, one_warning, our_warnings
 from tests.package import Callback, Trainer
 from tests.range_test.other_kinds import MOMENTUM, Byol, Forecast, Job, RandomRows, SimSiam, digits, mlp
 from tests.range_test.scenarios import Gan
@@ -71,7 +71,7 @@ def test_a_loader_that_acts_is_not_used_with_the_sweeps_weights():
 
 
 def test_always_applies_a_suggestion_that_is_unreliable():
-    with told("goes on falling"):
+    with one_warning("goes on falling"):
         result, lr = first_rate(SimSiam(1), apply=" Always")
     assert lr == result.suggestion != result.configured_lr and result.applied and not result.reliable
 
@@ -126,14 +126,14 @@ class HasTwoOptimizersForOneLoss(Classifier):
 @pytest.mark.parametrize("index", [0, "all"])
 def test_a_gan_keeps_its_rates(index):
     test = LRRangeTestCallback(apply=True, monitor="d_loss", optimizer_idx=index)
-    with told("step on different losses"):
+    with one_warning("step on different losses"):
         fit(Gan(), [test, StopAtOnce()], max_steps=500)
     assert test.result.suggestion and not test.result.applied
 
 
 @pytest.mark.parametrize("job", [Classifier, WithAnAverage, Distils, FeedsItsOwnPrediction, HasTwoOptimizersForOneLoss])
 def test_a_supervised_job_is_reliable_and_the_console_gives_the_old_rate(job):
-    with untold(), console() as lines:
+    with no_warning(), console() as lines:
         result, lr = first_rate(job(0))
     assert result.reliable and result.applied and 3e-3 < lr == result.suggestion < 0.1
     assert result.configured_lr == 1e-3 and f"applied, peak rate {lr:.3g}, was 0.001" in str(lines)
@@ -182,7 +182,7 @@ def test_the_configured_rate_is_the_peak_that_the_run_would_have_had():
 @pytest.mark.parametrize(("configured", "expected"), [(1e-6, 1e-4), (1e-2, 1e-2)])
 def test_a_sweep_that_ends_too_early_says_nothing_of_a_higher_configured_rate(configured, expected):
     model = Scripted(valley_at(-3), lr=configured)
-    with told("`max_lr"):
+    with one_warning("`max_lr"):
         fit(model, [LRRangeTestCallback(max_lr=1e-4, apply=True), LRScheduleCallback()], loader(100))
     assert max(model.lrs) == pytest.approx(expected)
 
@@ -199,7 +199,7 @@ def test_without_a_budget_it_takes_at_most_a_fifth_of_max_time(max_time, has_an_
     monkeypatch.setattr(budgets, "time", type("Clock", (), {"monotonic": lambda: CLOCK.now}))
     model, test, CLOCK.now = Remembers(lr=0.5), LRRangeTestCallback(apply=True), 0.0
     model.seconds = (1, 0)
-    with untold() if has_an_answer else told("a fifth of `max_time`.*keeps the configured rate, 0.5"):
+    with no_warning() if has_an_answer else one_warning("a fifth of `max_time`.*keeps the configured rate, 0.5"):
         fit(model, [test, StopAtOnce()], max_time={"seconds": max_time}, max_steps=1000)
     assert CLOCK.now - 1 <= max_time / 5 and (model.lrs != [0.5]) == has_an_answer == test.result.reliable
     assert RangeTestResult.from_json(test.result.to_json()) == test.result and test.result.plot()
@@ -242,27 +242,29 @@ def beside(other, order=1, trainer=None, **options):
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("kind", [Divides, Clips])
 def test_a_silenced_callback_that_changes_the_task_keeps_the_configured_rate(kind, order):
-    with told(rf"{kind.__name__} changes.*with_callbacks=\['{kind.__name__}'\].*keeps the configured rate, 0.01"):
+    with one_warning(
+        rf"{kind.__name__} changes.*with_callbacks=\['{kind.__name__}'\].*keeps the configured rate, 0.01"
+    ):
         found = beside(kind(), order, {"accumulate_grad_batches": 2, "logger": True})
     assert found == ({0.01}, 0.01, False, False)
     (folder,) = Path("lightning_logs/version_0").glob("lr_range_test*")
     assert json.loads((folder / "result.json").read_text())["applied"] is False
     assert "lr: 0.01" in Path("lightning_logs/version_0/hparams.yaml").read_text()
-    with untold():
+    with no_warning():
         assert beside(kind(), order, with_callbacks=kind.__name__) == ({0.3}, 0.3, True, True)
-    with told("changes the batches"):
+    with one_warning("changes the batches"):
         assert beside(kind(), order, apply="always") == ({0.3}, 0.3, False, True)
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_silenced_callback_that_changes_nothing_casts_no_doubt(order):
-    with untold():
+    with no_warning():
         assert beside(OnlyLooks(), order) == ({0.3}, 0.3, True, True)
 
 
 def test_taking_a_rate_back_restores_the_modules_own_value():
     model, test = Saves(), LRRangeTestCallback(num_steps=3, method=lambda *_: 0.3, apply=True)
-    with told("Clips changes"):
+    with one_warning("Clips changes"):
         fit(model, [test, LRScheduleCallback("constant", lr=0.05), Clips()])
     assert set(model.lrs) == {0.05} and model.hparams.lr == model.hparams_initial.lr == 0.01
 

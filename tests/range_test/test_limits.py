@@ -22,7 +22,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 from lightning_lrsched import LRRangeTestCallback, find_lr
 from lightning_lrsched._snapshot.snapshot import Snapshot
 from lightning_lrsched._snapshot.storage import FolderStore, MemoryStore
-from tests.helpers import Model, X, Y, fit, loader, python, rates, told, untold
+from tests.helpers import Model, X, Y, fit, loader, no_warning, one_warning, python, rates
 from tests.package import Callback, ModelCheckpoint
 from tests.range_test.scenarios import SHORT, Net, Scenario, differences, digest
 from tests.range_test.test_apply import FOUND, finder
@@ -67,7 +67,7 @@ def test_a_writable_memory_map_is_not_rewritten_and_a_large_one_not_copied(wrap,
     os.utime("table.npy", (0, 0))
     mapped, model = np.load("table.npy", mmap_mode="r+"), Model()
     model.table = wrap(mapped)
-    with untold():
+    with no_warning():
         fit(model, finder())
     tracemalloc.start()
     Snapshot([model], store=Counts()).restore()
@@ -123,7 +123,7 @@ def test_a_scheduler_that_holds_a_file_moves_after_the_test(kind, apply, is_cons
         def lr_scheduler_step(self, scheduler, metric):
             scheduler.step()
 
-    with open("log", "w") as file, untold():
+    with open("log", "w") as file, no_warning():
         used = rates(finder(apply=apply), loader(3), Scheduled())
     assert used == pytest.approx([(FOUND if apply else 1) / 2**t for t in range(3)])
 
@@ -148,7 +148,7 @@ def test_many_records_do_not_crowd_out_the_loaders_generator(limit, monkeypatch)
     scenario = Scenario(ManyRecords, lambda: loader(8, shuffle=True, generator=torch.Generator()), test=no_doubt)
     if limit:
         monkeypatch.setattr("lightning_lrsched._snapshot.walk.MAX_OBJECTS", limit)
-    with told("could not restore a nested dict") if limit else untold():
+    with one_warning("could not restore a nested dict") if limit else no_warning():
         assert differences(scenario)[0] == (["attributes"] if limit else [])
 
 
@@ -202,7 +202,10 @@ def test_what_cannot_be_restored_is_named_if_the_test_has_changed_it(name, is_us
             return self.loss(batch)
 
     model = Uses()
-    with open("log", "w") as file, told(rf"could not restore `Uses\.thing` \({name}\)") if is_used else untold():
+    with (
+        open("log", "w") as file,
+        one_warning(rf"could not restore `Uses\.thing` \({name}\)") if is_used else no_warning(),
+    ):
         model.thing = make(file)
         fit(model, finder())
 
@@ -216,7 +219,7 @@ def test_a_datasets_large_order_that_is_shuffled_in_place_is_named(order):
 
     dataset = Shuffles()
     dataset.order = order()
-    with told(r"`Shuffles\.order`"):
+    with one_warning(r"`Shuffles\.order`"):
         fit(Model(), finder(), DataLoader(dataset, 8))
 
 
@@ -235,9 +238,9 @@ class Shard(Dataset):
 
 
 def test_of_many_shards_a_generator_is_named_and_a_file_that_opens_late_is_not():
-    with told(r"`ConcatDataset\.datasets`"):
+    with one_warning(r"`ConcatDataset\.datasets`"):
         fit(Model(), finder(), DataLoader(ConcatDataset(Shard(torch.Generator()) for _ in range(300)), 100))
-    with untold():
+    with no_warning():
         fit(Model(), finder(), DataLoader(ConcatDataset(Shard() for _ in range(300)), 100))
 
 
@@ -246,7 +249,7 @@ def test_a_large_table_of_records_or_text_that_is_only_read(kind):
     if kind == "T" and np.__version__ < "2":
         pytest.skip("no StringDType")
     table = np.zeros(200_000, kind) if isinstance(kind, np.dtype) else np.array(["a long path " * 3] * 200_000, kind)
-    with untold():
+    with no_warning():
         fit(Model(), finder(), DataLoader(Shard(table=table)))
 
 
@@ -263,10 +266,10 @@ def test_generators_that_are_spawned_in_the_step_are_the_same():
 
 
 def test_a_one_shot_stream_that_draws_from_the_global_generator_is_told():
-    with told("global random generator"):
+    with one_warning("global random generator"):
         fit(Model(), finder(), ((torch.randn(8, 8), Y[:8]) for _ in range(9)))
     own = torch.Generator()
-    with untold():
+    with no_warning():
         fit(Net(), finder(), ((torch.randn(8, 8, generator=own), Y[:8]) for _ in range(9)))
 
 
@@ -284,7 +287,7 @@ def test_a_checkpoint_that_would_skip_borrowed_batches_is_told():
         def load_state_dict(self, state):
             pass
 
-    for every, check in [(2, told("skips 2 batches")), (8, untold())]:
+    for every, check in [(2, one_warning("skips 2 batches")), (8, no_warning())]:
         with check:
             fit(Model(), [finder(), ModelCheckpoint("ckpt", every_n_train_steps=every)], Stream())
 
@@ -367,7 +370,7 @@ def test_apply_leaves_counts_and_factors_alone():
             optimizer = super().configure_optimizers()
             return [optimizer], [{"scheduler": Stairs(optimizer), "interval": "step"}]
 
-    with untold():
+    with no_warning():
         assert rates(finder(), loader(8), Scheduled()) == pytest.approx([FOUND / 2 ** min(t // 2, 2) for t in range(8)])
 
 
@@ -379,7 +382,7 @@ def test_apply_tells_of_a_floor_that_it_cannot_rescale():
             scheduler.get_lr = lambda: [max(optimizer.param_groups[0]["lr"] / 2, 0.1)]
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
-    with told("will change its shape"):
+    with one_warning("will change its shape"):
         fit(Floored(), finder())
 
 
@@ -388,7 +391,7 @@ def test_apply_tells_of_a_module_that_writes_a_rate_of_its_own():
         def on_train_batch_start(self, *_):
             self.trainer.optimizers[0].param_groups[0]["lr"] = self.rate
 
-    with told(rf"group 0 to 1, where `apply=True` had {FOUND}"):
+    with one_warning(rf"group 0 to 1, where `apply=True` had {FOUND}"):
         fit(Writes(), finder())
 
 
@@ -400,7 +403,7 @@ def test_a_module_with_an_lr_that_warms_up_by_hand_is_told_only_if_it_uses_anoth
 
     model = WarmsUp()
     model.lr = 1.0
-    with told("set the rate back to 1") if source == "rate" else untold():
+    with one_warning("set the rate back to 1") if source == "rate" else no_warning():
         fit(model, finder())
 
 
@@ -414,7 +417,7 @@ def test_apply_rescales_a_scheduler_that_the_module_holds_and_steps_itself(make)
         def on_train_batch_end(self, *_):
             self.scheduler.step()
 
-    with untold():
+    with no_warning():
         assert rates(finder(), loader(3), Steps()) == pytest.approx([FOUND, FOUND / 2, FOUND / 4])
 
 

@@ -17,7 +17,7 @@ from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
 from tests import cli_app
-from tests.helpers import QUIET, Model, console, every_step, fit, loader, python, told, untold
+from tests.helpers import QUIET, Model, console, every_step, fit, loader, no_warning, one_warning, python
 from tests.package import Trainer, loggers, pl
 from tests.range_test.test_apply import FOUND, finder
 from tests.test_loggers import mlflow, wandb  # noqa: F401
@@ -76,7 +76,7 @@ def records(request, tmp_path):
 def test_through_a_fit_a_test_and_resumes(records):
     make, read = records
     model, logger, expected = Plain(), make(), {"lr": FOUND, "width": 16}
-    with untold():
+    with no_warning():
         trainer = fit(model, [finder(), every_step()], logger=logger)
     assert read(logger) == expected and set(model.lrs) == {FOUND}
     trainer.test(model, loader(1), verbose=False)
@@ -238,7 +238,7 @@ def module_with(build, hparams):
 def test_only_what_sets_the_rate_changes_and_a_rebuilt_module_trains_alike(name):
     hparams, build, changed = BUILDS[name]
     model, before = module_with(build, hparams), repr(hparams)
-    with untold():
+    with no_warning():
         fit(model, [finder(), every_step()])
     stored = torch.load("ckpt/step=3.ckpt", weights_only=False)["hyper_parameters"]
     assert stored == dict(model.hparams) == hparams | changed and repr(hparams) == before
@@ -262,7 +262,7 @@ def test_a_rate_that_init_has_put_out_of_reach(prebuilt):
         def configure_optimizers(self):
             return self.optimizer if prebuilt else self.optimizer()
 
-    with untold():
+    with no_warning():
         fit(model := Hides(), finder())
     assert model.hparams.lr == FOUND
 
@@ -277,7 +277,7 @@ def test_a_rate_that_init_has_put_out_of_reach(prebuilt):
     ids=["unused", "overridden", "one group of two"],
 )
 def test_the_user_is_told_if_no_hyperparameter_can_hold_the_rate(build, expected):
-    with told("`load_from_checkpoint` lacks it.*peak is 0.3"):
+    with one_warning("`load_from_checkpoint` lacks it.*peak is 0.3"):
         fit(model := module_with(build, {"lr": 0.1}), finder())
     assert model.hparams.lr == expected
 
@@ -310,7 +310,7 @@ def test_the_rate_of_another_optimizer_is_left_alone():
 
 
 def test_one_rate_for_two_optimizers_of_which_one_is_tested_gets_a_warning():
-    with told("`lr` now holds the applied rate, but another optimizer"):
+    with one_warning("`lr` now holds the applied rate, but another optimizer"):
         fit(Two(second_lr=None), finder(optimizer_idx=1))
 
 
@@ -343,7 +343,7 @@ def test_a_config_that_the_caller_and_the_datamodule_share(kind):
 
     args, logger = kind(lr=0.01, width=16), loggers.CSVLogger("logs")
     model, trainer = FromArguments(args), Trainer(**QUIET | {"logger": logger}, callbacks=[finder()], max_epochs=1)
-    with untold():
+    with no_warning():
         trainer.fit(model, Data(args))
     trainer.test(model, Data(args), verbose=False)
     assert (args.lr, model.args.lr, model.hparams.lr, in_the_yaml(logger)["lr"]) == (0.01, FOUND, FOUND, FOUND)
@@ -364,7 +364,7 @@ def rule(lrs, losses):
 def test_an_optimizer_from_the_command_line_leaves_the_modules_lr_alone(unused, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["app"])
     flags = ["--optimizer=SGD", "--optimizer.lr=0.1", f"--model.lr={unused}", "--lr_range_test.num_steps=3"]
-    with untold(), console() as lines:
+    with no_warning(), console() as lines:
         cli = cli_app.main(
             ["fit", *flags, "--lr_range_test.apply=true", f"--lr_range_test.method={__name__}.rule"], True
         )

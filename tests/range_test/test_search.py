@@ -12,7 +12,7 @@ from lightning_lrsched.range_test.search import SearchContext, suggest_from_tria
 from lightning_lrsched.range_test.trial_round import TrialResult, TrialRound
 from lightning_lrsched.range_test.trials import WeightMovement, relative_distances
 from tests.benchmarks.suggestion.optimizers import Lion, Muon
-from tests.helpers import Model, X, Y, fit, loader, told, untold
+from tests.helpers import Model, X, Y, fit, loader, no_warning, one_warning
 from tests.range_test.test_sweep import SEEN, Scripted, sweep, valley_at
 
 READING = SweepAnalysis(None, lowest_lr=1e-7, highest_lr=10, floor=-1.9, start=1, fall=0.5, noise=0.01)
@@ -139,7 +139,7 @@ class Shifted(Scripted):
 
 @pytest.mark.parametrize(("decade", "side", "end"), [(-9, "below", min), (9, "above", max)])
 def test_a_winner_that_is_not_bracketed_names_the_side_and_errs_low(decade, side, end):
-    with told(rf"best rate may lie {side} it.*`budget='\d+ steps'`"):
+    with one_warning(rf"best rate may lie {side} it.*`budget='\d+ steps'`"):
         result = sweep(Shifted(decade), 1e-9, **LONG)
     winner = end(trial.lr for trial in result.trials)
     low, high = result.good_range
@@ -148,23 +148,23 @@ def test_a_winner_that_is_not_bracketed_names_the_side_and_errs_low(decade, side
 
 
 def test_a_winner_at_the_users_bound_names_the_bound():
-    with told("may lie below it. Lower `min_lr`"):
+    with one_warning("may lie below it. Lower `min_lr`"):
         assert sweep(Shifted(-9), 1e-5, **LONG).suggestion < 2e-5
 
 
 @pytest.mark.parametrize("decade", [-5, -3, -1.5])
 def test_the_search_leaves_the_sweeps_answer_until_it_has_a_bracket(decade):
-    with untold():
+    with no_warning():
         result = sweep(Shifted(decade), **LONG)
     assert abs(math.log10(result.suggestion) - decade) <= 0.5
     assert min(result.trials).lr < min(result.trials, key=lambda trial: trial.loss).lr < max(result.trials).lr
 
 
 def test_a_sweep_that_never_turned_upward_goes_past_the_default_max_lr():
-    with untold():
+    with no_warning():
         result = sweep(Scripted(valley_at(1.5)), **LONG)
     assert result.lrs[-1] > 100 and 10 < result.suggestion < 100 and result.updates == len(SEEN) <= 350
-    with told("`max_lr"):
+    with one_warning("`max_lr"):
         assert sweep(Scripted(valley_at(1.5)), max_lr=9, **LONG).lrs[-1] == 9
 
 
@@ -176,7 +176,7 @@ def test_trials_that_learnt_nothing_say_so_and_widen_the_range():
             lr, push = self.trainer.optimizers[0].param_groups[0]["lr"], self.net[0].weight.sum()
             return 10 * (push - push.detach()) + 2.3 + noise[self.global_step % 64] + 100 * max(lr - 0.1, 0)
 
-    with told("learnt nothing.*`budget='.*'`"):
+    with one_warning("learnt nothing.*`budget='.*'`"):
         result = sweep(Chance(), **LONG)
     assert result.suggestion < 0.1 and result.good_range[1] / result.good_range[0] > 100
 
@@ -191,7 +191,7 @@ def test_trials_that_learnt_nothing_say_so_and_widen_the_range():
     ],
 )
 def test_a_run_far_longer_than_the_trials_gets_advice_and_no_warning(trainer, advice):
-    with untold():
+    with no_warning():
         result = sweep(Shifted(-3), trials=5, trainer=trainer)
     assert advice in result.advice if advice else result.advice is None
     assert result.extrapolation == (trainer.get("max_steps", 0) / result.trials[0].updates or None)

@@ -9,9 +9,9 @@ from torch import nn
 
 from lightning_lrsched import LRScheduleCallback
 from tests.helpers import Model, cosine, fit, loader, on_ranks
+from tests.lr_schedule.test_clocks import Overflows
 from tests.measured import At
 from tests.package import MixedPrecision, strategies
-from tests.scheduling.test_clocks import Overflows
 from tests.sharded.engines import rank, zero
 from tests.sharded.test_guard import bad_batches, guarded, times
 from tests.sharded.test_range_test import TWICE, compare

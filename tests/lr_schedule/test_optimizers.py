@@ -9,11 +9,11 @@ import transformers
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback
-from tests.helpers import Model, cosine, every_step, fit, loader, rates, told, untold
+from tests.helpers import Model, cosine, every_step, fit, loader, no_warning, one_warning, rates
+from tests.lr_schedule.test_hyperparameters import TwoParts
+from tests.lr_schedule.test_plateau import Stuck
 from tests.package import Callback, CSVLogger
 from tests.range_test.test_apply import FOUND, finder
-from tests.scheduling.test_plateau import Stuck
-from tests.scheduling.test_values import TwoParts
 from tests.test_loggers import column
 
 
@@ -91,7 +91,7 @@ SHARP = [partial(Sharp, Sam), partial(Sharp, SamAroundSgd), partial(UpdatesItsel
 @pytest.mark.parametrize("every", [1, 2])
 def test_a_module_that_updates_the_weights_itself_and_clears_the_gradients_first(every):
     model = ClearsFirst(torch.optim.SGD, every)
-    with untold():
+    with no_warning():
         fit(model, LRScheduleCallback("constant", warmup=4), loader(6 * every))
     assert model.seen == [0, 0.25, 0.5, 0.75, 1, 1]
 
@@ -167,7 +167,7 @@ def test_a_run_that_turns_to_sam_after_plain_steps():
 @pytest.mark.parametrize("every", [1, 2])
 def test_an_update_counts_although_step_is_never_called(make, every):
     model, logger = make(every=every), CSVLogger("logs")
-    with untold():
+    with no_warning():
         fit(model, LRScheduleCallback("constant", warmup=2), loader(4 * every), logger=logger, log_every_n_steps=1)
     assert model.seen == [0, 0.5, 1, 1] == [lr for _, lr in column(logger, "lr_schedule/lr")]
     assert not {"ascend", "descend"} & vars(model.trainer.optimizers[0]).keys()
@@ -220,7 +220,7 @@ class Replaces(Callback):
     ("built_at", "lr", "bases"), [(0.5, None, (1, 0.5)), (0.5, 0.1, (0.1, 0.5)), (1, 0.1, (0.1, 0.1))]
 )
 def test_a_replaced_optimizer_follows_the_curve_from_its_own_base(order, hook, curve, built_at, lr, bases):
-    with untold():
+    with no_warning():
         used = rates([LRScheduleCallback(lr=lr, **curve), Replaces(built_at, hook)][::order], loader(3), max_epochs=2)
     assert used == pytest.approx([bases[t >= 3] * cosine(t, 6) for t in range(6)])
 
@@ -238,7 +238,7 @@ def test_a_replaced_optimizer_keeps_the_drops():
 @pytest.mark.parametrize(("kind", "expected"), [(torch.optim.SGD, FOUND), (torch.optim.Adam, 1)])
 @pytest.mark.parametrize("others", [list, lambda: [LRScheduleCallback("constant")]])
 def test_an_applied_rate_passes_only_to_the_same_kind_of_optimizer(kind, expected, others):
-    with untold():
+    with no_warning():
         assert rates([finder(), *others(), Replaces(1.0, kind=kind)], loader(1), max_epochs=2) == [FOUND, expected]
 
 
@@ -248,13 +248,13 @@ def test_an_optimizer_that_is_put_into_the_list_in_place_is_not_the_one_that_lig
             if trainer.current_epoch == 1:
                 trainer.optimizers[0] = torch.optim.SGD(module.parameters(), 0.1)
 
-    with told("replaced in place.*whole list"):
+    with one_warning("replaced in place.*whole list"):
         assert rates([LRScheduleCallback("linear"), InPlace()], loader(2), max_epochs=2) == [1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_apply_does_not_blame_our_own_schedule_for_moving_a_replaced_optimizer(order):
-    with untold():
+    with no_warning():
         used = rates(
             [*[finder(), LRScheduleCallback()][::order], Replaces(1.0, kind=torch.optim.SGD)], loader(2), max_epochs=2
         )
@@ -289,14 +289,14 @@ class Writes(Callback):
     "curve", [{"schedule": "constant"}, {"lr_scheduler": partial(sched.MultiStepLR, milestones=[9])}]
 )
 def test_another_writer_gets_one_warning_with_the_group_and_both_values(order, lr, curve):
-    with told(r"`lr` of group 1 to 0\.125, where the schedule had 0\.5"):
+    with one_warning(r"`lr` of group 1 to 0\.125, where the schedule had 0\.5"):
         fit(Model(lr=lr, ratios=(1, 0.5)), [LRScheduleCallback(**curve), Writes()][::order], loader(2), max_epochs=4)
 
 
 def test_another_writer_of_the_momentum_is_only_told_if_we_move_it():
-    with told("`momentum` of group 1"):
+    with one_warning("`momentum` of group 1"):
         fit(Model(ratios=(1, 1)), [LRScheduleCallback(momentum=0.9), Writes("momentum")], max_epochs=2)
-    with untold():
+    with no_warning():
         fit(Model(ratios=(1, 1)), [LRScheduleCallback(), Writes("momentum")], max_epochs=2)
 
 
@@ -305,7 +305,7 @@ def test_a_rate_that_was_edited_in_the_checkpoint_is_told():
     checkpoint = torch.load("ckpt/step=5.ckpt", weights_only=True)
     checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.001
     torch.save(checkpoint, "edited.ckpt")
-    with told(r"to 0\.001, where the schedule had 0\.5"):
+    with one_warning(r"to 0\.001, where the schedule had 0\.5"):
         fit(Model(), LRScheduleCallback("linear"), ckpt_path="edited.ckpt")
 
 
@@ -315,7 +315,7 @@ def test_a_wrapped_scheduler_sees_lr_in_the_optimizers_defaults(default):
         model = Model(partial(torch.optim.SGD, **default), 0.001)
         scheduler = partial(transformers.optimization.get_cosine_with_min_lr_schedule_with_warmup, min_lr=1e-4)
         callback = LRScheduleCallback(lr_scheduler=scheduler, lr=0.01)
-        with untold():
+        with no_warning():
             trainer = fit(model, [callback, *callbacks], **options)
         assert trainer.optimizers[0].defaults["lr"] == default["lr"]
         return model.lrs + callback.last_lr
@@ -352,20 +352,20 @@ class Adds(TwoParts):
 )
 def test_a_group_added_without_a_rate_gets_that_of_group_0(epoch, callbacks):
     model = Adds(epoch)
-    with untold():
+    with no_warning():
         fit(model, callbacks(), loader(2), max_epochs=4)
     assert model.values(group=1) == pytest.approx(model.lrs[2 * epoch :])
 
 
 def test_a_group_whose_ratio_in_the_warmup_takes_it_past_the_peak_is_told():
-    with told(r"will peak at 0\.004, above the others' 0\.001"):
+    with one_warning(r"will peak at 0\.004, above the others' 0\.001"):
         fit(Adds(1, lr=1e-3), LRScheduleCallback("constant", warmup=8), loader(2), max_epochs=5)
 
 
 def test_rprop_does_not_listen():
-    with told("Rprop reads the rate at its first update only"):
+    with one_warning("Rprop reads the rate at its first update only"):
         fit(Model(torch.optim.Rprop, 0.01), LRScheduleCallback(warmup=2))
-    with untold():
+    with no_warning():
         fit(Model(torch.optim.Rprop, 0.01), LRScheduleCallback("constant", lr=0.1))
-    with told("Rprop reads"):
+    with one_warning("Rprop reads"):
         fit(Model(torch.optim.Rprop, 0.01), LRRangeTestCallback(num_steps=5, method=lambda *_: 0.1))

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback
 from lightning_lrsched.schedules import Cosine, ExponentialGrowth, Linear
-from tests.helpers import Model, console, cosine, every_step, fit, loader, on_ranks, told, untold
+from tests.helpers import Model, console, cosine, every_step, fit, loader, no_warning, on_ranks, one_warning
 from tests.measured import At, Pair
 from tests.package import pl
 
@@ -61,7 +61,7 @@ TARGETS = {
 def test_each_batch_finds_its_value(target):
     model = Annealed(read=TARGETS[target], optimizer=torch.optim.Adam, ratios=(1, 1), lr=1e-3)
     callback, address = ValueScheduleCallback(target, Linear(0.1, 0.9), total="40%"), model.buffer.data_ptr()
-    with untold():
+    with no_warning():
         fit(model, callback)
     assert model.seen == pytest.approx([0.1, 0.3, 0.5, 0.7] + [0.9] * 6)
     assert callback.last_value == 0.9 and model.buffer.data_ptr() == address and model.lrs == [1e-3] * 10
@@ -81,7 +81,7 @@ def test_each_batch_finds_its_value(target):
 def test_clocks_preview_and_resume(arguments, options, values):
     whole, resumed, size = Annealed(), Annealed(), {"data": loader(4), "max_epochs": 2, **options}
     half = 4 // options.get("accumulate_grad_batches", 1)
-    with untold():
+    with no_warning():
         fit(whole, [ValueScheduleCallback("kl_weight", **arguments), every_step()], **size)
         fit(resumed, ValueScheduleCallback("kl_weight", **arguments), ckpt_path=f"ckpt/step={half}.ckpt", **size)
     assert whole.seen == values and resumed.seen == values[4:]
@@ -100,7 +100,7 @@ def test_the_manual_clock():
 def test_a_resume_at_another_batch_size_has_no_jump():
     fit(Annealed(), [ValueScheduleCallback("kl_weight", Linear(0, 1)), every_step()], loader(8), max_epochs=2)
     model = Annealed()
-    with told("`kl_weight`: The rest of the schedule is fitted"):
+    with one_warning("`kl_weight`: The rest of the schedule is fitted"):
         fit(
             model,
             ValueScheduleCallback("kl_weight", Linear(0, 1)),
@@ -141,7 +141,7 @@ def test_an_absolute_weight_decay_spares_groups_without_one_also_after_a_resume(
     def run(*others, **options):
         model = TwoDecays(ratios=(1, 1), weight_decay=0.04)
         callbacks = [ValueScheduleCallback("optimizer.weight_decay", Linear(0.4, 0), total=4), LRScheduleCallback()]
-        with untold():
+        with no_warning():
             fit(model, [*callbacks[::order], *others], loader(6), **options)
         assert set(model.values("weight_decay", 1)) == {0}
         return model.values("weight_decay")
@@ -155,7 +155,7 @@ def test_where_no_group_has_a_decay_all_get_it_and_so_do_new_groups_and_optimize
     model = Model()
     add = At(1, lambda trainer: trainer.optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))]}))
     replace = At(3, lambda trainer: setattr(trainer, "optimizers", [model.configure_optimizers()]))
-    with untold():
+    with no_warning():
         fit(model, [add, replace, ValueScheduleCallback("optimizer.weight_decay", Linear(0, 0.5))], loader(5))
     assert model.values("weight_decay") == pytest.approx([0, 0.1, 0.2, 0.3, 0.4])
     assert model.values("weight_decay", 1) == pytest.approx([0.1, 0.2])
@@ -227,16 +227,16 @@ def test_two_writers_of_one_value_are_refused():
 
 def test_another_writer_and_a_dead_clock_are_told():
     overwrite = At(3, lambda trainer: setattr(trainer.lightning_module, "kl_weight", 5))
-    with told("`kl_weight`: Something else has set it to 5, where the schedule had 0.7"):
+    with one_warning("`kl_weight`: Something else has set it to 5, where the schedule had 0.7"):
         fit(Annealed(), [overwrite, ValueScheduleCallback("kl_weight", "linear")])
-    with told("`kl_weight`: The schedule's clock has not ticked"):
+    with one_warning("`kl_weight`: The schedule's clock has not ticked"):
         fit(Annealed(), ValueScheduleCallback("kl_weight", "linear", interval="manual", total=5))
 
 
 def test_a_tensor_that_is_too_coarse_for_its_curve_is_told():
     model = Annealed()
     model.register_buffer("decay", torch.tensor(1, dtype=torch.bfloat16))
-    with told("torch.bfloat16 holds only a few values between 0.996 and 1"):
+    with one_warning("torch.bfloat16 holds only a few values between 0.996 and 1"):
         fit(model, ValueScheduleCallback("decay", Cosine(0.996, 1)))
 
 

@@ -16,15 +16,15 @@ from tests.helpers import (
     every_step,
     fit,
     loader,
+    no_warning,
     on_ranks,
+    one_warning,
     our_warnings,
     rates,
-    told,
-    untold,
 )
+from tests.lr_schedule.test_plateau import Stuck
 from tests.measured import At, Pair, Reader, Time, texts
 from tests.package import pl
-from tests.scheduling.test_plateau import Stuck
 
 SIZE = {"data": loader(10), "max_epochs": 4}
 
@@ -62,7 +62,7 @@ ENDS = {"triangular": 0.1, "trapezoid": 0.1, "exponential": 0.01}
 )
 def test_it_falls_straight_from_any_curve_and_stops(arguments, end):
     uncooled = rates(LRScheduleCallback(**arguments), **SIZE)
-    with untold():
+    with no_warning():
         assert cooled(arguments, 12) == pytest.approx(uncooled[:12] + line(uncooled[12], end, 5))
 
 
@@ -89,7 +89,7 @@ def test_no_rate_changes_inside_a_window():
 )
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
 def test_its_length_in_each_unit(duration, arguments, updates, hook):
-    with Time.stopped(), untold():
+    with Time.stopped(), no_warning():
         lrs = cooled({"schedule": "constant", **arguments}, 3, duration, hook, model=Reader(), data=texts(10))
     assert lrs == pytest.approx([1] * 3 + line(1, 0, updates))
 
@@ -111,7 +111,7 @@ def test_it_never_rises_to_the_end():
 def test_a_resume_goes_on_with_it(arguments, duration, saved_at):
     schedule, size = LRScheduleCallback(**arguments), {"data": texts(10), "max_epochs": 4}
     start = At(10, lambda _: schedule.cool_down(duration), "on_train_batch_end")
-    with Time.stopped(), untold():
+    with Time.stopped(), no_warning():
         whole = rates([start, schedule, every_step()], model=Reader(), **size)
         resumed = rates(LRScheduleCallback(**arguments), model=Reader(), ckpt_path=f"ckpt/step={saved_at}.ckpt", **size)
     assert whole[10:] == pytest.approx(line(whole[10], 0, 6)) and resumed == pytest.approx(whole[saved_at:])
@@ -123,17 +123,17 @@ def test_branches_from_one_checkpoint_and_a_requeued_branch():
         schedule, size = LRScheduleCallback("constant", warmup=2), {"max_steps": 100}
         schedule.cool_down(f"{updates} steps")
         schedule = pickle.loads(pickle.dumps(schedule))
-        with untold(), console() as lines:
+        with no_warning(), console() as lines:
             lrs = rates([schedule, every_step(f"of{updates}")], ckpt_path="ckpt/step=10.ckpt", **size)
         assert lrs == pytest.approx(line(1, 0, updates)) and schedule.last_lr == [0]
         assert f"lr_schedule: cooling down from 1 to 0 over {updates} steps, and then the run stops" in lines
     again = partial(LRScheduleCallback, "constant", warmup=2, cool_down_for="8 steps")
-    with untold():
+    with no_warning():
         assert rates(again(), ckpt_path="ckpt/step=10.ckpt", **size) == pytest.approx(line(1, 0, 8))
         assert rates(again(), ckpt_path="of8/step=13.ckpt", **size) == pytest.approx(line(1, 0, 8)[3:])
-    with told("already finished its cooldown"):
+    with one_warning("already finished its cooldown"):
         assert rates(again(), ckpt_path="of8/step=18.ckpt", **size) == []
-    with untold():
+    with no_warning():
         lrs = rates(LRScheduleCallback("linear", total=2, restart=True), ckpt_path="of8/step=18.ckpt", max_steps=20)
     assert lrs == [1, 0.5]
 
@@ -146,7 +146,7 @@ def test_another_duration_starts_from_the_present_rate():
 
 def test_without_a_stop_it_holds_the_end():
     schedule = LRScheduleCallback("wsd", end=0.25)
-    with untold():
+    with no_warning():
         lrs = rates([At(2, lambda _: schedule.cool_down(3, stop=False)), schedule], **SIZE)
     assert lrs == pytest.approx([1, 1, *line(1, 0.25, 3)] + [0.25] * 35)
 
@@ -185,13 +185,13 @@ def test_on_two_ranks():
     ],
 )
 def test_one_that_cannot_work_is_told(arguments, at, duration, options, message):
-    with told(message):
+    with one_warning(message):
         cooled(arguments, at, duration, **options)
 
 
 def test_one_that_never_begins_is_told():
     fit(Model(), [LRScheduleCallback("constant"), every_step()], max_steps=3)
-    with told("never began"):
+    with one_warning("never began"):
         fit(Model(), LRScheduleCallback("constant", cool_down_for=5), max_steps=3, ckpt_path="ckpt/step=3.ckpt")
 
 
@@ -209,9 +209,9 @@ def test_a_tensor_rate_is_filled_in_place():
 
 
 def test_an_epoch_of_a_stream_is_as_long_as_those_so_far():
-    with untold():
+    with no_warning():
         assert cooled({"schedule": "constant"}, 7, "1 epoch", data=Unsized(5)) == pytest.approx([1] * 7 + line(1, 0, 5))
-    with told("takes the 3 batches so far"):
+    with one_warning("takes the 3 batches so far"):
         cooled({"schedule": "constant"}, 3, "1 epoch", "on_train_batch_end", data=Unsized(5))
 
 
@@ -225,7 +225,7 @@ def test_a_new_curve_behind_a_cooldown_is_told():
 
 def test_a_stop_that_swa_prevents_is_told():
     swa = pl.callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=2)
-    with told("`StochasticWeightAveraging` has taken over"):
+    with one_warning("`StochasticWeightAveraging` has taken over"):
         fit(Model(), [LRScheduleCallback("constant", total=15, stop_at_total=True), swa], max_epochs=3)
 
 

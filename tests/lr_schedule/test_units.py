@@ -20,7 +20,19 @@ from torch.utils.data import DataLoader
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, ValueScheduleCallback, make_scheduler
 from lightning_lrsched.schedules import Chain, Linear, Milestones, StepDecay, WarmupStableDecay
 from tests.composer_rates import RESUMED_AT, SHAPES
-from tests.helpers import FIXTURES, Model, console, cosine, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.helpers import (
+    FIXTURES,
+    Model,
+    console,
+    cosine,
+    every_step,
+    fit,
+    loader,
+    no_warning,
+    on_ranks,
+    one_warning,
+    rates,
+)
 from tests.measured import At, Batches, Reader, Time, texts
 from tests.package import pl
 
@@ -61,7 +73,7 @@ def test_the_formula_holds_while_batch_size_and_accumulation_change(unit):
         logger=False,
         enable_checkpointing=False,
     )
-    with untold():
+    with no_warning():
         trainer.fit(model)
     assert len(model.lrs) == 6 + 2 + 2 + 3 and model.lrs == formula(unit, model.used_before(unit))
 
@@ -72,7 +84,7 @@ def test_a_resume_with_another_batch_size_and_accumulation(unit, is_saved_first)
     first, saver = Reader(), At(5, lambda trainer: trainer.save_checkpoint("5.ckpt"), "on_train_batch_end")
     fit(first, [saver, in_unit(unit)][:: 1 if is_saved_first else -1], texts(8))
     second = Reader()
-    with untold():
+    with no_warning():
         fit(
             second,
             in_unit(unit),
@@ -106,7 +118,7 @@ def test_composer_has_the_same_rates_one_update_later_and_stops_at_the_same_upda
 def ranks_at_work(unit, ckpt_path=None, **options):
     rank = int(os.environ["LOCAL_RANK"])
     model = Reader(seconds=lambda batch_idx: 1.0 + rank)
-    with Time.stopped(), untold():
+    with Time.stopped(), no_warning():
         data = texts(8, rows=2 + rank, seed=rank)
         fit(model, in_unit(unit), data, ckpt_path=ckpt_path, max_epochs=2, strategy="ddp", devices=2, **options)
     return model.lrs, model.used_before(unit)
@@ -184,7 +196,7 @@ def test_counting_reads_no_data():
 def test_units_mix_and_resume(arguments, rate):
     data = Batches(texts(10).batches[:1] * 3 + texts(7, seed=1).batches)
     whole, resumed = Reader(), Reader()
-    with untold():
+    with no_warning():
         fit(whole, [LRScheduleCallback(**arguments), every_step()], data, max_epochs=2)
         fit(resumed, LRScheduleCallback(**arguments), data, max_epochs=2, ckpt_path="ckpt/step=10.ckpt")
     tokens = whole.used_before("tokens")
@@ -206,7 +218,7 @@ def test_momentum_and_weight_decay_follow_the_unit():
 
 def until_the_time_is_up(*callbacks, seconds=100, schedule="linear", pace=1.0, warmup="10%", **options):
     model = Reader(seconds=lambda batch_idx: pace * (0.5 + batch_idx % 2))
-    with Time.stopped(), untold():
+    with Time.stopped(), no_warning():
         callbacks = [*callbacks, LRScheduleCallback(schedule, warmup=warmup)]
         fit(model, callbacks, texts(8), max_epochs=None, max_time={"seconds": seconds}, **options)
     return model.lrs, model.used_before("s")
@@ -272,25 +284,25 @@ def test_the_three_units_in_one_run_with_a_share_as_the_budget():
 
 @pytest.mark.parametrize("limit", [{"max_steps": 10}, {"max_epochs": 1}])
 def test_beside_another_limit_max_time_is_a_mere_limit(limit):
-    with told("`max_time` has stopped the run"):
+    with one_warning("`max_time` has stopped the run"):
         lrs = rates(LRScheduleCallback("linear"), texts(10), Reader(), max_time={"seconds": 5}, **limit)
     assert lrs == pytest.approx([1, 0.9, 0.8, 0.7, 0.6])
 
 
 def test_lowering_max_steps_in_mid_epoch_still_ends_the_decay():
     lower = At(10, lambda trainer: setattr(trainer.fit_loop.epoch_loop, "max_steps", 20))
-    with told("`max_steps` was 100 and is 20"):
+    with one_warning("`max_steps` was 100 and is 20"):
         lrs = rates([lower, LRScheduleCallback("linear")], loader(100), max_steps=100)
     assert lrs == pytest.approx([1 - t / 100 for t in range(10)] + [0.9 * (1 - t / 10) for t in range(10)])
 
 
 def test_stop_at_total():
     model, schedule = Reader(), partial(LRScheduleCallback, total="200 tokens", stop_at_total=True)
-    with untold():
+    with no_warning():
         trainer = fit(model, schedule(), texts(5), max_epochs=-1)
     assert model.before[-1]["tokens"] < 200 <= model.total["tokens"]
     trainer.save_checkpoint("end.ckpt")
-    with told("already finished the schedule's `total`"):
+    with one_warning("already finished the schedule's `total`"):
         assert rates(schedule(), texts(5), Reader(), max_epochs=-1, ckpt_path="end.ckpt") == []
 
 
@@ -300,7 +312,7 @@ def test_the_stop_does_not_wait_for_a_curve_that_moves_seldom():
 
 
 def test_data_that_ends_before_the_stop_is_told():
-    with told("data has ended after 20 samples of the 100 samples"):
+    with one_warning("data has ended after 20 samples of the 100 samples"):
         fit(Reader(), LRScheduleCallback(total="100 images", stop_at_total=True), texts(10))
 
 
@@ -354,7 +366,7 @@ class Ignores(Model):
 @pytest.mark.parametrize("total", ["40 tokens", "8 samples"])
 def test_what_a_batch_holds(batch, total):
     data = DataLoader([0] * 4, batch_size=None, collate_fn=lambda _: batch)
-    with untold():
+    with no_warning():
         assert rates(LRScheduleCallback("linear", total=total), data, Ignores()) == [1, 0.75, 0.5, 0.25]
 
 
@@ -406,7 +418,7 @@ def test_a_run_that_has_not_counted_cannot_go_on_in_tokens_without_a_restart():
 
 def test_batches_whose_first_tensor_is_no_row_of_samples_are_told():
     data = DataLoader([torch.ones(3, 4, 4)] * 8, 2, collate_fn=lambda images: (images, torch.zeros(2)))
-    with told("for 3 samples.*`batch_size` is 2"):
+    with one_warning("for 3 samples.*`batch_size` is 2"):
         fit(Ignores(), LRScheduleCallback(total="100 samples"), data)
 
 
@@ -415,7 +427,7 @@ def test_a_step_that_fetches_its_own_batches():
         def training_step(self, dataloader_iter):
             return sum(self.loss(next(dataloader_iter)[0]) for _ in range(2))
 
-    with told("has fetched 2 batches"):
+    with one_warning("has fetched 2 batches"):
         assert rates(LRScheduleCallback("linear", total="64 samples"), loader(8), Fetches()) == [1, 0.75, 0.5, 0.25]
 
 
@@ -429,7 +441,7 @@ def test_a_step_that_fetches_its_own_batches():
     ],
 )
 def test_a_plan_that_does_not_fit_the_run_is_told(arguments, message):
-    with told(message):
+    with one_warning(message):
         fit(Reader(), LRScheduleCallback(**arguments), texts(10))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_lrsched import LRScheduleCallback
-from tests.helpers import Model, cosine, fit, loader, our_warnings, told
+from tests.helpers import Model, cosine, fit, loader, one_warning, our_warnings
 from tests.package import pl
 
 COSINE = [cosine(tick, 10) for tick in range(10)]
@@ -71,7 +71,7 @@ def test_a_shorter_run_gets_the_rest_of_the_curve_faster(hook, place):
     def shorten(trainer, _):
         trainer.fit_loop.epoch_loop.max_steps = 8
 
-    with told("`max_steps` was 10 and is 8"):
+    with one_warning("`max_steps` was 10 and is 8"):
         lrs = train(shorten, hook, place).lrs
     start = 4 if (hook, place) == ("on_train_batch_start", "earlier callback") else 5
     rest = [cosine(start + tick * (10 - start) / (8 - start), 10) for tick in range(8 - start)]
@@ -87,7 +87,7 @@ def test_an_overwritten_rate_is_named_and_lasts_one_update_at_most(hook, place, 
             trainer.optimizers[0].load_state_dict(trainer.optimizers[0].state_dict())
         trainer.optimizers[0].param_groups[0]["lr"] = 0.123
 
-    with told("has set `lr` of group 0 to 0.123"):
+    with one_warning("has set `lr` of group 0 to 0.123"):
         lrs = train(overwrite, hook, place).lrs
     assert lrs.count(0.123) <= 1
     assert without_the_fifth_and_sixth(lrs) == pytest.approx(without_the_fifth_and_sixth(COSINE))

@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback, make_scheduler
 from lightning_lrsched.schedules import Linear
-from tests.helpers import QUIET, Model, Unsized, cosine, every_step, fit, loader, rates, told, untold
+from tests.helpers import QUIET, Model, Unsized, cosine, every_step, fit, loader, no_warning, one_warning, rates
 from tests.measured import At
 from tests.package import NAME, Trainer
 
@@ -26,13 +26,13 @@ def warmed(optimizer):
 
 
 def test_make_scheduler_that_lightning_steps_once_an_epoch_is_told_within_four_updates():
-    with told("4 updates without a step.*'interval': 'step'"):
+    with one_warning("4 updates without a step.*'interval': 'step'"):
         fit(Returns(warmed, "epoch"), [], max_steps=4)
 
 
 def test_one_that_is_stepped_for_each_process_is_told():
     scheduler = warmed(optimizer := Model().configure_optimizers())
-    with told("stepped 2 times for each update.*accelerator.prepare"):
+    with one_warning("stepped 2 times for each update.*accelerator.prepare"):
         for _ in range(4):
             optimizer.step()
             scheduler.step()
@@ -59,7 +59,7 @@ def phases(optimizer):
     ],
 )
 def test_one_that_is_rightly_stepped_or_rightly_idle_is_not(make, callbacks):
-    with untold():
+    with no_warning():
         fit(Returns(make, "step"), callbacks(), loader(20))
 
 
@@ -78,9 +78,9 @@ def test_a_wrapped_schedulers_length_in_epochs_is_told(name, arguments, message)
         schedule = LRScheduleCallback(lr_scheduler={"class_path": name, "init_args": arguments}, **options)
         fit(Model(), [schedule, stop], loader(100), max_epochs=50)
 
-    with told(f"{message} seems to count epochs.*interval='epoch'"):
+    with one_warning(f"{message} seems to count epochs.*interval='epoch'"):
         start()
-    with untold():
+    with no_warning():
         start(interval="epoch")
 
 
@@ -105,7 +105,7 @@ ON_A_PLATEAU = {"monitor": "val/loss", "patience": 0, "factor": 0.5}
     ],
 )
 def test_a_schedulers_own_monitor_is_obeyed(arguments):
-    with untold():
+    with no_warning():
         lrs = rates(LRScheduleCallback(**arguments), loader(1), TwoMetrics(), val=loader(1), max_epochs=4)
     assert lrs == [1, 1, 0.5, 0.25]
 
@@ -136,13 +136,13 @@ def test_a_missing_argument_is_named():
 
 def test_a_resume_with_another_rate_in_the_module_is_told_once():
     fit(Model(lr=0.1), [LRScheduleCallback("constant"), every_step()])
-    with told("built with a rate of 0.01, but the checkpoint's base rate of 0.1 wins.*`lr=0.01`"):
+    with one_warning("built with a rate of 0.01, but the checkpoint's base rate of 0.1 wins.*`lr=0.01`"):
         lrs = rates(
             [LRScheduleCallback("constant"), every_step("on")], model=Model(lr=0.01), ckpt_path="ckpt/step=4.ckpt"
         )
-    with untold():
+    with no_warning():
         fit(Model(lr=0.01), LRScheduleCallback("constant"), ckpt_path="on/step=6.ckpt")
-    with told("lr was none, is 0.01"):
+    with one_warning("lr was none, is 0.01"):
         cured = rates(LRScheduleCallback("constant", lr=0.01), model=Model(lr=0.01), ckpt_path="ckpt/step=4.ckpt")
     assert lrs == [0.1] * 6 and cured == pytest.approx([0.01] * 6)
 
@@ -153,14 +153,14 @@ def test_a_module_that_is_rebuilt_with_or_without_the_applied_rate_is_not(rate):
         return [LRRangeTestCallback(num_steps=3, method=lambda *_: 0.25, apply=True), LRScheduleCallback("constant")]
 
     fit(Model(lr=0.1), [*callbacks(), every_step()])
-    with untold():
+    with no_warning():
         assert rates(callbacks(), model=Model(lr=rate), ckpt_path="ckpt/step=4.ckpt") == pytest.approx([0.25] * 6)
 
 
 def test_a_stream_that_max_epochs_ends_long_before_max_steps():
-    with told("`max_epochs=1` has ended the run after 20 of the 1000.*`max_steps=20`"):
+    with one_warning("`max_epochs=1` has ended the run after 20 of the 1000.*`max_steps=20`"):
         fit(Model(), LRScheduleCallback(), Unsized(20), max_epochs=1, max_steps=1000)
-    with untold():
+    with no_warning():
         assert rates(LRScheduleCallback(), Unsized(20), max_epochs=1, max_steps=20)[-1] == pytest.approx(cosine(19, 20))
 
 
@@ -194,7 +194,7 @@ def test_a_group_that_is_copied_from_another_is_like_any_new_group(scheduler):
 
         is_callback = scheduler != "make_scheduler"
         model = Model() if is_callback else Returns(lambda optimizer: make_scheduler(optimizer, total=10), "step")
-        with untold():
+        with no_warning():
             fit(
                 model,
                 [At(4, add), LRScheduleCallback(lr_scheduler=scheduler)] if is_callback else At(4, add),

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as sched
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, make_scheduler
 from lightning_lrsched.schedules import Chain, Linear, Milestones
 from lightning_lrsched.schedules.names import CURVES
-from tests.helpers import FIXTURES, Model, cosine, fit, loader, told, untold
+from tests.helpers import FIXTURES, Model, cosine, fit, loader, no_warning, one_warning
 
 MODEL = {"lr": 0.1, "ratios": (1, 0.5), "momentum": 0.9, "weight_decay": 0.01}
 KEYS = ("lr", "momentum", "weight_decay")
@@ -53,7 +53,7 @@ def saved(thing):
 def test_it_has_the_callbacks_values_and_resumes_in_any_order(name):
     fit(model := Model(**MODEL), LRScheduleCallback(**OPTIONS[name]), loader(5), max_epochs=4)
     expected = [[group[key] for group in groups for key in KEYS] for groups in model.used]
-    with untold():
+    with no_warning():
         pair = built(**OPTIONS[name])
         assert isinstance(pair[1], sched.LRScheduler) and values(*pair, 7) == expected[:7]
         states = list(map(saved, pair))
@@ -79,14 +79,14 @@ def test_it_goes_back_into_its_warmup():
 def test_a_resume_with_another_plan_is_told_and_a_new_lr_wins():
     values(*(pair := built(total=10, lr=0.3)), 5)
     optimizer, scheduler = built(total=20, lr=0.2)
-    with told("total was 10 steps, is 20 steps; lr was 0.3, is 0.2"):
+    with one_warning("total was 10 steps, is 20 steps; lr was 0.3, is 0.2"):
         scheduler.load_state_dict(saved(pair[1]))
     assert lrs(optimizer, scheduler, 1) == pytest.approx([0.2 * cosine(5, 20)])
 
 
 def test_a_stored_state_resumes_and_a_foreign_or_damaged_one_is_refused():
     state, (optimizer, scheduler) = json.loads((FIXTURES / "v3/scheduler.json").read_text()), built(warmup=2)
-    with untold():
+    with no_warning():
         scheduler.load_state_dict(state)
     assert lrs(optimizer, scheduler, 1) == pytest.approx([0.1 * cosine(5, 18)])
     spoilt = {"newer": state | {"version": 2}, "`last_epoch`": state | {"last_epoch": None}}
@@ -118,7 +118,7 @@ def test_apply_rescales_it_where_a_module_returns_it():
             scheduler = make_scheduler(optimizer := super().configure_optimizers(), "linear", total=4, warmup=2)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
-    with untold():
+    with no_warning():
         fit(model := Returns(), LRRangeTestCallback(num_steps=3, method=lambda *_: 0.5, apply=True), loader(4))
     assert model.lrs == [0, 0.25, 0.5, 0.25]
 
@@ -129,17 +129,17 @@ def test_a_curve_without_an_end_needs_no_total():
 
 
 def test_what_cannot_be_meant_is_told():
-    with told("stepped 8 times.*`total`, which is 6"):
+    with one_warning("stepped 8 times.*`total`, which is 6"):
         values(*built(total=6), 20)
-    with told("rate is 0"):
+    with one_warning("rate is 0"):
         make_scheduler(Model(lr=0.0).configure_optimizers(), total=4)
-    with told("`frequency=100` is more"):
+    with one_warning("`frequency=100` is more"):
         built(frequency=100)
-    with told("Rprop"):
+    with one_warning("Rprop"):
         make_scheduler(Model(torch.optim.Rprop).configure_optimizers(), total=4)
-    with told("gets the run's progress"):
+    with one_warning("gets the run's progress"):
         built(schedule=lambda step: min(1, step / 500))
-    with told("`weight_decay=` to multiply"):
+    with one_warning("`weight_decay=` to multiply"):
         make_scheduler(Model().configure_optimizers(), total=4, weight_decay="cosine")
 
 
@@ -180,7 +180,7 @@ def test_an_optimizer_that_was_scheduled_before_starts_from_what_it_was_given(ea
     earlier(optimizer := Model(**MODEL).configure_optimizers())
     if by_hand:
         optimizer.param_groups[0]["lr"] = by_hand
-    with untold():
+    with no_warning():
         rows = values(optimizer, make_scheduler(optimizer, "linear", total=2, lr=lr), 2)
     assert [row[:3] for row in rows] == [pytest.approx([peak * share, 0.9, 0.01]) for share in (1, 0.5)]
 
@@ -192,7 +192,7 @@ def test_lr_is_the_peak_after_a_one_cycle_too():
 
 def test_another_writer_is_told_once():
     optimizer, scheduler = built(schedule="constant")
-    with told("`lr` of group 1 to 0.7, where the schedule had 0.05"):
+    with one_warning("`lr` of group 1 to 0.7, where the schedule had 0.05"):
         for _ in range(3):
             values(optimizer, scheduler, 2)
             optimizer.param_groups[1]["lr"] = 0.7

@@ -8,10 +8,10 @@ import torch
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRScheduleCallback
-from tests.helpers import QUIET, Model, cosine, every_step, fit, loader, rates, told, untold
+from tests.helpers import QUIET, Model, cosine, every_step, fit, loader, no_warning, one_warning, rates
+from tests.lr_schedule.test_plateau import Stuck, halving
 from tests.package import Trainer
 from tests.range_test.test_apply import FOUND, finder
-from tests.scheduling.test_plateau import Stuck, halving
 
 LINE = [1 - t / 4 for t in range(4)]
 
@@ -33,7 +33,7 @@ def test_one_callback_for_several_folds(first_fold):
         step = 4 if first_fold == "finished" else 2
         limit = {"max_epochs": -1} if first_fold == "failed" else {"max_steps": 4}
         fit(Model(), callback, loader(4), ckpt_path=f"ckpt/step={step}.ckpt", **limit)
-    with untold():
+    with no_warning():
         assert rates(callback, loader(4)) == LINE
 
 
@@ -42,7 +42,7 @@ def test_one_callback_for_several_folds(first_fold):
 def test_a_fit_that_goes_on_keeps_the_drops_and_an_applied_rate(make, way):
     whole, model = rates(make(), loader(1), Stuck(), val=loader(1), max_epochs=6), Stuck()
     assert whole[-1] == whole[0] / 16
-    with untold():
+    with no_warning():
         trainer = fit(model, make(), loader(1), loader(1), max_epochs=3)
         if "idle" in way:
             go_on(trainer, model, 3, loader(1), loader(1))
@@ -71,7 +71,7 @@ class HasARate(Model):
 def test_a_second_fit_keeps_an_applied_rate(model, others):
     model = model()
     model.validation_step = lambda *_: model.log("val_loss", -model.global_step)
-    with untold():
+    with no_warning():
         go_on(fit(model, [finder(), *others()], loader(2), loader(1)), model, 2, loader(2), loader(1))
     assert model.lrs == pytest.approx([FOUND] * 4)
 
@@ -91,7 +91,7 @@ def test_a_rate_that_the_user_sets_after_a_suggestion_wins_even_if_it_is_the_fir
     model = HasARate()
     trainer = fit(model, [finder(), *others()], loader(1))
     model.lr = lr
-    with untold():
+    with no_warning():
         go_on(trainer, model, 2, loader(1))
     assert [*model.lrs, model.lr] == pytest.approx([FOUND, lr, lr])
 
@@ -99,7 +99,7 @@ def test_a_rate_that_the_user_sets_after_a_suggestion_wins_even_if_it_is_the_fir
 @pytest.mark.parametrize("make", [Model, lambda: Keeps(), lambda: Keeps(torch.tensor(0.1))])
 @pytest.mark.parametrize("way", ["second fit", "checkpoint"])
 def test_an_applied_rate_alone_outlasts_an_idle_fit(make, way):
-    with untold():
+    with no_warning():
         trainer = fit(model := make(), finder(), loader(1))
         go_on(trainer, model, 1, loader(1))
         if way == "checkpoint":
@@ -162,7 +162,7 @@ def test_an_optimizer_that_the_module_keeps_starts_from_what_it_was_given(earlie
     model.used.clear()
     if lr:
         model.kept.param_groups[0]["lr"] = lr
-    with untold():
+    with no_warning():
         fit(model, LRScheduleCallback("linear"), loader(4))
     assert model.lrs == pytest.approx([(lr or 0.1) * share for share in LINE])
     assert (model.values("momentum"), model.values("weight_decay")) == ([0.5] * 4, [0.25] * 4)
@@ -195,7 +195,7 @@ def test_a_users_tensor_starts_from_what_it_was_given(earlier, lr):
     fit(Shares(), earlier())
     if lr:
         rate.fill_(lr)
-    with untold():
+    with no_warning():
         fit(model := Shares(), LRScheduleCallback("linear"), loader(4))
     assert model.lrs == [(lr or 0.5) * share for share in LINE] == [2 * half for half in model.values(group=1)]
 
@@ -211,7 +211,7 @@ def test_manual_ticks_of_one_fold_do_not_reach_the_next():
 
 def test_another_function_of_the_same_name_is_a_changed_plan():
     fit(Model(), [LRScheduleCallback(lambda p: cosine(p, 1)), every_step()])
-    with told("curve values was"):
+    with one_warning("curve values was"):
         fit(Model(), LRScheduleCallback(lambda p: 1 - p), ckpt_path="ckpt/step=4.ckpt")
 
 

@@ -14,13 +14,13 @@ from torch.optim import lr_scheduler as sched
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Chain, Linear, Milestones, Repeat, StepDecay
 from lightning_lrsched.schedules.names import CURVES
-from tests.helpers import Model, Unsized, cosine, every_step, fit, loader, our_warnings, untold
+from tests.helpers import Model, Unsized, cosine, every_step, fit, loader, no_warning, our_warnings
+from tests.lr_schedule.test_clocks import ByHand
+from tests.lr_schedule.test_hyperparameters import TwoParts, Unfreeze
+from tests.lr_schedule.test_run_length import every_epoch, overstated
+from tests.lr_schedule.test_second_fit import go_on
 from tests.package import CSVLogger, GradientAccumulationScheduler, LearningRateMonitor
 from tests.range_test.scenarios import scaler
-from tests.scheduling.test_clocks import ByHand
-from tests.scheduling.test_run_length import every_epoch, overstated
-from tests.scheduling.test_second_fit import go_on
-from tests.scheduling.test_values import TwoParts, Unfreeze
 
 FORMULAS = {
     "linear": lambda p: 1 - p,
@@ -206,7 +206,7 @@ def test_a_healthy_run_and_its_resume_give_no_warning(seed):
     torch.manual_seed(seed)
     model, callbacks, options = healthy_run(draw)
     whole, resumed = model(), model()
-    with untold():
+    with no_warning():
         fit(whole, [*callbacks(), every_epoch()], logger=CSVLogger("logs"), **options)
         path = f"ckpt/epoch={draw.randrange(3)}.ckpt"
         fit(resumed, callbacks(), logger=CSVLogger("logs"), ckpt_path=path, **options)

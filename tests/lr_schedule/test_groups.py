@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, RangeTestResult, make_scheduler
-from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, told, untold
+from tests.helpers import Model, console, cosine, every_step, fit, loader, no_warning, one_warning, our_warnings
 from tests.measured import At, Pair
 from tests.package import pl
 
@@ -45,7 +45,7 @@ class Named(Model):
 @pytest.mark.parametrize("groups", [[1], 1, "head", ["head"], ["1"], (torch.tensor(1),)])
 def test_the_other_groups_are_left_alone(groups):
     model, schedule = Named(momentum=0.5), LRScheduleCallback(groups=groups, lr=0.3, momentum=0.9)
-    with untold():
+    with no_warning():
         assert plan_line(model, schedule).endswith("nothing schedules body of optimizer 0 (SGD)")
     assert model.lrs == [1] * 10 and model.values("lr", 1) == times(0.3, COSINE) and schedule.last_lr == [0]
     assert (set(model.values("momentum")), set(model.values("momentum", 1))) == ({0.5}, {0.9})
@@ -57,7 +57,7 @@ def test_two_callbacks_share_an_optimizer_with_a_suggestion_and_a_resume(head, o
     def run(*others, **options):
         both = [LRScheduleCallback("linear", groups=["body"], warmup=2), LRScheduleCallback(groups=["head"], **head)]
         model = Named()
-        with untold():
+        with no_warning():
             fit(model, [*both[::order], applies(0.5), *others], loader(5), max_epochs=2, **options)
         return model
 
@@ -80,7 +80,7 @@ def test_groups_that_share_a_tensor_rate():
             return self.watched(torch.optim.SGD(groups, lr=torch.tensor(1.0)))
 
     model = Shares()
-    with untold():
+    with no_warning():
         fit(model, LRScheduleCallback("linear", groups=[1]))
     assert model.lrs == [1] * 10 and model.values("lr", 1) == times(1, LINEAR)
 
@@ -91,7 +91,7 @@ def test_a_group_that_is_added_under_a_chosen_name_joins():
             trainer.optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))], "name": name, "lr": 0.5})
 
     model = Named()
-    with untold():
+    with no_warning():
         fit(model, [At(5, add), LRScheduleCallback("linear", groups="head")])
     assert model.values("lr", 2) == [0.5] * 5 and model.values("lr", 3) == times(0.5, LINEAR[5:])
 
@@ -146,7 +146,7 @@ class TimmLike(LambdaLR):
 def test_lr_scale_is_taken_once(arguments, ratios, words, lr):
     build, schedule = partial(Named, ratios=ratios, scales=(0.25, 1)), partial(LRScheduleCallback, lr=lr, **arguments)
     whole, resumed = build(), build()
-    with untold():
+    with no_warning():
         assert words in plan_line(whole, [schedule(), every_step()])
         fit(resumed, schedule(), ckpt_path="ckpt/step=5.ckpt")
     assert whole.lrs == times(0.25 * (lr or 1), LINEAR) and whole.values("lr", 1) == times(lr or 1, LINEAR)
@@ -172,7 +172,7 @@ def test_the_test_sweeps_and_applies_with_lr_scale_also_in_a_second_fit(has_a_sc
             swept.append([group["lr"] for group in optimizer.param_groups])
 
     model = Swept(ratios=(1, 1), scales=(0.25, 1))
-    with untold():
+    with no_warning():
         trainer = fit(model, [applies(0.5)] + [LRScheduleCallback("constant")] * has_a_schedule, loader(2))
         trainer.fit_loop.max_epochs = 2
         trainer.fit(model, loader(2))
@@ -183,7 +183,7 @@ def test_the_test_sweeps_and_applies_with_lr_scale_also_in_a_second_fit(has_a_sc
 @pytest.mark.parametrize("limit", [{"max_epochs": 1}, {"max_steps": 20}])
 def test_one_schedule_moves_both_optimizers(index, limit):
     model, schedule = Pair(), LRScheduleCallback(optimizer_idx=index, lr=0.1)
-    with untold():
+    with no_warning():
         fit(model, schedule, **limit)
     assert model.lrs(0) == times(0.1, COSINE) and model.lrs(1) == times(0.01, COSINE) and schedule.last_lr == [0, 0]
 
@@ -198,7 +198,7 @@ def test_one_schedule_moves_both_optimizers(index, limit):
 )
 def test_both_optimizers_resume(arguments):
     whole, resumed, schedule = Pair(), Pair(), partial(LRScheduleCallback, optimizer_idx="all", **arguments)
-    with untold():
+    with no_warning():
         fit(whole, [schedule(), every_step()], loader(5), max_epochs=2)
         fit(resumed, schedule(), loader(5), max_epochs=2, ckpt_path="ckpt/step=10.ckpt")
     assert whole.lrs(1) == times(0.002, COSINE) and resumed.used == whole.used[5:]
@@ -248,7 +248,7 @@ def test_one_test_sweeps_and_applies_to_both_at_their_ratio(schedule):
     torch.manual_seed(0)
     model, test = Swept(), LRRangeTestCallback(optimizer_idx="all", apply=True)
     callbacks = [test] if schedule is None else [test, LRScheduleCallback(**schedule)]
-    with untold():
+    with no_warning():
         fit(model, [*callbacks, every_step()], loader(10, 32))
     result, in_the_test = test.result, swept[:-10]
     assert len(test.results) == 1 and len(in_the_test) == result.updates <= 350
@@ -256,7 +256,7 @@ def test_one_test_sweeps_and_applies_to_both_at_their_ratio(schedule):
     assert model.used[0] == pytest.approx([result.suggestion, result.suggestion / 10])
     assert result.optimizer_idx == [0, 1] and RangeTestResult.from_json(result.to_json()).optimizer_idx == [0, 1]
     resumed = Pair()
-    with untold():
+    with no_warning():
         fit(resumed, callbacks, loader(10, 32), ckpt_path="ckpt/step=10.ckpt")
     assert resumed.used == model.used[5:]
 
@@ -330,7 +330,7 @@ def test_a_total_that_max_steps_halves_is_told():
 def test_an_optimizer_that_all_has_missed_is_told():
     late = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1)
     model, add = Pair(), At(2, lambda trainer: trainer.optimizers.append(late))
-    with told("not one that was added since"):
+    with one_warning("not one that was added since"):
         fit(model, [add, LRScheduleCallback(optimizer_idx="all")], loader(3), max_epochs=2)
 
 

@@ -11,10 +11,10 @@ from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Chain, Constant, Linear, Milestones
-from tests.helpers import Model, Unsized, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.helpers import Model, Unsized, every_step, fit, loader, no_warning, on_ranks, one_warning, rates
+from tests.lr_schedule.test_plateau import Stuck
 from tests.package import Callback, StochasticWeightAveraging, Timer
 from tests.range_test.test_apply import finder
-from tests.scheduling.test_plateau import Stuck
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ from tests.scheduling.test_plateau import Stuck
     ],
 )
 def test_a_plan_that_cannot_be_what_was_meant(arguments, batches, message):
-    with told(message):
+    with one_warning(message):
         fit(Model(), LRScheduleCallback(**arguments), loader(batches))
 
 
@@ -60,16 +60,16 @@ def test_a_plan_that_cannot_be_what_was_meant(arguments, batches, message):
     ],
 )
 def test_unusual_plans_that_may_well_be_meant(arguments):
-    with untold():
+    with no_warning():
         fit(Model(), LRScheduleCallback(**arguments))
 
 
 def test_a_base_of_zero():
-    with told("rate is 0.*`lr=`"):
+    with one_warning("rate is 0.*`lr=`"):
         fit(Model(lr=0), LRScheduleCallback())
-    with told("rate is 0"):
+    with one_warning("rate is 0"):
         fit(Model(lr=0), LRScheduleCallback(lr_scheduler=sched.CosineAnnealingLR))
-    with untold():
+    with no_warning():
         assert rates(LRScheduleCallback("constant", lr=0.5), loader(1), Model(lr=0)) == [0.5]
         fit(Model(ratios=(0, 1)), LRScheduleCallback())
         fit(Model(lr=0), LRScheduleCallback(lr_scheduler=partial(sched.CyclicLR, base_lr=0.0, max_lr=0.1)))
@@ -82,14 +82,14 @@ class Fails(Model):
 
 @pytest.mark.parametrize("arguments", [{"interval": "manual", "total": 10, "warmup": 2}, {"total": 100}])
 def test_a_rate_stuck_at_zero_is_told_while_there_is_a_run_to_save(arguments):
-    with told("not ticked|at rate 0"), pytest.raises(AssertionError):
+    with one_warning("not ticked|at rate 0"), pytest.raises(AssertionError):
         fit(Fails(), LRScheduleCallback(**arguments), loader(10, 1), max_epochs=-1)
 
 
 def test_a_run_that_ends_before_an_epoch_or_its_warmup():
-    with told("not ticked"):
+    with one_warning("not ticked"):
         fit(Model(), LRScheduleCallback(Milestones([1]), interval="epoch"), max_steps=5)
-    with told("ended inside `warmup=500`"):
+    with one_warning("ended inside `warmup=500`"):
         fit(Model(), LRScheduleCallback("constant", warmup=500), Unsized(4))
 
 
@@ -98,9 +98,9 @@ def test_a_curve_that_skipped_updates_leave_unfinished():
         def training_step(self, batch, batch_idx):
             return None if batch_idx % 2 else self.loss(batch)
 
-    with told("after 5 of the 10 planned updates"):
+    with one_warning("after 5 of the 10 planned updates"):
         fit(Skips(), LRScheduleCallback())
-    with untold():
+    with no_warning():
         fit(Skips(), LRScheduleCallback(interval="batch"))
 
 
@@ -121,19 +121,19 @@ class RunsOutAt(Timer):
     [("cosine", 1000, True), (Milestones(["500 epochs"]), 1000, True), ("cosine", 2, False), ("constant", 1000, False)],
 )
 def test_max_time_before_the_decay(schedule, epochs, is_told):
-    with told("`max_time` has stopped the run") if is_told else untold():
+    with one_warning("`max_time` has stopped the run") if is_told else no_warning():
         trainer = fit(Model(), [LRScheduleCallback(schedule), RunsOutAt({"seconds": 20})], max_epochs=epochs)
     assert trainer.global_step == 20
 
 
 def test_max_time_before_a_wrapped_schedulers_first_drop():
-    with told("`max_time` has stopped the run"):
+    with one_warning("`max_time` has stopped the run"):
         callback = LRScheduleCallback(lr_scheduler=partial(sched.StepLR, step_size=500))
         fit(Model(), [callback, RunsOutAt({"seconds": 20})], max_epochs=1000)
 
 
 def test_a_curve_that_ends_where_weight_averaging_takes_over():
-    with untold():
+    with no_warning():
         averaging = StochasticWeightAveraging(0.1, swa_epoch_start=3, device="cpu")
         assert min(rates([LRScheduleCallback("linear", total="3 epochs"), averaging], max_epochs=5)) > 0
 
@@ -143,7 +143,7 @@ def test_a_total_that_counts_only_the_updates_of_a_module_that_steps_now_and_the
         def optimizer_step(self, epoch, batch_idx, optimizer, closure):
             optimizer.step(closure) if batch_idx % 2 else closure()
 
-    with untold():
+    with no_warning():
         assert rates(LRScheduleCallback("linear", total=4), loader(8), Sometimes()) == [1, 0.75, 0.5, 0.25]
 
 
@@ -163,7 +163,7 @@ def test_an_early_stop_and_a_dry_run_are_no_faults():
         def on_train_batch_end(self, trainer, *_):
             trainer.should_stop = True
 
-    with untold():
+    with no_warning():
         fit(Stuck(), [LRScheduleCallback(warmup=5, plateau=Plateau("val_loss")), Stops()], val=loader(1), max_epochs=9)
         fit(Model(), [LRScheduleCallback(frequency=9), LRRangeTestCallback(at_epochs=5)], fast_dev_run=2)
 
@@ -183,27 +183,27 @@ class LogsInTraining(Stuck):
     ],
 )
 def test_a_plateau_that_is_never_checked(monitor, options, message):
-    with told(message):
+    with one_warning(message):
         fit(LogsInTraining(), LRScheduleCallback(plateau=Plateau(monitor)), val=loader(1), max_steps=6, **options)
 
 
 def test_a_range_test_whose_epoch_never_comes():
-    with told("will not run at epoch 3"):
+    with one_warning("will not run at epoch 3"):
         fit(Model(), finder(at_epochs=[0, 3]), max_epochs=3)
-    with told("did not run at epoch 1"):
+    with one_warning("did not run at epoch 1"):
         fit(Model(), finder(at_epochs=1), max_steps=5)
-    with told("will not run at epoch 1"):
+    with one_warning("will not run at epoch 1"):
         fit(Model(), finder(at_epochs=[0, 1], stop_after=True), max_epochs=3)
     fit(Model(), every_step())
-    with told("will not run at epoch 0"):
+    with one_warning("will not run at epoch 0"):
         fit(Model(), finder(), ckpt_path="ckpt/step=3.ckpt")
 
 
 def test_a_sampled_preview():
-    with told(r"`lr\[i\]` is the rate of update `steps\[i\]`.*points=300000"):
+    with one_warning(r"`lr\[i\]` is the rate of update `steps\[i\]`.*points=300000"):
         preview = LRScheduleCallback("linear").preview(300_000)
     assert preview.lr[::9999] == pytest.approx([1 - step / 300_000 for step in preview.steps[::9999]])
-    with untold():
+    with no_warning():
         assert len(LRScheduleCallback().preview(300_000, points=10).lr) == 10
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, make_scheduler
-from tests.helpers import Model, console, cosine, every_step, fit, loader, our_warnings, told, untold
+from tests.helpers import Model, console, cosine, every_step, fit, loader, no_warning, one_warning, our_warnings
 from tests.package import Callback, CSVLogger, LearningRateMonitor, StochasticWeightAveraging
 from tests.test_loggers import column
 
@@ -74,7 +74,7 @@ def replacing(**options):
 
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_the_curve_peaks_where_the_scheduler_would_have_and_resumes(name):
-    with untold():
+    with no_warning():
         fit(model := Scheduled(SCHEDULERS[name]), [replacing(), every_step()])
         fit(resumed := Scheduled(SCHEDULERS[name]), replacing(), ckpt_path="ckpt/step=4.ckpt")
     for group, peak in enumerate(PEAKS.get(name, (0.1, 0.05))):
@@ -91,7 +91,7 @@ def test_a_peak_that_cannot_be_found_is_told():
         def step(self, count):
             raise AssertionError
 
-    with told("peak rate is unknown. The schedule takes 0.3.*`lr=`"):
+    with one_warning("peak rate is unknown. The schedule takes 0.3.*`lr=`"):
         fit(model := Scheduled(NeedsIt), replacing())
     assert model.lrs[0] == pytest.approx(0.3)
 
@@ -102,7 +102,7 @@ def test_the_error_about_two_writers_names_the_option():
 
 
 def test_it_is_harmless_where_there_is_no_scheduler():
-    with untold():
+    with no_warning():
         fit(model := Model(), replacing())
     assert model.lrs == pytest.approx(COSINE)
 
@@ -111,7 +111,7 @@ def test_it_is_harmless_where_there_is_no_scheduler():
 @pytest.mark.parametrize("name", ["a warmup from 0", "one cycle"])
 def test_a_suggestion_is_the_peak_of_our_curve(name, order):
     test = LRRangeTestCallback(num_steps=3, method=lambda *_: 0.25, apply=True)
-    with untold():
+    with no_warning():
         fit(model := Scheduled(SCHEDULERS[name]), [test, replacing()][::order])
     assert model.lrs == pytest.approx([0.25 * share for share in COSINE])
 
@@ -129,7 +129,7 @@ def test_a_second_fit_goes_on():
     model = Scheduled(ONE_CYCLE)
     trainer = fit(model, replacing(total=10), loader(5))
     trainer.fit_loop.max_epochs = 2
-    with untold():
+    with no_warning():
         trainer.fit(model, loader(5))
     assert model.lrs == pytest.approx([3 * share for share in COSINE])
 
@@ -141,7 +141,7 @@ def test_a_scheduler_that_is_built_again_in_mid_run_is_set_aside_too(name):
             if trainer.current_epoch == 1:
                 trainer.strategy.setup_optimizers(trainer)
 
-    with untold():
+    with no_warning():
         fit(model := Scheduled(SCHEDULERS[name]), [Rebuilds(), replacing()], loader(5), max_epochs=2)
     assert model.lrs == pytest.approx([PEAKS.get(name, [0.1])[0] * share for share in COSINE])
 
@@ -156,7 +156,7 @@ def keeping(scheduler):
 
 @pytest.mark.parametrize(("name", "peak"), [("one cycle", 3), ("cycles", 3), ("written by hand", 0.1)])
 def test_a_scheduler_that_was_built_before_the_fit_and_lr(name, peak):
-    with untold():
+    with no_warning():
         fit(model := keeping(SCHEDULERS[name]), replacing())
         fit(with_lr := keeping(SCHEDULERS[name]), replacing(lr=0.5))
     assert (model.lrs[0], with_lr.lrs[0]) == (peak, 0.5)
@@ -168,7 +168,7 @@ def test_a_scheduler_that_was_built_before_the_fit_and_lr(name, peak):
 def test_a_rate_that_is_set_on_a_kept_optimizer_wins(scheduler, first):
     fit(model := keeping(scheduler), first())
     model.configure_optimizers()["optimizer"].param_groups[0]["lr"] = 0.001
-    with untold():
+    with no_warning():
         fit(model, replacing())
     assert model.lrs[10:] == pytest.approx([0.001 * share for share in COSINE])
 
@@ -176,7 +176,7 @@ def test_a_rate_that_is_set_on_a_kept_optimizer_wins(scheduler, first):
 @pytest.mark.parametrize(("name", "base"), [("a warmup from a share", 0.1), ("cycles", 3), ("the Transformer's", 0.05)])
 def test_it_may_join_at_a_resume(name, base):
     fit(Scheduled(SCHEDULERS[name]), every_step())
-    with untold():
+    with no_warning():
         fit(model := Scheduled(SCHEDULERS[name]), replacing(), ckpt_path="ckpt/step=4.ckpt")
     assert model.lrs == pytest.approx([base * share for share in COSINE[4:]])
     assert set(model.values("momentum")) == {0.3}
@@ -186,7 +186,7 @@ def test_a_checkpoint_from_after_a_fit_with_nothing_to_do():
     trainer = fit(model := Scheduled(ONE_CYCLE), replacing(total=10), loader(5))
     trainer.fit(model, loader(5))
     trainer.save_checkpoint("idle.ckpt")
-    with untold():
+    with no_warning():
         fit(model := Scheduled(ONE_CYCLE), replacing(total=10), loader(5), max_epochs=2, ckpt_path="idle.ckpt")
     assert model.lrs == pytest.approx([3 * share for share in COSINE[5:]])
     assert set(model.values("momentum")) == {0.3}
@@ -229,7 +229,7 @@ def test_a_module_may_step_and_read_it_and_another_optimizers_scheduler_stays():
         fit(model, [test, replacing(total=10), *callbacks], **options)
         return model
 
-    with untold():
+    with no_warning():
         whole, resumed = run(every_step()), run(ckpt_path="ckpt/step=8.ckpt")
     assert whole.seen == [pytest.approx([0.25 * COSINE[t], 0.5 ** (t // 3)]) for t in range(10)]
     assert resumed.seen == whole.seen[4:] and type(whole.scheduler) is sched.LambdaLR

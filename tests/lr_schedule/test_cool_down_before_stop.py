@@ -8,10 +8,22 @@ import pytest
 import torch
 
 from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCallback
-from tests.helpers import Model, Unsized, console, cosine, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.helpers import (
+    Model,
+    Unsized,
+    console,
+    cosine,
+    every_step,
+    fit,
+    loader,
+    no_warning,
+    on_ranks,
+    one_warning,
+    rates,
+)
+from tests.lr_schedule.test_cool_down import line
 from tests.measured import At, Pair, Reader, Time, texts
 from tests.package import EarlyStopping, ModelCheckpoint
-from tests.scheduling.test_cool_down import line
 
 
 class Stalls(Model):
@@ -62,7 +74,7 @@ def saved_step(path):
 )
 def test_early_stopping_starts_it_and_the_best_checkpoint_is_from_its_end(options, stop_at):
     best, length = ModelCheckpoint(monitor="val_loss"), math.ceil(stop_at / 4)
-    with untold():
+    with no_warning():
         model = stalled(cooling(), best, **options)
     assert model.lrs == pytest.approx([1] * stop_at + line(1, 0, length))
     assert model.validated_at[-1] == saved_step(best.best_model_path) == stop_at + length
@@ -94,7 +106,7 @@ def test_other_code_may_ask_for_the_stop_in_any_hook(hook, place):
     if place == "module":
         setattr(model, hook, lambda *_: getattr(asks, hook)(model.trainer))
     callbacks = {"before": [asks, cooling(4)], "after": [cooling(4), asks], "module": [cooling(4)]}[place]
-    with untold():
+    with no_warning():
         trainer = fit(model, callbacks, val=loader(1), max_epochs=9)
     assert model.lrs == pytest.approx([1] * 10 + line(1, 0, 4)) and trainer.current_epoch == 2
     assert model.validated_at == [10, 14]
@@ -102,7 +114,7 @@ def test_other_code_may_ask_for_the_stop_in_any_hook(hook, place):
 
 @pytest.mark.parametrize(("options", "end"), [({"end": 0.1}, 0.1), ({"end_lr": 0.05}, 0.05)])
 def test_it_falls_from_the_curve_to_its_end(options, end):
-    with untold():
+    with no_warning():
         lrs = rates([cooling(5, "cosine", **options), At(10, stop, "on_train_batch_end")], max_epochs=4)
         constant = rates([cooling(5, **options), At(10, stop, "on_train_batch_end")], max_epochs=4)
     curve = [end + (1 - end) * cosine(t, 40) for t in range(11)]
@@ -115,13 +127,13 @@ def test_it_falls_from_the_curve_to_its_end(options, end):
     [({}, {"max_epochs": 3}), ({}, {"max_steps": 30}), ({"total": 30, "stop_at_total": True}, {})],
 )
 def test_it_is_shortened_to_what_is_left_of_the_run(arguments, limit):
-    with untold():
+    with no_warning():
         assert stalled(cooling("90%", **arguments), **limit).lrs == pytest.approx([1] * 20 + line(1, 0, 10))
 
 
 @pytest.mark.parametrize("options", [{"max_epochs": 2}, {"max_steps": 20}, {"max_epochs": 2, "data": Unsized(10)}])
 def test_a_stop_at_the_trainers_limit_is_not_put_off(options):
-    with untold():
+    with no_warning():
         assert stalled(cooling(), **options).lrs == [1] * 20
 
 
@@ -142,7 +154,7 @@ def test_nor_is_that_of_a_divergence_threshold():
 
 @pytest.mark.parametrize("duration", ["1 h", "1M samples"])
 def test_one_in_another_unit_speeds_up_to_end_with_the_run(duration):
-    with untold():
+    with no_warning():
         assert stalled(cooling(duration), max_epochs=3).lrs == pytest.approx([1] * 20 + line(1, 0, 10))
 
 
@@ -152,7 +164,7 @@ def test_so_does_one_under_manual_optimization():
 
 
 def test_max_time_cuts_it_short():
-    with Time.stopped(), told("has ended inside its cooldown"):
+    with Time.stopped(), one_warning("has ended inside its cooldown"):
         callbacks = [cooling(10), At(4, stop, "on_train_batch_end")]
         lrs = rates(callbacks, texts(10), Reader(), max_epochs=9, max_time={"seconds": 6.5})
     assert lrs == pytest.approx([1] * 4 + line(1, 0, 10)[:3])
@@ -170,7 +182,7 @@ def test_it_begins_once_min_epochs_allows_the_stop():
 def test_a_resume_goes_on_with_it(saved_at):
     """The checkpoint of step 20 is saved in the very hook in which the stop is asked for."""
     saves = every_step() if saved_at == 23 else ModelCheckpoint("ckpt", "{step}", save_top_k=-1)
-    with untold():
+    with no_warning():
         whole = stalled(cooling("75%"), saves, model=Stuck())
         again = pickle.loads(pickle.dumps(cooling("75%")))
         resumed = stalled(again, model=Stuck(), ckpt_path=f"ckpt/step={saved_at}.ckpt")
@@ -208,7 +220,7 @@ def test_on_two_ranks_in_mid_epoch_and_across_a_resume():
     [("cosine", {"max_epochs": 9}, 1), ("constant", {}, 1), ("cosine", {"max_steps": 22}, 0)],
 )
 def test_without_the_option_a_stop_high_on_the_curve_gets_one_line(curve, options, count):
-    with console() as lines, untold():
+    with console() as lines, no_warning():
         stalled(LRScheduleCallback(curve), model=Stuck(), **options)
     assert sum("cool_down_before_stop" in each for each in lines) == count
 

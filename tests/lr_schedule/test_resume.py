@@ -7,8 +7,8 @@ import torch
 from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched.schedules import Milestones
 from tests.helpers import QUIET, Model, cosine, every_step, fit, loader, our_warnings, rates
+from tests.lr_schedule.test_clocks import ByHand, Ticks
 from tests.package import Callback, ModelCheckpoint, Trainer
-from tests.scheduling.test_clocks import ByHand, Ticks
 
 
 class SavesFirst(Callback):

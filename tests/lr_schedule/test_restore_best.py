@@ -2,7 +2,7 @@ import pytest
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback, Plateau
 from tests.guard.runs import Learner, States, Stream, assert_same
-from tests.helpers import fit, on_ranks, told, untold
+from tests.helpers import fit, no_warning, on_ranks, one_warning
 from tests.package import ModelCheckpoint, strategies
 from tests.range_test.scenarios import digest
 
@@ -36,7 +36,7 @@ def saver():
 
 @pytest.mark.parametrize("model", [Scripted, ScriptedInTraining])
 def test_each_drop_goes_back_to_the_best_check(model):
-    with untold():
+    with no_warning():
         model, states = run(model=model)
     for drop, best in ((3, 1), (5, 1), (8, 6)):
         assert_same(states[4 * drop + 4], states[4 * best + 4])
@@ -47,14 +47,14 @@ def test_each_drop_goes_back_to_the_best_check(model):
 @pytest.mark.parametrize("epoch", [1, 3])
 def test_a_resume_from_a_checkpoint_that_has_the_best_state(epoch):
     whole, _ = run(saver())
-    with untold():
+    with no_warning():
         resumed, _ = run(ckpt_path=f"ckpt/epoch={epoch}.ckpt", first_batch=4 * epoch + 4)
     assert_same(resumed.state_dict(), whole.state_dict())
 
 
 def test_a_resume_from_another_says_that_it_cannot_go_back():
     whole, _ = run(saver())
-    with told("cannot go back to the best check, at which score was 3"):
+    with one_warning("cannot go back to the best check, at which score was 3"):
         resumed, states = run(ckpt_path="ckpt/epoch=2.ckpt")
     assert resumed.lrs == whole.lrs[12:]
     assert_same(states[36], states[28])
@@ -62,7 +62,7 @@ def test_a_resume_from_another_says_that_it_cannot_go_back():
 
 def test_the_guard_does_not_take_it_for_a_failure():
     guard = LRGuardCallback()
-    with untold():
+    with no_warning():
         assert_same(run(guard, batches=12)[0].state_dict(), run(batches=12)[0].state_dict())
 
 

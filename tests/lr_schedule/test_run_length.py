@@ -9,9 +9,21 @@ from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRScheduleCallback, Plateau
 from lightning_lrsched.schedules import Chain, Milestones, StepDecay
-from tests.helpers import QUIET, Model, Unsized, cosine, every_step, fit, loader, on_ranks, rates, told, untold
+from tests.helpers import (
+    QUIET,
+    Model,
+    Unsized,
+    cosine,
+    every_step,
+    fit,
+    loader,
+    no_warning,
+    on_ranks,
+    one_warning,
+    rates,
+)
+from tests.lr_schedule.test_clocks import ByHand
 from tests.package import Callback, ModelCheckpoint, Trainer
-from tests.scheduling.test_clocks import ByHand
 
 
 class Overstates:
@@ -54,7 +66,7 @@ class StopsItsEpochs(Model):
 )
 def test_epochs_that_are_shorter_than_len_said(data, model, options, planned):
     callback = LRScheduleCallback("linear")
-    with told(f"total was {planned} steps, is 16 steps.*trained on 4 batches"):
+    with one_warning(f"total was {planned} steps, is 16 steps.*trained on 4 batches"):
         used = rates(callback, data, model(), max_epochs=4, **options)
     assert used == pytest.approx(from_to_zero(1, planned)[:4] + from_to_zero(1 - 4 / planned, 12))
     assert callback.last_lr == [0]
@@ -62,7 +74,7 @@ def test_epochs_that_are_shorter_than_len_said(data, model, options, planned):
 
 @pytest.mark.parametrize("interval", ["step", "batch"])
 def test_a_last_window_that_lightning_drops_is_not_planned_for(interval):
-    with told("fitted to the run"):
+    with one_warning("fitted to the run"):
         used = rates(
             LRScheduleCallback("linear", interval=interval), overstated(8, 5), max_epochs=4, accumulate_grad_batches=2
         )
@@ -70,7 +82,7 @@ def test_a_last_window_that_lightning_drops_is_not_planned_for(interval):
 
 
 def test_a_short_epoch_is_told_although_it_is_the_only_one():
-    with told("ended after 4 of the 8 planned steps.*trained on 4 batches"):
+    with one_warning("ended after 4 of the 8 planned steps.*trained on 4 batches"):
         rates(LRScheduleCallback("linear"), overstated(8, 4))
 
 
@@ -79,25 +91,25 @@ def test_a_short_epoch_is_told_although_it_is_the_only_one():
     [({}, {"max_steps": 12}), ({"interval": "epoch"}, {"max_epochs": 3}), ({"total": 12}, {"max_epochs": 3})],
 )
 def test_a_plan_that_does_not_rest_on_len_is_left_alone(arguments, options):
-    with untold():
+    with no_warning():
         used = rates(LRScheduleCallback("linear", **arguments), overstated(5, 4), **options)
     assert used == pytest.approx([1 - (t // 4 * 4 if "interval" in arguments else t) / 12 for t in range(12)])
 
 
 def test_a_warmup_in_steps_keeps_its_length_and_places_in_epochs_theirs():
-    with told("fitted"):
+    with one_warning("fitted"):
         used = rates(LRScheduleCallback("linear", warmup=5), Unsized(3), max_epochs=3, limit_train_batches=100)
     assert used == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, *from_to_zero(1, 4)])
-    with told("fitted"):
+    with one_warning("fitted"):
         used = rates(LRScheduleCallback(Milestones(["2 epochs"], 0.5)), overstated(8, 3), max_epochs=3)
     assert used == [1] * 6 + [0.5] * 3
 
 
 def test_a_resume_remembers_how_long_an_epoch_really_is():
-    with told("fitted"):
+    with one_warning("fitted"):
         whole = rates([LRScheduleCallback(), every_epoch()], overstated(8, 4), max_epochs=4)
     for epoch in range(3):
-        with untold():
+        with no_warning():
             resumed = rates(LRScheduleCallback(), overstated(8, 4), max_epochs=4, ckpt_path=f"ckpt/epoch={epoch}.ckpt")
         assert resumed == whole[4 * epoch + 4 :]
 
@@ -121,7 +133,7 @@ def test_a_loader_that_is_reloaded_longer():
     trainer = Trainer(
         **QUIET, max_epochs=4, reload_dataloaders_every_n_epochs=1, callbacks=[LRScheduleCallback("linear")]
     )
-    with told("total was 8 steps, is 16 steps"):
+    with one_warning("total was 8 steps, is 16 steps"):
         trainer.fit(model)
     assert model.lrs == pytest.approx(from_to_zero(1, 8)[:4] + from_to_zero(0.5, 12))
 
@@ -131,7 +143,7 @@ def test_accumulation_that_a_callback_changes_by_hand():
         def on_train_epoch_start(self, trainer, module):
             trainer.accumulate_grad_batches = 1 + (trainer.current_epoch > 0)
 
-    with told("an epoch had 4 updates and now has 2"):
+    with one_warning("an epoch had 4 updates and now has 2"):
         used = rates([LRScheduleCallback("linear"), Doubles()], loader(4), max_epochs=4)
     assert used == pytest.approx(from_to_zero(1, 16)[:4] + from_to_zero(0.75, 6))
 
@@ -156,10 +168,10 @@ def test_a_resume_at_another_batch_size_keeps_the_progress(batches, interval, ar
         return rates([schedule, *callbacks], loader(size, 1), max_epochs=10, **options)
 
     run(8, every_epoch())
-    with told(f"an epoch had 8 updates and now has {batches}"):
+    with one_warning(f"an epoch had 8 updates and now has {batches}"):
         used = run(batches, every_epoch("again"), ckpt_path="ckpt/epoch=4.ckpt")
     assert used == pytest.approx([at_epoch(5 + t / batches) for t in range(5 * batches)])
-    with untold():
+    with no_warning():
         assert run(batches, ckpt_path="again/epoch=6.ckpt") == used[2 * batches :]
 
 
@@ -169,20 +181,20 @@ def test_a_wrapped_scheduler_keeps_its_progress_too():
         return rates([schedule, *callbacks], loader(size), max_epochs=10, **options)
 
     run(8, every_epoch())
-    with told("fitted"):
+    with one_warning("fitted"):
         assert run(2, ckpt_path="ckpt/epoch=4.ckpt") == pytest.approx([cosine(t, 20) for t in range(10, 20)])
 
 
 def test_optimization_by_hand_keeps_its_progress_too():
     rates([LRScheduleCallback("linear"), every_epoch()], loader(8), ByHand(), max_epochs=4)
-    with told("fitted"):
+    with one_warning("fitted"):
         used = rates(LRScheduleCallback("linear"), loader(2), ByHand(), max_epochs=4, ckpt_path="ckpt/epoch=1.ckpt")
     assert used == pytest.approx(from_to_zero(0.5, 4))
 
 
 def test_steps_without_an_end_go_on_past_the_run_that_was_planned():
     rates([LRScheduleCallback(StepDecay(2, 0.5)), every_epoch()], loader(2), max_epochs=2)
-    with untold():
+    with no_warning():
         used = rates(LRScheduleCallback(StepDecay(2, 0.5)), loader(8), max_epochs=2, ckpt_path="ckpt/epoch=0.ckpt")
     assert used == [0.5 ** (t // 2) for t in range(2, 10)]
 
@@ -192,21 +204,21 @@ def test_steps_without_an_end_go_on_past_the_run_that_was_planned():
 def test_a_resume_in_mid_epoch_at_another_size_ends_with_the_run(step, change):
     run = {"data": loader(20), "max_epochs": 4}
     rates([LRScheduleCallback("linear"), every_step()], **run)
-    with told("fitted"):
+    with one_warning("fitted"):
         used = rates(LRScheduleCallback("linear"), ckpt_path=f"ckpt/step={step}.ckpt", **run | change)
     assert used == pytest.approx(from_to_zero(1 - step / 80, len(used)))
 
 
 def test_a_new_batch_size_with_a_new_rate_and_a_limit_that_makes_up_for_it_is_one_warning():
     rates([LRScheduleCallback("linear", lr=1), every_step()], loader(8), max_steps=32)
-    with told(r"lr was 1\.0, is 2\.0.*total was 32 steps, is 24 steps"):
+    with one_warning(r"lr was 1\.0, is 2\.0.*total was 32 steps, is 24 steps"):
         used = rates(LRScheduleCallback("linear", lr=2), loader(4), max_steps=24, ckpt_path="ckpt/step=16.ckpt")
     assert used == pytest.approx(from_to_zero(1, 8))
 
 
 def test_a_longer_run_at_another_batch_size_follows_the_longer_curve():
     rates([LRScheduleCallback("linear"), every_epoch()], loader(8), max_epochs=2)
-    with told("fitted"):
+    with one_warning("fitted"):
         used = rates(LRScheduleCallback("linear"), loader(2), max_epochs=4, ckpt_path="ckpt/epoch=1.ckpt")
     assert used == pytest.approx(from_to_zero(0.5, 4))
 
@@ -238,7 +250,7 @@ def test_the_extra_batch_of_a_resume_under_max_steps_does_not_delay_an_epochs_dr
         return rates([schedule, *callbacks], loader(2 * window), max_steps=8, accumulate_grad_batches=window, **options)
 
     assert run(every_epoch()) == [1 - t // 2 / 4 for t in range(8)]
-    with untold():
+    with no_warning():
         assert run(ckpt_path=f"ckpt/epoch={epoch}.ckpt") == [1 - t // 2 / 4 for t in range(2 * epoch + 2, 8)]
 
 
@@ -249,7 +261,7 @@ def test_the_rest_of_an_epoch_that_a_stop_has_cost_is_planned_for():
 
     trainer = fit(Model(), [LRScheduleCallback("linear"), Stops()], max_epochs=2)
     trainer.save_checkpoint("stopped.ckpt")
-    with told("total was 20 steps, is 13 steps"):
+    with one_warning("total was 20 steps, is 13 steps"):
         used = rates(LRScheduleCallback("linear"), max_epochs=2, ckpt_path="stopped.ckpt")
     assert used == pytest.approx(from_to_zero(0.85, 10))
 
@@ -277,18 +289,18 @@ def test_an_optimizer_that_is_restored_without_our_keys_gets_its_bases_from_our_
 )
 def test_a_plan_in_steps_that_a_shorter_run_will_not_get_through(arguments):
     whole = rates([LRScheduleCallback(**arguments), every_epoch()], loader(8), max_epochs=4)
-    with told("has 20 steps and not 32.*will not come as far"):
+    with one_warning("has 20 steps and not 32.*will not come as far"):
         assert (
             rates(LRScheduleCallback(**arguments), loader(4), max_epochs=4, ckpt_path="ckpt/epoch=0.ckpt")
             == whole[8:20]
         )
-    with told("has 16 steps and not 32"):
+    with one_warning("has 16 steps and not 32"):
         fit(Model(), LRScheduleCallback(**arguments), overstated(8, 4), max_epochs=4)
 
 
 def test_a_resume_does_not_tell_again_of_epochs_that_are_as_short_as_before():
-    with told("fitted"):
+    with one_warning("fitted"):
         fit(Model(), [LRScheduleCallback(Milestones(["2 epochs"])), every_epoch()], overstated(8, 5), max_epochs=4)
-    with untold():
+    with no_warning():
         callback = LRScheduleCallback(Milestones(["2 epochs"]))
         assert rates(callback, overstated(8, 5), max_epochs=4, ckpt_path="ckpt/epoch=2.ckpt") == [0.1] * 5

@@ -8,7 +8,7 @@ from lightning_lrsched import LRGuardCallback, LRRangeTestCallback, LRScheduleCa
 from lightning_lrsched.schedules import Cosine, Linear
 from lightning_lrsched.schedules.names import CURVES
 from tests.guard.runs import at, guarded, poison
-from tests.helpers import Model, cosine, every_step, fit, loader, rates, told, untold
+from tests.helpers import Model, cosine, every_step, fit, loader, no_warning, one_warning, rates
 from tests.measured import Pair
 
 ENDS = {"warmup": 2, "warmup_start_lr": 1e-4, "end_lr": 1e-3}
@@ -40,7 +40,7 @@ def finder(rate):
 
 def test_end_lr_is_torchs_eta_min():
     torchs = pytest.approx(stepped(lambda optimizer: CosineAnnealingLR(optimizer, 50, eta_min=1e-3), 50), rel=1e-12)
-    with untold():
+    with no_warning():
         assert rates(LRScheduleCallback(end_lr=1e-3), loader(50), Model(lr=0.1)) == torchs
         assert stepped(lambda optimizer: make_scheduler(optimizer, total=50, end_lr="1e-3"), 50) == torchs
         assert LRScheduleCallback(lr=0.1, end_lr=1e-3).preview(50).lr == torchs
@@ -72,13 +72,13 @@ def test_they_stay_put_under_apply_and_a_resume(order, configured):
         callbacks = [finder(0.25), LRScheduleCallback(**ENDS)][::order]
         return rates([*callbacks, *others], model=Model(lr=configured), **options)
 
-    with untold():
+    with no_warning():
         assert run(every_step()) == pytest.approx(expected(0.25))
         assert run(ckpt_path="ckpt/step=1.ckpt") == pytest.approx(expected(0.25)[1:])
 
 
 def test_also_in_make_scheduler():
-    with untold():
+    with no_warning():
         assert rates(finder(0.25), model=Scheduled()) == pytest.approx(expected(0.25))
 
 
@@ -96,13 +96,13 @@ def test_a_warmup_before_a_wrapped_scheduler_starts_at_it():
 
 
 def test_an_end_above_the_suggestion_does_not_make_the_curve_rise():
-    with told("`end_lr=0.5` is above the peak rate"):
+    with one_warning("`end_lr=0.5` is above the peak rate"):
         assert rates([finder(0.25), LRScheduleCallback(end_lr=0.5)]) == pytest.approx([0.25] * 10)
 
 
 def test_another_end_lr_at_a_resume_is_told():
     fit(Model(), [LRScheduleCallback(end_lr=0.1), every_step()])
-    with told("end lr was 0.1, is 0.2"):
+    with one_warning("end lr was 0.1, is 0.2"):
         fit(Model(), LRScheduleCallback(end_lr=0.2), ckpt_path="ckpt/step=4.ckpt")
 
 
@@ -122,12 +122,12 @@ def test_bad_arguments(arguments, message):
 
 
 def test_a_cooldown_on_demand_ends_at_end_lr():
-    with untold():
+    with no_warning():
         assert rates(LRScheduleCallback("constant", end_lr=0.5, cool_down_for=2)) == [1, 0.75]
 
 
 def test_a_rate_that_has_no_effect_is_told():
-    with told("no effect without a `warmup`"):
+    with one_warning("no effect without a `warmup`"):
         LRScheduleCallback(warmup_start_lr=1e-6)
     with pytest.warns(UserWarning, match="`end_lr=1e-06` has no effect"):
         LRScheduleCallback("inverse_sqrt", end_lr=1e-6)
@@ -144,9 +144,9 @@ def test_a_rate_that_has_no_effect_is_told():
     ],
 )
 def test_a_share_that_looks_like_an_absolute_value_is_told(arguments, message):
-    with told(message):
+    with one_warning(message):
         fit(Model(lr=1e-3, weight_decay=0.04), LRScheduleCallback(**arguments))
-    with told(message):
+    with one_warning(message):
         make_scheduler(Model(lr=1e-3, weight_decay=0.04).configure_optimizers(), total=10, **arguments)
 
 
@@ -155,5 +155,5 @@ def test_a_share_that_looks_like_an_absolute_value_is_told(arguments, message):
     [{"end": "0.01%"}, {"end": 0.01}, {"end": 1e-3}, {"weight_decay": Cosine(1, 10)}, {"weight_decay": Linear(0, 1)}],
 )
 def test_a_usual_share_is_not(arguments):
-    with untold():
+    with no_warning():
         fit(Model(lr=0.1, weight_decay=0.04), LRScheduleCallback(**arguments))
