@@ -74,6 +74,15 @@ def to_builtin(value: Any) -> Any:
     return float(f"{item:.7g}") if isinstance(item, float) and getattr(value, "itemsize", 8) < 8 else item
 
 
+def copy_containers(value: Any) -> Any:
+    """Copy nested lists and dicts. Hydra's become builtins, since they would take their whole config into a pickle."""
+    if is_from_hydra(value):
+        return to_builtin(value)
+    if type(value) is dict:
+        return {key: copy_containers(item) for key, item in value.items()}
+    return list(map(copy_containers, value)) if type(value) is list else value
+
+
 def optional(read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
     """Return a converter that also accepts None."""
     return lambda name, value: None if value is None else read(name, value)

@@ -1,6 +1,5 @@
 """The life cycle that all four callbacks share, and the context in which the callbacks of one Trainer meet."""
 
-import copy
 import inspect
 import uuid
 from abc import ABC, abstractmethod
@@ -13,7 +12,7 @@ from weakref import WeakValueDictionary
 from typing_extensions import override
 
 from lightning_lrsched import _old_pickles
-from lightning_lrsched._arguments import check_version
+from lightning_lrsched._arguments import check_version, copy_containers
 from lightning_lrsched._lightning.distributed import call_in_parent
 from lightning_lrsched._lightning.imports import OLDEST_VERSION, LightningModule, PortableCallback, Trainer
 from lightning_lrsched._lightning.trainer import find_callbacks, get_optimizers, scheduler_configs
@@ -25,6 +24,7 @@ from lightning_lrsched.schedules.clocks import BatchSizes
 from lightning_lrsched.schedules.durations import Duration
 
 PICKLE_VERSION = 1
+_NOT_ARGUMENTS = ("self", "__class__")  # `locals()` has these too
 
 _RunT = TypeVar("_RunT", bound="CallbackRun")
 # A spawned process finds the original of its callback here, by the id that the copy has kept.
@@ -82,11 +82,7 @@ class BaseCallback(PortableCallback, ABC, Generic[_RunT]):
 
     def _set_arguments(self, arguments: Mapping[str, Any]) -> None:
         """Keep the arguments for pickling. Call this first in `__init__`."""
-        self._arguments = {
-            name: copy.copy(value) if type(value) in (list, dict) else value
-            for name, value in arguments.items()
-            if name not in ("self", "__class__")
-        }
+        self._arguments = copy_containers({name: arguments[name] for name in arguments if name not in _NOT_ARGUMENTS})
         self._id, self._cleanup = uuid.uuid4().hex, Patches()
         _CALLBACKS_BY_ID[self._id] = self
 
