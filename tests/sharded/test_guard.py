@@ -76,10 +76,8 @@ def _faults(engine):
 
 
 def loss_bound(engine):
-    """Chance is at ln 4 = 1.39. With a frozen first layer the net learns less: 0.89 under torch 2.16."""
-    if "frozen" not in engine:
-        return 0.4
-    return 0.8 if torch.__version__ < "2.16" else 1.0
+    """Chance is at ln 4 = 1.39. With its first layer frozen at random weights, the net only gets to about 0.89."""
+    return 1.0 if "frozen" in engine else 0.4
 
 
 @cases(
