@@ -27,7 +27,7 @@ else:
 _CALLBACKS = {"lr_range_test": LRRangeTestCallback, "lr_schedule": LRScheduleCallback, "lr_guard": LRGuardCallback}
 
 
-def _expanded(callback: type, value: Any) -> Any:
+def _expand_short_flag(callback: type, value: Any) -> Any:
     """Return the full form of `true`, `false` or the name of a curve. Any other value stays as it is."""
     if not isinstance(value, (bool, str)):
         return value
@@ -63,7 +63,7 @@ class LRSchedCLI(LightningCLI):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, type)]
         kind: type = type(self)
-        self.__class__ = _rebased(package_of(*given), kind)
+        self.__class__ = _subclass_for_package(package_of(*given), kind)
         super().__init__(*args, **kwargs)
 
     @override
@@ -71,7 +71,7 @@ class LRSchedCLI(LightningCLI):
         super().add_core_arguments_to_parser(parser)
         for key, callback in _CALLBACKS.items():
             parser.add_subclass_arguments(callback, key, required=False)
-            _expand_values(parser, key, partial(_expanded, callback))
+            _expand_values(parser, key, partial(_expand_short_flag, callback))
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -93,15 +93,16 @@ def _check_expanded(check: Callable[..., Any], expand: Callable[[Any], Any], val
 
 
 @cache
-def _rebased(package: str, kind: type) -> Any:
+def _subclass_for_package(package: str, kind: type) -> Any:
     """Return a subclass of `kind` that inherits from the `LightningCLI` of this package."""
     base = from_package(package, "cli.LightningCLI")
     if issubclass(kind, base):
         return kind
     # A spawned process gets the CLI pickled, and could not find this class by its name.
-    members = {"__module__": kind.__module__, "__reduce__": lambda cli: (_blank, (package, kind), vars(cli))}
+    members = {"__module__": kind.__module__, "__reduce__": lambda cli: (_new_cli, (package, kind), vars(cli))}
     return type(kind.__name__, (kind, type(base.__name__, (base, LightningCLI), {})), members)
 
 
-def _blank(package: str, kind: type) -> Any:
-    return object.__new__(_rebased(package, kind))
+def _new_cli(package: str, kind: type) -> Any:
+    """Return an instance whose attributes pickle has yet to set."""
+    return object.__new__(_subclass_for_package(package, kind))

@@ -50,7 +50,7 @@ class UpdateCounter(ABC):
         pass
 
     def on_batch_end(self) -> int:
-        """Return the count."""
+        """Return the number of updates so far, including any that this batch has made."""
         return self.count
 
     def close(self) -> None:  # noqa: B027

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -142,6 +143,7 @@ class _Scheduler(OwnScheduler):
         self.base_lrs = list(bases)
         self._last_lr = self.get_lr()
         controller = self._move_controller(bases)
+        self._plan_data = controller.plan.data
         check_optimizer(self._warn, controller, optimizer)
         check_frequency(self._warn, controller, run.max_steps)
         check_shares(self._warn, controller, optimizer)
@@ -210,14 +212,14 @@ class _Scheduler(OwnScheduler):
     @override
     def state_dict(self) -> dict[str, Any]:
         position = {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
-        return {"version": _STATE_VERSION, **position, "plan": Plan(self._settings, self._run).data}
+        return {"version": _STATE_VERSION, **position, "plan": deepcopy(self._plan_data)}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         what = "The state for `make_scheduler`'s scheduler"
         check_version(what, state_dict, _STATE_VERSION)
         check_fields(what, state_dict, {"last_epoch": int, "base_lrs": list, "plan": dict})
-        if changes := describe_changes(state_dict["plan"], self.state_dict()["plan"]):
+        if changes := describe_changes(state_dict["plan"], self._plan_data):
             warnings.warn(describe_resume("the saved one", changes), stacklevel=1)
         if "lr" not in changes or self._settings.lr is None:
             self.base_lrs = state_dict["base_lrs"][: len(self.optimizer.param_groups)]

@@ -1,6 +1,5 @@
 """`budget=`: what it may cost, and what it buys."""
 
-import logging
 import math
 import re
 import signal
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult, find_lr
 from lightning_lrsched.range_test import budget as budgets
-from tests.helpers import Model, X, Y, cosine, fit, loader, no_warning, on_ranks, one_warning, our_warnings
+from tests.helpers import Model, X, Y, console, cosine, fit, loader, no_warning, on_ranks, one_warning, our_warnings
 from tests.package import is_overridden
 from tests.range_test.scenarios import SCENARIOS, Scenario, differences
 
@@ -79,12 +78,6 @@ def is_near_the_best_rates(result):
 def last_trial(result):
     trial, end = result.trials[-1], result.updates
     return trial, STEPS[end - trial.updates : end]
-
-
-@pytest.fixture
-def lines(caplog):
-    caplog.set_level(logging.INFO)
-    return lambda: list(dict.fromkeys(text for text in caplog.messages if text.startswith("lr_range_test")))
 
 
 @pytest.fixture
@@ -226,10 +219,11 @@ class EndsSlowly(Validates):
         CLOCK.now += 20
 
 
-def test_slow_validation_hooks_leave_the_time_to_trials_on_the_training_loss(clock, lines):
-    result = search("80 s", EndsSlowly())
+def test_slow_validation_hooks_leave_the_time_to_trials_on_the_training_loss(clock):
+    with console() as lines:
+        result = search("80 s", EndsSlowly())
     assert CLOCK.now <= 80 and len(result.trials) >= 3 and result.stages[-1].judged_by == "training loss"
-    assert "because one validation would take over 5%" in lines()[0]
+    assert "because one validation would take over 5%" in "".join(lines)
 
 
 def test_a_budget_that_ends_before_the_first_trial_says_so(clock):
@@ -402,13 +396,14 @@ def test_no_trial_is_longer_than_the_run():
     assert max(trial.updates for trial in result.trials) == 120 and result.extrapolation == 1 and not result.advice
 
 
-def test_the_console_gives_the_plan_first_and_then_each_stage(lines):
+def test_the_console_gives_the_plan_first_and_then_each_stage():
     class Agrees(Validates):
         def report(self, loss):
             self.log("val_loss", bowl(self.peak, -2))
 
-    result = search(1000, Agrees(), trainer={"max_steps": 5000})
-    plan, quick, long, outcome, advice = lines()
+    with console() as lines:
+        result = search(1000, Agrees(), trainer={"max_steps": 5000})
+    plan, quick, long, outcome, advice = (line for line in lines if line.startswith("lr_range_test"))
     assert re.search("at most 1000 updates.*5% warmup and a cosine.*val_loss", plan)
     assert "training loss in trials" in quick and f"val_loss in trials of {result.stages[-1].updates} updates" in long
     assert all(f"{trial.loss:.4g} at {trial.lr:.2g}" in quick + long for trial in result.trials)
@@ -437,18 +432,18 @@ def test_one_progress_bar_shows_the_whole_budget(capsys):
     assert {total for _, total in counts} == {"300"} and int(counts[-1][0]) > 200
 
 
-def test_ctrl_c_restores_the_state_and_prints_the_best_rate_so_far(lines):
+def test_ctrl_c_restores_the_state_and_prints_the_best_rate_so_far():
     class Interrupted(Validates):
         def on_train_batch_end(self, *_):
             if len(STEPS) == 500:
                 raise KeyboardInterrupt
 
     model, handler = Interrupted(), signal.getsignal(signal.SIGINT)
-    with pytest.raises(SystemExit):
+    with console() as lines, pytest.raises(SystemExit):
         search(2000, model)
     signal.signal(signal.SIGINT, handler)  # Lightning switches Ctrl-C off once it has caught one
     assert model.peak == 0 and model.lrs == []
-    assert 1e-3 < float(re.search(r"best rate so far ([\d.e-]+),", lines()[-1])[1]) < 3e-2
+    assert 1e-3 < float(re.search(r"best rate so far ([\d.e-]+),", "".join(lines))[1]) < 3e-2
 
 
 @pytest.mark.slow
