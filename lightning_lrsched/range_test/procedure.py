@@ -18,7 +18,7 @@ from lightning_lrsched._sandbox.sandbox import open_sandbox
 from lightning_lrsched.range_test.budget import BatchMeasurer, TimeBudget, start_budget, upcoming_run_size
 from lightning_lrsched.range_test.curve import SweepAnalysis, finite_part, sweep_rates
 from lightning_lrsched.range_test.hyperparameters import LRSources, find_lr_sources
-from lightning_lrsched.range_test.reliability import assess_reliability, budget_advice
+from lightning_lrsched.range_test.reliability import assess_reliability, budget_advice, explain_diverged_trials
 from lightning_lrsched.range_test.report import ProgressDisplay, describe_best_so_far
 from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.range_test.rules import RULES
@@ -201,6 +201,8 @@ class _RangeTest:
     def _explain_no_suggestion(
         self, sweep: Sweep, analysis: SweepAnalysis, method: str, auto: Suggestion | None
     ) -> str:
+        if auto is None and (diverged := explain_diverged_trials(self._trials)):
+            return diverged
         why, monitor = analysis.problem, sweep.criterion.monitor
         if auto:
             why = f"`{method}` has no answer on this curve. Try `method='auto'`."

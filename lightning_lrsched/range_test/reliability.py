@@ -43,7 +43,7 @@ def assess_reliability(
         # A score that the user has named does measure progress, and the user's own rule is trusted.
         if not (callable(settings.method) or settings.monitor_mode == "max"):
             reason = reason or feedback or (_COLLAPSE if auto.unreliable_reason == "collapse" else None)
-        reason = reason or _explain_weak_trials(auto, context, settings, cost)
+        reason = reason or explain_diverged_trials(trials) or _explain_weak_trials(auto, context, settings, cost)
     if reason:
         return reason, False
     # If the best trial was the outermost, the test knows nothing of a configured rate that lies further out.
@@ -102,6 +102,17 @@ def _explain_budget_problem(runner: Runner, trials: TrialRunner) -> str | None:
             " many times."
         )
     return None
+
+
+def explain_diverged_trials(trials: TrialRunner) -> str | None:
+    """Return a warning if every trial of the last round diverged. They all see the same batches."""
+    last_round = trials.done[-trials.stages[-1].trials :] if trials.stages else []
+    if not last_round or any(math.isfinite(trial.loss) for trial in last_round):
+        return None
+    return (
+        f"Every trial diverged, even at a rate of {min(trial.lr for trial in last_round):.2g}. If that rate is low, a"
+        " batch is the cause: look for NaN in the data. The guard does not drop such a batch during a range test."
+    )
 
 
 def _explain_weak_trials(auto: Suggestion, context: SearchContext, settings: Settings, cost: float) -> str | None:

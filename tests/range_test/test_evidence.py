@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, RangeTestResult
 from lightning_lrsched.range_test import budget as budgets
@@ -121,6 +122,17 @@ class HasTwoOptimizersForOneLoss(Classifier):
         for optimizer in self.optimizers():
             optimizer.step()
         return loss
+
+
+@pytest.mark.parametrize("position", [10, 30, 45])
+def test_a_nan_batch_that_ends_every_trial_is_named_and_the_rate_stays(position):
+    batches = list(loader(60, 32))
+    batches[position][0][0, 0] = torch.nan
+    torch.manual_seed(0)
+    model, test = Model(torch.optim.Adam, 1e-2), LRRangeTestCallback(apply=True)
+    with one_warning("Every trial diverged.*look for NaN in the data"):
+        fit(model, [test, StopAtOnce()], DataLoader(batches, batch_size=None), max_steps=1000)
+    assert model.lrs == [1e-2] and not test.result.reliable
 
 
 @pytest.mark.parametrize("index", [0, "all"])
