@@ -24,6 +24,10 @@ from lightning_lrsched.guard.state import GuardState, Rollback, Settings
 class LRGuardCallback(BaseCallback[GuardRun]):
     """Scale down or drop bad gradients. If the run blows up anyway, roll it back and lower the learning rate.
 
+    A blow-up is NaN in the weights, or a loss that large updates have driven up. The guard then restores a recent
+    state, warns, and trains on with the next batches. It keeps up to three copies of the weights and the optimizers'
+    state, off the device. A run with no bad gradient and no blow-up gives the same weights as without the guard.
+
     >>> from lightning.pytorch import Trainer
     >>> guard = LRGuardCallback()
     >>> trainer = Trainer(max_epochs=20, callbacks=[guard], logger=False)
@@ -33,8 +37,8 @@ class LRGuardCallback(BaseCallback[GuardRun]):
     0
 
     Args:
-        spike_threshold: A gradient whose norm is above this multiple of the recent level is scaled down to that level,
-            and a gradient that is not finite is dropped. None turns both off.
+        spike_threshold: A gradient whose norm is above this multiple of the largest recent norm is scaled down to that
+            norm, and a gradient that is not finite is dropped. None turns both off.
         factor: What a rollback multiplies the base rate by. A failure in a warmup cuts deeper. 1 leaves the rate alone.
         max_rollbacks: How many rollbacks a run may have. After that, a run that is not finite ends with an error.
         monitor: A loss that `training_step` logs by step, to watch in place of the loss that it returns.

@@ -48,9 +48,11 @@ Schedulers = list[str] | tuple[dict[str, Any], ...] | str | Callable[[Optimizer]
 class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
     """Move an optimizer's rate, momentum and weight decay, with no code in the module.
 
-    A group's rate is its base rate, times the curve, times the plateau scale. The schedule advances in ticks, and by
-    default a tick is one optimizer update. A duration is a whole number of ticks, or has a unit: "500 steps",
-    "80 batches", "0.5 epochs", "10%", "50k samples", "2B tokens", "90 min".
+    Return only the optimizer from `configure_optimizers`. The callback works out the run's length from the Trainer.
+    Each group's rate is its base rate, which is normally the peak, times the curve's value.
+
+    The schedule advances in ticks, and by default a tick is one optimizer update. A duration, such as `warmup`, is a
+    whole number of ticks or has a unit: "500 steps", "0.5 epochs", "10%", "50k samples", "2B tokens", "90 min".
 
     >>> from lightning.pytorch import Trainer
     >>> callback = LRScheduleCallback("linear", lr=0.1, warmup="50%")
@@ -71,7 +73,7 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
         momentum: A number, a curve of absolute values, or a pair that mirrors the rate: the first value where the rate
             is lowest, the second at its peak.
         weight_decay: A curve that multiplies each group's weight decay.
-        plateau: Drops of the rate when a metric stops improving.
+        plateau: A `Plateau`, which lowers the rate when a metric stops improving.
         lr_scheduler: Another library's scheduler in place of `schedule`: an import path, a mapping with `class_path`
             and `init_args`, a function of the optimizer, or a list of several.
         lr_scheduler_kwargs: The arguments of that scheduler. Lengths such as `T_max` can be left out.
@@ -90,7 +92,7 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
         count_tokens: A function from a batch to its number of tokens, or its import path. By default they are the
             elements of the batch's `input_ids`, or else of its first tensor.
         stop_at_total: Stop the Trainer once `total` is used up.
-        cool_down_for: A duration with which to call `cool_down` as training starts or resumes.
+        cool_down_for: As training starts or resumes, let the rate decay for this long, and then stop.
         cool_down_before_stop: When `EarlyStopping` or other code sets `trainer.should_stop`, first let the rate decay
             for this long. "10%" means a tenth of the updates made so far.
         end_lr: The final rate of the largest group as an absolute value, in place of `end`.

@@ -38,7 +38,12 @@ _ADVICE_IF_UNRESTORABLE = (
 
 
 class LRRangeTestCallback(BaseCallback[RangeTestRun]):
-    """Find a learning rate when `fit` starts: checkpoint, sweep the rate, restore everything, log a suggestion.
+    """Find a learning rate when `fit` starts, and leave the model, the optimizer and the data as they were.
+
+    The test first sweeps: it raises the rate from batch to batch until the loss diverges. It then runs five short
+    trials at promising rates. In all it makes at most 350 updates, unless you give it a `budget`. The suggestion is
+    printed, logged and kept in `result`. With `apply=True` the run trains at it. If the test cannot tell good rates
+    from bad, as in reinforcement learning, it warns and the run keeps its own rate.
 
     >>> from lightning.pytorch import Trainer
     >>> callback = LRRangeTestCallback(apply=True)
@@ -50,7 +55,7 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
         min_lr: The first rate of the sweep.
         max_lr: The highest rate to try or suggest. By default the sweep ends at 10, and goes on to 1,000 at most if
             the loss is still falling there.
-        num_steps: The points of the sweep, or a duration such as "1 epoch".
+        num_steps: The number of rates (points) in the sweep, or a duration such as "1 epoch".
         mode: How the rate rises: exponential, linear or power.
         method: The rule that makes the suggestion: auto, valley, steep, minimum, slide, walk_back, or a function of
             (rates, smoothed losses) that returns a rate.
@@ -81,7 +86,7 @@ class LRRangeTestCallback(BaseCallback[RangeTestRun]):
         skip_start: The first points to leave out when the curve is read.
         skip_end: The last points to leave out when the curve is read.
         at_epochs: The epochs at whose start the test runs.
-        checkpoint_dir: A local folder for the checkpoint, in place of host memory.
+        checkpoint_dir: A local folder for the saved state, in place of host memory.
         with_callbacks: The Trainer's callbacks that keep their batch, backward and optimizer hooks during the test,
             such as mixup: classes, instances or import paths.
     """
