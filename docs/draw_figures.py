@@ -1,18 +1,19 @@
 """Draws the figures of the manual: python docs/draw_figures.py"""
 
 import os
-import sys
+import re
+import shutil
 import tempfile
 from pathlib import Path
 
-import lightning.pytorch as pl
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_lrsched import LRGuardCallback, LRScheduleCallback, find_lr
+from lightning_lrsched import LRScheduleCallback
 from lightning_lrsched import schedules as s
 
 DOCS = Path(__file__).resolve().parent
+IMAGES = DOCS / "images"
 GALLERY = {
     '"constant", warmup="10%"': {"schedule": "constant", "warmup": "10%"},
     '"linear"': {"schedule": "linear"},
@@ -48,30 +49,25 @@ def draw_gallery():
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Update, in a run of 10 epochs of 50")
     figure.supylabel("Rate, as a share of the peak")
-    figure.savefig(DOCS / "gallery.png", dpi=100)
+    figure.savefig(IMAGES / "gallery.png", dpi=100)
 
 
-def draw_range_test():
-    sys.path.insert(0, str(DOCS.parent / "examples"))
-    from digits import Classifier
-
-    pl.seed_everything(0)
-    find_lr(Classifier(lr=1e-3), run_steps=900).plot().savefig(DOCS / "range-test.png")
+def copy_logged_figure(run, tag, name):
+    (image,) = EventAccumulator(f"lightning_logs/version_{run}").Reload().Images(tag)
+    (IMAGES / name).write_bytes(image.encoded_image_string)
 
 
-def draw_guard():
-    """The figure that the example logs."""
-    sys.path.insert(0, str(DOCS.parent / "examples"))
-    from guard import train
-
+def draw_tutorial():
+    """Run the tutorial, which prints its outputs, and keep the figures that its runs log."""
+    code = re.findall(r"^```python\n(.*?)^```", (DOCS / "tutorial.md").read_text("utf-8"), re.DOTALL | re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        train(1.0, LRGuardCallback())
-        (image,) = EventAccumulator("lightning_logs/version_0").Reload().Images("lr_guard/run")
-        (DOCS / "guard.png").write_bytes(image.encoded_image_string)
+        exec("\n".join(code), {})
+        shutil.copy("lightning_logs/version_1/lr_range_test/curve.png", IMAGES / "range-test.png")
+        copy_logged_figure(2, "lr_schedule/plan", "plan.png")
+        copy_logged_figure(4, "lr_guard/run", "guard.png")
 
 
 if __name__ == "__main__":
     draw_gallery()
-    draw_range_test()
-    draw_guard()
+    draw_tutorial()

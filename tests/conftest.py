@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
 torch.set_num_threads(1)
@@ -23,6 +24,14 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     yield
     os.environ.clear()  # Lightning leaves its seed and ranks there
     os.environ.update(environment)
+
+
+@pytest.fixture
+def used():
+    """The first group's rate at every update in this process, those of a range test included."""
+    rates = []
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
+        yield rates
 
 
 def pytest_runtest_setup(item):

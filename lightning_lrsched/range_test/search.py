@@ -1,7 +1,7 @@
 """Choose the rates of the trials for `method="auto"`, and turn their results into a suggestion for the whole run.
 
 The search asks for trials and runs none itself. A decade is a factor of 10, so a value "in decades" is a log10.
-`docs/suggestion.md` explains the method, and `python -m tests.benchmarks.suggestion.fit` refits its constants.
+`docs/reference/range-test.md` explains the method, and `python -m tests.benchmarks.suggestion.fit` fits its constants.
 """
 
 import math

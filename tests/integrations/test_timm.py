@@ -10,6 +10,7 @@ import torch
 from lightning_lrsched import LRScheduleCallback
 from tests.helpers import Model, fit, loader, no_warning, rates
 from tests.lr_schedule.test_replace_scheduler import Scheduled
+from tests.manual import rates_before_and_after
 
 pytestmark = pytest.mark.integrations
 
@@ -51,6 +52,11 @@ def test_a_wrapped_one_ends_with_the_run(timm, name, by_epoch, has_prefix):
     config = {"class_path": f"timm.scheduler.{name}", "init_args": options}
     callback = LRScheduleCallback(lr_scheduler=config, interval="epoch" if by_epoch else "step")
     assert rates(callback, loader(3), Model(lr=0.1), max_epochs=5) == expected
+
+
+def test_moving_over_keeps_each_rate(timm, used):
+    before, after = rates_before_and_after("CosineLRScheduler", used)
+    assert after == pytest.approx(before) and len(after) == 450
 
 
 def test_a_replaced_one_gives_its_peak(timm):
