@@ -10,7 +10,7 @@ from lightning_lrsched.range_test.result import RangeTestResult
 from lightning_lrsched.schedules.plateau import Plateau
 from lightning_lrsched.value_schedule.callback import ValueScheduleCallback
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LRGuardCallback",

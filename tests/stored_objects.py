@@ -1,4 +1,4 @@
-"""The pickles in `tests/fixtures/v3`, and its checkpoint from the middle of a blow-up, in public names only.
+"""The pickles in `tests/fixtures/v*`, and checkpoints from the middle of a blow-up, in public names only.
 
 A release writes its samples once: python -m tests.stored_objects tests/fixtures/v<N>
 """
@@ -21,6 +21,8 @@ from tests.guard.runs import Learner, Stream, at, explode, poison
 from tests.helpers import fit
 from tests.measured import At
 from tests.package import ModelCheckpoint
+from tests.sharded.engines import on_two
+from tests.sharded.test_guard import guarded, times
 
 
 def all_curves():
@@ -115,10 +117,25 @@ def write_a_checkpoint_from_a_blow_up(folder):
     shutil.copytree("ckpt", folder / "blow_up")
 
 
-if __name__ == "__main__":
-    target = Path(sys.argv[1]).resolve()
+def save_a_sharded_blow_up(engine, path):
+    def save(trainer):
+        trainer.save_checkpoint(path)
+        trainer.should_stop = True
+
+    guarded(engine, At(65, times(-100), "on_train_batch_end"), At(66, save))
+
+
+def main(target):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         torch.manual_seed(0)
         write_pickles(target)
         write_a_checkpoint_from_a_blow_up(target)
+        on_two(save_a_sharded_blow_up, "FSDP1, sharded files", "sharded_blow_up")
+        shutil.copytree("sharded_blow_up", target / "sharded_blow_up")
+
+
+if __name__ == "__main__":
+    from tests import stored_objects  # the pickles must not name `__main__`
+
+    stored_objects.main(Path(sys.argv[1]).resolve())

@@ -1,6 +1,6 @@
 """The runs behind `tests/fixtures/v*/`, in public names only, each with the formula of its rates.
 
-A release that changes a format writes its samples once: python -m tests.stored_runs tests/fixtures/v<N>
+A release writes its samples once: python -m tests.stored_runs tests/fixtures/v<N>
 """
 
 import inspect
@@ -24,6 +24,7 @@ from lightning_lrsched import (
     Plateau,
     ValueScheduleCallback,
     cli,
+    make_scheduler,
 )
 from lightning_lrsched.range_test import rules
 from lightning_lrsched.schedules import Chain, Cosine, Linear
@@ -140,6 +141,16 @@ FLAGS = [
 ]
 
 
+def scheduler_state():
+    """The state after 7 of 20 updates."""
+    optimizer = Stalls().configure_optimizers()
+    scheduler = make_scheduler(optimizer, total=UPDATES, warmup=2)
+    for _ in range(7):
+        optimizer.step()
+        scheduler.step()
+    return scheduler.state_dict()
+
+
 def parameters_of(found):
     return [
         [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
@@ -179,5 +190,6 @@ if __name__ == "__main__":
         cli_app.main(["fit", *FLAGS], short=True)
         shutil.copy("lightning_logs/version_0/config.yaml", folder)
         shutil.copy("lightning_logs/version_0/lr_range_test/result.json", folder)
+    (folder / "scheduler.json").write_text(json.dumps(scheduler_state(), indent=2) + "\n")
     entries = (f"{json.dumps(path)}: {json.dumps(entry)}" for path, entry in public_api().items())
     (folder / "api.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")

@@ -301,10 +301,11 @@ def test_a_config_saved_by_the_first_release():
     assert with_short_flags == pytest.approx([1] * 6 + [1, 0.75] * 2)
 
 
-def test_a_config_of_0_2_0_with_all_four_callbacks():
+@pytest.mark.parametrize("folder", ["v3", "v4"])
+def test_a_released_config_with_all_four_callbacks(folder):
     if not {"enable_autolog_hparams", "model_registry"} <= inspect.signature(Trainer).parameters.keys():
         pytest.skip("the config holds options of a newer Trainer")
-    model = cli_app.main(["fit", f"--config={FIXTURES / 'v3/config.yaml'}"], short=True).model
+    model = cli_app.main(["fit", f"--config={FIXTURES / folder / 'config.yaml'}"], short=True).model
     assert model.lrs == pytest.approx(HALF_WARMUP) and model.values("eps") == [1e-3] * 10
     assert sum(type(each).__module__.startswith("lightning_lrsched") for each in model.trainer.callbacks) == 4
 

@@ -26,7 +26,8 @@ from tests.lr_schedule.test_plateau import Stuck
 from tests.stored_objects import all_callbacks, all_curves, callbacks_with_rare_options, train
 from tests.stored_runs import RUNS, SAVED_AT, UPDATES
 
-V1, V3 = FIXTURES / "v1", FIXTURES / "v3"
+V1, V3, V4 = FIXTURES / "v1", FIXTURES / "v3", FIXTURES / "v4"  # of releases 0.1.0, 0.2.0 and 0.3.0
+since_0_2 = pytest.mark.parametrize("folder", [V3, V4], ids=lambda folder: folder.name)
 RESULT = (V1 / "result.json").read_text()
 RESULT_2 = (V3 / "result_with_a_score.json").read_text()
 
@@ -156,7 +157,8 @@ def test_newer_callback_state(callback):
 def test_callback_state_with_a_field_missing_or_spoilt_names_it(folder, name, callback):
     state = torch.load(folder / f"{name}.ckpt", weights_only=True)["callbacks"][callback().state_key]
     for key in state.keys() - {"version"}:
-        for spoilt in ({other: state[other] for other in state if other != key}, state | {key: b"bytes"}):
+        without = [] if key == "configured_lr" else [{other: state[other] for other in state if other != key}]
+        for spoilt in (*without, state | {key: b"bytes"}):
             with pytest.raises(ValueError, match=f"{callback.__name__}.*`{key}`"):
                 callback().load_state_dict(spoilt)
         for inner in (
@@ -204,8 +206,8 @@ def test_the_state_of_a_cooldown_a_value_or_the_guard_with_a_field_missing_or_of
         callback.load_state_dict(state | {"version": 99})
 
 
-def unpickled(name):
-    return pickle.loads((V3 / f"{name}.pickle").read_bytes())
+def unpickled(folder, name):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 def test_the_old_default_of_trials_in_a_pickle_is_no_bound_and_a_new_one_is():
@@ -215,35 +217,40 @@ def test_the_old_default_of_trials_in_a_pickle_is_no_bound_and_a_new_one_is():
     assert (old._settings.trials, new._settings.trials, new._settings.max_lr) == (None, 5, 10)
 
 
-def test_pickled_curves_and_results_of_release_0_2_open_whole():
-    assert unpickled("curves") == all_curves()
-    results = unpickled("results")
-    assert results["result"].to_json() == RangeTestResult.load(V3 / "result_of_the_pickles.json").to_json()
+@since_0_2
+def test_pickled_curves_and_results_open_whole(folder):
+    assert unpickled(folder, "curves") == all_curves()
+    results = unpickled(folder, "results")
+    assert results["result"].to_json() == RangeTestResult.load(folder / "result_of_the_pickles.json").to_json()
     assert results["preview"].lr == [1, 0.75, 0.5, 0.25]
     assert [(each.step, each.cause, each.factor) for each in results["rollbacks"]] == [(30, "not finite", 0.25)]
 
 
 @pytest.mark.parametrize(("name", "update"), [("running", 50), ("trained", 60)])
-def test_pickled_callbacks_of_release_0_2_keep_what_they_knew(name, update):
-    callbacks, results = unpickled(f"{name}_callbacks"), unpickled("results")
+@since_0_2
+def test_pickled_callbacks_keep_what_they_knew(folder, name, update):
+    callbacks, results = unpickled(folder, f"{name}_callbacks"), unpickled(folder, "results")
     assert callbacks["test"].result.to_json() == results["result"].to_json()
     assert callbacks["guard"].rollbacks == results["rollbacks"]
     share = 0.1 + 0.9 * cosine(update - 4, 56)
-    assert callbacks["schedule"].last_lr == pytest.approx([0.25 * results["result"].suggestion * share])
+    peak = results["result"].suggestion if folder == V3 else 0.02  # 0.3.0 does not apply what two trials suggest
+    assert callbacks["schedule"].last_lr == pytest.approx([0.25 * peak * share])
     assert callbacks["value"].last_value == pytest.approx(0.01 - 0.009 * update / 60)
 
 
 @pytest.mark.parametrize("name", ["unused", "running", "trained"])
-def test_pickled_callbacks_of_release_0_2_train_like_new_ones(name):
-    old, new = unpickled(f"{name}_callbacks"), all_callbacks()
+@since_0_2
+def test_pickled_callbacks_train_like_new_ones(folder, name):
+    old, new = unpickled(folder, f"{name}_callbacks"), all_callbacks()
     with our_warnings():
         assert train(old).used == train(new).used
     assert old["guard"].rollbacks == new["guard"].rollbacks and old["guard"].rollbacks[0].factor == 0.25
 
 
 @pytest.mark.parametrize("name", callbacks_with_rare_options())
-def test_pickled_callbacks_of_release_0_2_keep_their_rare_options(name):
-    old, new = unpickled("rare_options")[name], callbacks_with_rare_options()[name]
+@since_0_2
+def test_pickled_callbacks_keep_their_rare_options(folder, name):
+    old, new = unpickled(folder, "rare_options")[name], callbacks_with_rare_options()[name]
     models = [Model(torch.optim.Adam, 0.02), Model(torch.optim.Adam, 0.02)]
     models[1].load_state_dict(models[0].state_dict())
     for model, callback in zip(models, (old, new), strict=True):
@@ -251,12 +258,13 @@ def test_pickled_callbacks_of_release_0_2_keep_their_rare_options(name):
     assert models[0].used == models[1].used and getattr(old, "tag", None) == getattr(new, "tag", None)
 
 
-def test_a_checkpoint_of_release_0_2_from_a_blow_up_goes_back_to_the_good_file_beside_it():
-    shutil.copytree(V3 / "blow_up", "moved")
+@since_0_2
+def test_a_checkpoint_from_a_blow_up_goes_back_to_its_good_state(folder):
+    shutil.copytree(folder / "blow_up", "moved")
     model, [event], _ = guarded(ckpt_path="moved/last.ckpt", steps=250)
     assert 60 <= event.to_step <= 103 and model.lrs[-1] == 0.01 and held_out_loss(model) < 0.3
 
 
-def test_that_good_file_resumes_by_itself():
+def test_the_good_file_of_release_0_2_resumes_by_itself():
     model, rollbacks, warnings = guarded(ckpt_path=V3 / "blow_up" / "lr_guard_good.ckpt", steps=250)
     assert (rollbacks, warnings, model.lrs) == ([], [], [0.02] * 145) and held_out_loss(model) < 0.3

@@ -27,6 +27,7 @@ _CONTROLLER |= {"cooldown": (dict, _NONE), "index": int, "share": _NUMBER}
 _STATE_1 = {**_CONTROLLER_1, "counts": _COUNTS_1, "updates": int, "manual_ticks": int, "origin": _COUNTS_1}
 _STATE_1 |= {"curve_start": (int, _NONE), "figures": dict, "epoch_size": list, "extra": list, "watch": (dict, _NONE)}
 _STATE = {**_PROGRESS, **_CONTROLLER, "request": (list, _NONE), "others": list, "watch": (dict, _NONE)}
+_SINCE_0_3 = {"configured_lr": (*_NUMBER, _NONE)}  # release 0.2 wrote version 3 without this field
 
 _WATCH = {"key": str, "from_validation": bool, "has_validated": bool, "read_at": int, "due_at": int, "readings": list}
 _WRAPPED = {"built_at": list, "fingerprint": str, "states": list, "moves": int, "checks": int}
@@ -46,6 +47,7 @@ def check_state(state: Mapping[str, Any]) -> None:
     others = {str(index): other for index, other in enumerate(state.get("others", ()))}
     check_fields(what, others, dict.fromkeys(others, _CONTROLLER), "others.")
     for path, part in {"": state, **{f"others.{index}.": other for index, other in others.items()}}.items():
+        check_fields(what, {"configured_lr": None, **part}, _SINCE_0_3, path)
         check_fields(what, part, {name: kind for name, kind in records.items() if part.get(name) is not None}, path)
 
 

@@ -84,8 +84,10 @@ def test_a_resume_with_another_plan_is_told_and_a_new_lr_wins():
     assert lrs(optimizer, scheduler, 1) == pytest.approx([0.2 * cosine(5, 20)])
 
 
-def test_a_stored_state_resumes_and_a_foreign_or_damaged_one_is_refused():
-    state, (optimizer, scheduler) = json.loads((FIXTURES / "v3/scheduler.json").read_text()), built(warmup=2)
+@pytest.mark.parametrize("folder", ["v3", "v4"])
+def test_a_stored_state_resumes_and_a_foreign_or_damaged_one_is_refused(folder):
+    state = json.loads((FIXTURES / folder / "scheduler.json").read_text())
+    optimizer, scheduler = built(warmup=2)
     with no_warning():
         scheduler.load_state_dict(state)
     assert lrs(optimizer, scheduler, 1) == pytest.approx([0.1 * cosine(5, 18)])

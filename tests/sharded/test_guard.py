@@ -8,7 +8,7 @@ import torch
 
 from lightning_lrsched import LRGuardCallback, LRScheduleCallback, ValueScheduleCallback
 from tests.guard.runs import Stream, mislabel
-from tests.helpers import our_warnings
+from tests.helpers import FIXTURES, our_warnings
 from tests.measured import At
 from tests.package import ModelCheckpoint, pl
 from tests.range_test.scenarios import digest
@@ -255,6 +255,17 @@ def test_a_resume_from_a_broken_checkpoint_goes_back_to_the_good_state_in_it(eng
     (files, first), (_, second) = on_two(_from_a_broken_checkpoint, engine, step)
     assert files == [f"step={step + 1}.ckpt"] and len(first["told"]) == 1, first
     assert [event.to_step < step for event in first["rollbacks"]] == [True] and first["loss"] == second["loss"] < 0.4
+
+
+def _from_a_stored_folder(engine):
+    return guarded(engine, ckpt_path=FIXTURES / "v4/sharded_blow_up")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote the sample")
+@cases("FSDP1, sharded files")
+def test_a_broken_checkpoint_folder_of_release_0_3_goes_back_to_its_good_state(engine):
+    for found in on_two(_from_a_stored_folder, engine):
+        assert [event.to_step < 65 for event in found["rollbacks"]] == [True] and found["loss"] < 0.4
 
 
 def _saved_by_hand(engine):
