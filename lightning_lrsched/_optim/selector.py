@@ -83,6 +83,8 @@ class GroupSelector:
             if str(entry) not in labels:
                 if isinstance(entry, int):
                     raise ValueError(f"`groups` has the index {entry}, but the optimizer's last group is {count - 1}.")
+                if all(label.isdigit() for label in labels):
+                    raise ValueError(f"Unknown `groups` {entry!r}: no param group has a `name` key. Add one to each.")
                 raise ValueError(f"Unknown `groups` {entry!r}. Did you mean {as_choice('groups', entry, labels)!r}?")
         return self.find(optimizers)
 

@@ -242,13 +242,15 @@ class ScheduleRun(ABC):
             return
         if is_refitted and "total" in changes:  # the two totals assume the first run's epochs, and would mislead
             changes["total"] = "the run has another length"
-        source = "the checkpoint's" if self.trainer.ckpt_path else "the last fit's"
-        text = describe_resume(source, changes) + self._restart_hint if changes else ""
+        text = self._describe_resume(changes) + self._restart_hint if changes else ""
         effect = describe_resize(plan, old, old_total, is_refitted, self._changes_after_warmup(), changes)
         if effect and (is_resized or changes):
             self.warn("refit", f"{text} {effect} The cause: {self._size.explain(old, run)}.".lstrip())
         elif text:
             self.warn("resume", text)
+
+    def _describe_resume(self, changes: Mapping[str, str]) -> str:
+        return describe_resume("the checkpoint's" if self.trainer.ckpt_path else "the last fit's", changes)
 
     def _plan_is_in_force(self) -> bool:
         return True

@@ -90,7 +90,8 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
             where that scheduler would have.
         groups: The groups to move, by index or by their `name` key. By default all.
         count_tokens: A function from a batch to its number of tokens, or its import path. By default they are the
-            elements of the batch's `input_ids`, or else of its first tensor.
+            elements of the batch's `input_ids`, or else of its first tensor. It also serves the Trainer's other
+            callbacks that have no such function.
         stop_at_total: Stop the Trainer once `total` is used up.
         cool_down_for: As training starts or resumes, let the rate decay for this long, and then stop.
         cool_down_before_stop: When `EarlyStopping` or other code sets `trainer.should_stop`, first let the rate decay
@@ -150,7 +151,10 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
 
     @property
     def last_lr(self) -> list[float]:
-        """The rate of each scheduled group for the next update. It is empty before training starts."""
+        """The rate of each scheduled group for the next update.
+
+        It is empty before training starts, and in the process that has spawned the ranks.
+        """
         return list(self._values().get("lr", ()))
 
     @property

@@ -30,7 +30,7 @@ from lightning_lrsched.schedules.base import Schedule, Span
 from lightning_lrsched.schedules.clocks import MANUAL
 from lightning_lrsched.schedules.description import describe
 from lightning_lrsched.schedules.names import first_parameter_name
-from lightning_lrsched.schedules.shapes import Function
+from lightning_lrsched.schedules.shapes import Function, Milestones, StepDecay
 
 _SMALLEST_USUAL_SHARE = 1e-3
 _LOWEST_USUAL_MULTIPLIER = 0.5
@@ -193,21 +193,31 @@ def check_external_schedulers(warn: WarnOnce, controller: LRController) -> None:
 
 
 def _argument_in_epochs(plan: Plan, schedulers: Sequence[Any]) -> str | None:
-    """Return an argument that only makes sense in epochs, if the schedulers are stepped much more often."""
+    """Return an argument that only makes sense in epochs, if the schedule is stepped much more often."""
     timing, epochs, steps = plan.settings.timing, plan.run.max_epochs, plan.settings.timing.clock.length(plan.run)
     if not epochs or not steps or timing.total or steps < _MANY_STEPS_PER_EPOCH * epochs * timing.frequency:
         return None
+    curve = plan.settings.schedule  # an int is a duration without a unit
+    if isinstance(curve, Milestones) and curve.at and all(isinstance(at, int) and at <= epochs for at in curve.at):
+        return f"last milestone, {max(curve.at)},"
+    if isinstance(curve, StepDecay) and _decays_by_epoch(curve.factor, curve.every, steps, epochs):
+        return f"`every={curve.every}`"
     for values in map(vars, flatten_schedulers(schedulers)):
         if name := next((name for name in LENGTH_ARGUMENTS if values.get(name) == epochs), None):
             return f"`{name}={epochs}`"
         if isinstance(drops := values.get("milestones"), Counter) and drops and max(drops) <= epochs:
             return f"last milestone, {max(drops)},"
         gamma, every = values.get("gamma", 1), values.get("step_size", 1)
-        is_steady = drops is None and isinstance(gamma, float) and isinstance(every, int) and 0 < every <= epochs
-        decays = is_steady and 0 < gamma < 1
-        if decays and gamma ** (steps // 2 // every) < _NEGLIGIBLE_SHARE <= gamma ** (epochs // every):
+        if drops is None and _decays_by_epoch(gamma, every, steps, epochs):
             return f"`step_size={every}`" if "step_size" in values else f"`gamma={gamma:g}`"
     return None
+
+
+def _decays_by_epoch(factor: Any, every: Any, steps: int, epochs: int) -> bool:
+    """Return whether a step decay reaches 0 by mid-run if `every` counts steps, but not if it counts epochs."""
+    if not (isinstance(factor, float) and isinstance(every, int) and 0 < factor < 1 and 0 < every <= epochs):
+        return False
+    return factor ** (steps // 2 // every) < _NEGLIGIBLE_SHARE <= factor ** (epochs // every)
 
 
 def check_configured_lr(

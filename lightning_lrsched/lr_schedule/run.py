@@ -212,6 +212,8 @@ class LRScheduleRun(ScheduleRun):
 
     def cool_down(self, request: CooldownRequest) -> None:
         """Start the cooldown now, or as soon as the update that is under way has been counted."""
+        if self._resume_changes and self.controller.cooldown is None:  # `_refit` is silent once the cooldown has begun
+            self.warn("resume", f"{self._describe_resume(self._resume_changes)} The cooldown starts from that curve.")
         if self.cooldowns.add_request(request) and not self._needs_update and self.progress.is_up_to_date:
             self._update()
 

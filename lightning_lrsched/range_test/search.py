@@ -12,7 +12,7 @@ import numpy as np
 from lightning_lrsched.range_test.curve import SweepAnalysis
 from lightning_lrsched.range_test.trial_round import DEFAULT_TRIAL_STEPS, MIN_TRIALS, TrialResult, TrialRound
 
-DEFAULT_TRIALS = 5
+DEFAULT_TRIALS = 5  # more or longer short trials did no better on the tuning tasks
 _MIN_TRIAL_STEPS = 8
 
 # These are in decades.

@@ -87,6 +87,7 @@ class OneCycle(Schedule):
 
     A phase f that is not linear becomes f(q) ** (e - (e - 1) q) under an exponent e. With `three_phase`, the default
     for a linear fall, the fall takes as long as the rise and returns to `start`, and a last fall goes on to `end`.
+    torch's `OneCycleLR` is one tick ahead: its curve over T updates is this curve over T - 1.
 
     >>> OneCycle(start=0.5, peak_at=0.25, fall="linear").values(4)
     [0.5, 1.0, 0.5, 0.25, 0.0]

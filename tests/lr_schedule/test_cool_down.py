@@ -215,6 +215,15 @@ def test_an_epoch_of_a_stream_is_as_long_as_those_so_far():
         cooled({"schedule": "constant"}, 3, "1 epoch", "on_train_batch_end", data=Unsized(5))
 
 
+def test_a_branch_with_another_curve_is_told():
+    fit(Model(), [LRScheduleCallback("linear"), every_step()])
+    with one_warning("curve was Linear.*is Constant.*The cooldown starts from that curve"):
+        assert rates(LRScheduleCallback("constant", cool_down_for=4), ckpt_path="ckpt/step=5.ckpt") == line(1, 0, 4)
+    with no_warning():
+        lrs = rates(LRScheduleCallback("linear", cool_down_for=4), ckpt_path="ckpt/step=5.ckpt")
+    assert lrs == pytest.approx(line(0.5, 0, 4))
+
+
 def test_a_new_curve_behind_a_cooldown_is_told():
     schedule = LRScheduleCallback("constant")
     fit(Model(), [At(2, lambda _: schedule.cool_down(8)), schedule, every_step()])

@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler as sched
 
 from lightning_lrsched import LRRangeTestCallback, LRScheduleCallback, Plateau, ValueScheduleCallback, make_scheduler
-from lightning_lrsched.schedules import Linear
+from lightning_lrsched.schedules import Linear, Milestones, StepDecay
 from tests.helpers import QUIET, Model, Unsized, cosine, every_step, fit, loader, no_warning, one_warning, rates
 from tests.measured import At
 from tests.package import NAME, Trainer
@@ -82,6 +82,30 @@ def test_a_wrapped_schedulers_length_in_epochs_is_told(name, arguments, message)
         start()
     with no_warning():
         start(interval="epoch")
+
+
+@pytest.mark.parametrize(
+    ("bare", "with_a_unit", "message"),
+    [
+        (Milestones([20, 40]), Milestones(["20 steps", "40 steps"]), "last milestone, 40,"),
+        (StepDecay(30), StepDecay("30 epochs"), "`every=30`"),
+    ],
+)
+def test_a_curves_length_in_epochs_is_told(bare, with_a_unit, message):
+    def start(curve, **options):
+        stop = At(1, lambda trainer: setattr(trainer, "should_stop", True))
+        fit(Model(), [LRScheduleCallback(curve, **options), stop], loader(100), max_epochs=50)
+
+    with one_warning(f"{message} seems to count epochs.*interval='epoch'"):
+        start(bare)
+    with no_warning():
+        start(bare, interval="epoch")
+        start(with_a_unit)
+
+
+def test_a_name_for_groups_that_have_none():
+    with pytest.raises(ValueError, match="no param group has a `name` key"):
+        fit(Model(), LRScheduleCallback(groups=["head"]))
 
 
 class TwoMetrics(Model):
