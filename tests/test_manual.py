@@ -9,7 +9,6 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
-import yaml
 
 import lightning_lrsched
 from lightning_lrsched.cli import LRSchedCLI
@@ -89,7 +88,7 @@ def test_a_config_or_a_command_builds_a_schedule(snippet, monkeypatch):
     if snippet.startswith("python"):
         arguments = shlex.split(snippet)[3:]
     else:
-        Path("snippet.yaml").write_text(yaml.safe_dump(yaml.safe_load(snippet)))
+        Path("snippet.yaml").write_text(snippet)
         arguments = ["--config=snippet.yaml"]
     monkeypatch.setattr(sys, "argv", ["train.py"])
     callbacks = LRSchedCLI(type(readers_names()["model"]), run=False, args=arguments).trainer.callbacks
@@ -129,7 +128,9 @@ def troubleshooting_entries():
 
 
 def test_troubleshooting_quotes_only_real_messages():
-    texts = "\n".join(map(template, nodes_of_the_package()))
+    nodes = nodes_of_the_package()
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = "\n".join(template(node) for node in nodes if node not in docstrings)
     parts = [part.strip(" `") for entry in troubleshooting_entries() for part in re.split("…|: ", entry)]
     assert [part for part in parts if part not in texts] == []
 
@@ -137,7 +138,7 @@ def test_troubleshooting_quotes_only_real_messages():
 def test_troubleshooting_lists_each_message_that_is_written_where_it_is_raised():
     patterns = [".*".join(map(re.escape, entry.rstrip("`").split("…"))) for entry in troubleshooting_entries()]
     calls = [node for node in nodes_of_the_package() if isinstance(node, ast.Call)]
-    calls = [call for call in calls if re.search(r"(Error|\b_?warn)$", ast.unparse(call.func)) and call.args]
+    calls = [call for call in calls if re.search(r"(Error|warn|warn_each_time)$", ast.unparse(call.func)) and call.args]
     messages = {text for call in calls if re.match(r"[A-Z`].* ", text := template(call.args[-1]))}
     assert len(messages) > 100
     assert [text for text in messages if not any(re.match(pattern, text) for pattern in patterns)] == []

@@ -140,7 +140,7 @@ def test_a_gan_keeps_its_rates(index):
     test = LRRangeTestCallback(apply=True, monitor="d_loss", optimizer_idx=index)
     with one_warning("step on different losses"):
         fit(Gan(), [test, StopAtOnce()], max_steps=500)
-    assert test.result.trials and not test.result.reliable and not test.result.applied
+    assert test.result.suggestion is not None and not test.result.reliable and not test.result.applied
 
 
 @pytest.mark.parametrize("job", [Classifier, WithAnAverage, Distils, FeedsItsOwnPrediction, HasTwoOptimizersForOneLoss])

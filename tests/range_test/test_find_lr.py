@@ -35,7 +35,7 @@ def test_the_model_comes_back_as_it_went_in_and_nothing_is_written():
     before = state()
     result = find(model, data, optimizer=optimizer, trials=3, trial_steps=10)
     assert state() == before and os.listdir() == []
-    assert [trial.updates for trial in result.trials] == [10] * 3
+    assert result.suggestion is not None and [trial.updates for trial in result.trials] == [10] * 3
 
 
 def test_a_lightning_module_gives_the_callbacks_result_and_is_detached_again():

@@ -52,7 +52,7 @@ def test_stop_after_makes_no_update_and_writes_no_checkpoint(tmp_path):
     model, callback = Net(), LRRangeTestCallback(**SHORT, stop_after=True)
     before = {name: value.clone() for name, value in model.state_dict().items()}
     trainer = fit(model, [callback, ModelCheckpoint("ckpt", save_last=True)], val=loader(1), enable_progress_bar=True)
-    assert callback.result.updates > 0 and trainer.global_step == 0 and trainer.state.finished
+    assert callback.result.suggestion is not None and trainer.global_step == 0 and trainer.state.finished
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
     assert not list(tmp_path.rglob("*.ckpt"))
 
