@@ -6,6 +6,7 @@ import pickle
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.optim.lr_scheduler import StepLR
@@ -207,6 +208,8 @@ def test_the_state_of_a_cooldown_a_value_or_the_guard_with_a_field_missing_or_of
 
 
 def unpickled(folder, name):
+    if folder == V3 and np.__version__ < "2" and name not in ("curves", "results"):
+        pytest.skip("these samples hold arrays of numpy 2")
     return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 

@@ -164,6 +164,7 @@ class _RangeTest:
         method = settings.method if isinstance(settings.method, str) else describe(settings.method)
         if callable(settings.method):
             rules[method] = _call_rule(settings.method, *curve)
+            self._runner.ranks.any()  # raises if the rule has failed on another rank
         lr = rules[method] if auto or callable(settings.method) else None
         lr = self._runner.ranks.all_gather(lr)[0]  # all ranks have to take the same branch below
         warning: str | None

@@ -23,7 +23,7 @@ from tests.helpers import (
 )
 from tests.lr_schedule.test_cool_down import line
 from tests.measured import At, Pair, Reader, Time, texts
-from tests.package import EarlyStopping, ModelCheckpoint
+from tests.package import EarlyStopping, ModelCheckpoint, pl
 
 
 class Stalls(Model):
@@ -83,9 +83,12 @@ def test_early_stopping_starts_it_and_the_best_checkpoint_is_from_its_end(option
 
 @pytest.mark.parametrize("period", [{"every_n_epochs": 7}, {"every_n_train_steps": 7}])
 def test_a_periodic_checkpoint_is_saved_at_its_end_too(period):
-    saves = ModelCheckpoint(save_last=True, **period)
-    stalled(cooling(), saves)
-    assert saved_step(saves.best_model_path) == saved_step(saves.last_model_path) == 25
+    plain, with_last = ModelCheckpoint("plain", **period), ModelCheckpoint(save_last=True, **period)
+    stalled(cooling(), plain)
+    stalled(cooling(), with_last)
+    assert saved_step(plain.best_model_path) == saved_step(with_last.last_model_path) == 25
+    if pl.__version__ >= "2.6":  # 2.5.0 has saved this step as `last.ckpt` already, and saves no step twice
+        assert saved_step(with_last.best_model_path) == 25
 
 
 class Stuck(Stalls):
