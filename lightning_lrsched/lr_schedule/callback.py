@@ -90,8 +90,8 @@ class LRScheduleCallback(ScheduleCallback[LRScheduleRun, Preview]):
             where that scheduler would have.
         groups: The groups to move, by index or by their `name` key. By default all.
         count_tokens: A function from a batch to its number of tokens, or its import path. By default they are the
-            elements of the batch's `input_ids`, or else of its first tensor. It also serves the Trainer's other
-            callbacks that have no such function.
+            elements of the batch's `input_ids`, or else of its first tensor. Our other callbacks in the Trainer use
+            this function too, unless they have their own.
         stop_at_total: Stop the Trainer once `total` is used up.
         cool_down_for: As training starts or resumes, let the rate decay for this long, and then stop.
         cool_down_before_stop: When `EarlyStopping` or other code sets `trainer.should_stop`, first let the rate decay

@@ -176,7 +176,7 @@ def check_frequency(warn: WarnOnce, controller: LRController, run_length: int | 
         )
 
 
-def check_external_schedulers(warn: WarnOnce, controller: LRController) -> None:
+def check_scheduler_arguments(warn: WarnOnce, controller: LRController) -> None:
     lr, external = controller.settings.lr, controller.external
     if lr is not None and external and external.own_peak is not None:
         warn(

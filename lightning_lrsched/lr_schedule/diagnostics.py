@@ -11,10 +11,10 @@ from lightning_lrsched._optim.base_lr import our_base_lrs
 from lightning_lrsched._optim.groups import original_weight_decays
 from lightning_lrsched._reporting import WarnOnce
 from lightning_lrsched.lr_schedule.checks import (
-    check_external_schedulers,
     check_frequency,
     check_optimizer,
     check_plan,
+    check_scheduler_arguments,
     check_shares,
 )
 from lightning_lrsched.lr_schedule.controller import Cooldown, LRController
@@ -129,7 +129,7 @@ class LRDiagnostics:
         warn, controller = self._warn, max(controllers, key=lambda each: each.base_lr)
         plan = controller.plan
         check_plan(self._trainer, warn, plan, controller.base_lr)
-        check_external_schedulers(warn, controller)
+        check_scheduler_arguments(warn, controller)
         has_decay = any(any(original_weight_decays(each.optimizer)) for each in controllers)
         for each in controllers:
             check_optimizer(warn, each, each.optimizer, has_decay)

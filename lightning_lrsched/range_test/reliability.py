@@ -4,6 +4,7 @@ import math
 
 from torch.optim import Rprop
 
+from lightning_lrsched.range_test.result import Trial
 from lightning_lrsched.range_test.runner import Runner
 from lightning_lrsched.range_test.search import SearchContext, Suggestion
 from lightning_lrsched.range_test.settings import Settings, check_monitor_mode
@@ -48,7 +49,7 @@ def assess_reliability(
         return reason, False
     # If the best trial was the outermost, the test knows nothing of a configured rate that lies further out.
     if auto is not None and auto.unbracketed_side:
-        tried = [trial.lr for trial in trials.done[-trials.stages[-1].trials :]]
+        tried = [trial.lr for trial in _last_round(trials)]
         configured = context.configured_lr
         is_covered = configured <= max(tried) if auto.unbracketed_side > 0 else configured >= min(tried)
         return _explain_not_bracketed(auto, context, settings, cost), is_covered
@@ -59,6 +60,10 @@ def assess_reliability(
         )
         return warning, callable(settings.method) or context.configured_lr <= lr
     return None, True
+
+
+def _last_round(trials: TrialRunner) -> list[Trial]:
+    return trials.done[-trials.stages[-1].trials :] if trials.stages else []
 
 
 def explain_silent_callbacks(names: list[str]) -> str:
@@ -106,7 +111,7 @@ def _explain_budget_problem(runner: Runner, trials: TrialRunner) -> str | None:
 
 def explain_diverged_trials(trials: TrialRunner) -> str | None:
     """Return a warning if every trial of the last round diverged. They all see the same batches."""
-    last_round = trials.done[-trials.stages[-1].trials :] if trials.stages else []
+    last_round = _last_round(trials)
     if not last_round or any(math.isfinite(trial.loss) for trial in last_round):
         return None
     return (
